@@ -1,0 +1,192 @@
+"""What a handler's author sees: `Handler`, `Stream` and `batched`."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Awaitable, Callable, Generator, Hashable, Iterable, Sequence
+from typing import Any, Generic, Self, TypeVar, overload
+
+__all__ = ["Handler", "Stream", "batched"]
+
+Item = TypeVar("Item")
+Output = TypeVar("Output")
+
+
+class Handler:
+    """A model and what to do with each frame of one stream. Only `process` is required."""
+
+    #: Frames that a client may have without an outcome.
+    window: int = 64
+    #: Streams per worker; None leaves it to the server's limit.
+    max_streams: int | None = None
+    #: A snapshot is taken once the log has grown by this many frames, bytes or seconds of model time.
+    #: Lower means shorter replays and more time spent saving.
+    snapshot_frames: int = 256
+    snapshot_bytes: int = 16 * 2**20
+    snapshot_seconds: float = 1.0
+    #: True refuses live mode.
+    lossless: bool = False
+    #: False takes no snapshots: a crash or an exception then loses the session.
+    recoverable: bool = True
+
+    def __init__(self, device: str = "cpu") -> None:
+        """Load the model, once per worker. Further keyword arguments are the handler's settings."""
+
+    def open(self, *args: Any, **options: Any) -> Any:
+        """Return a new stream's state. An override's keyword arguments are the client's options."""
+
+    def decode(self, data: Any) -> Any:
+        """Turn a frame's data into what `process` takes. Stateless; runs ahead, on a thread pool."""
+        return data
+
+    async def process(self, stream: Stream, frame: Any) -> Any:
+        """Apply one frame to `stream.state` and return its result."""
+        raise NotImplementedError
+
+    async def close(self, stream: Stream) -> Any:
+        """Return the stream's final result."""
+
+    def release(self, state: Any) -> None:
+        """Free what a state holds. Runs once for each state that was opened or restored."""
+
+    def snapshot(self, state: Any) -> Any:
+        """Return bytes or plain data (anything that a result may hold) from which `restore` rebuilds it."""
+        from streamproc._worker import pickling
+
+        return pickling.dumps(self, state)
+
+    def restore(self, snapshot: Any) -> Any:
+        """Return the state that `snapshot` saved."""
+        from streamproc._worker import pickling
+
+        return pickling.loads(self, snapshot)
+
+
+class Stream:
+    """One stream, as `process` and `close` see it."""
+
+    __slots__ = ("_checkpoint", "_emit", "backlog", "id", "seq", "skipped", "state", "uid")
+
+    def __init__(self, id: str, uid: str, emit: Callable[[Any], None]) -> None:
+        #: The name that the client chose.
+        self.id = id
+        #: Unique to this session, and not secret.
+        self.uid = uid
+        self.seq = 0
+        self.state: Any = None
+        #: Frames dropped since the last one.
+        self.skipped = 0
+        #: Frames waiting behind this one.
+        self.backlog = 0
+        self._emit = emit
+        self._checkpoint = False
+
+    @property
+    def seed(self) -> int:
+        """A 32-bit seed for this frame's randomness, the same in a replay."""
+        digest = hashlib.blake2s(f"{self.uid}/{self.seq}".encode(), digest_size=4).digest()
+        return int.from_bytes(digest)
+
+    def emit(self, data: Any) -> None:
+        """Send a partial output of this frame."""
+        self._emit(data)
+
+    def checkpoint(self) -> None:
+        """Save a snapshot together with this frame's result."""
+        self._checkpoint = True
+
+    def run_in_thread(self, fn: Callable[..., Output], *args: Any) -> Awaitable[Output]:
+        """Run slow work that is not a model call, without holding up the other streams."""
+        return _ThreadCall(fn, args)
+
+
+class _ThreadCall:
+    __slots__ = ("args", "fn")
+
+    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        self.fn = fn
+        self.args = args
+
+    def __await__(self) -> Generator[_ThreadCall, Any, Any]:
+        return (yield self)
+
+
+class _BatchCall:
+    __slots__ = ("items", "method", "single")
+
+    def __init__(self, method: _Batched[Any, Any], items: list[Any], single: bool) -> None:
+        self.method = method
+        self.items = items
+        self.single = single
+
+    def __await__(self) -> Generator[_BatchCall, list[Any], Any]:
+        outputs = (yield self) if self.items else []
+        return outputs[0] if self.single else outputs
+
+
+class _Batched(Generic[Item, Output]):
+    """A `@batched` method. Reading it from a handler gives that handler's own bound copy."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        max_size: int,
+        max_wait: float,
+        key: Callable[[Any], Hashable] | None,
+    ) -> None:
+        self.name: str = fn.__name__
+        if max_size < 1 or max_wait < 0:
+            raise ValueError(f"{self.name} needs max_size >= 1 and max_wait >= 0, not {max_size} and {max_wait}")
+        self.fn = fn
+        self.max_size = max_size
+        self.max_wait = max_wait
+        self.key = key
+        self.__doc__ = fn.__doc__
+
+    def __get__(self, handler: object, owner: type | None = None) -> Self:
+        if handler is None:
+            return self
+        # Kept by identity, so that an override and the method it reaches through super() stay apart.
+        copies = vars(handler).setdefault("_streamproc_batched", {})
+        if self not in copies:
+            copies[self] = type(self)(self.fn.__get__(handler), self.max_size, self.max_wait, self.key)
+        bound: Self = copies[self]
+        if getattr(type(handler), self.name, None) is self:
+            vars(handler)[self.name] = bound
+        return bound
+
+    def __call__(self, item: Item) -> Awaitable[Output]:
+        return _BatchCall(self, [item], True)
+
+    def map(self, items: Iterable[Item]) -> Awaitable[list[Output]]:
+        """Give each item's output, in order. The items may be split over batches."""
+        return _BatchCall(self, list(items), False)
+
+
+_Method = Callable[[Any, list[Item]], Sequence[Output]]
+
+
+@overload
+def batched(fn: _Method[Item, Output], /) -> _Batched[Item, Output]: ...
+@overload
+def batched(
+    *, max_size: int = 64, max_wait: float = 0.0, key: Callable[[Any], Hashable] | None = None
+) -> Callable[[_Method[Item, Output]], _Batched[Item, Output]]: ...
+def batched(
+    fn: Any = None,
+    /,
+    *,
+    max_size: int = 64,
+    max_wait: float = 0.0,
+    key: Callable[[Any], Hashable] | None = None,
+) -> Any:
+    """Merge every stream's `await` of this method into one call: a list in, as many outputs back.
+
+    `max_size` counts items. `max_wait` is the longest, in seconds, that the first item waits for the
+    batch to fill. Items for which `key` gives different values never share a batch.
+    """
+
+    def decorate(fn: Any) -> _Batched[Any, Any]:
+        return _Batched(fn, max_size, max_wait, key)
+
+    return decorate if fn is None else decorate(fn)
