@@ -1,0 +1,121 @@
+"""MOTChallenge text files: detections in, tracks out."""
+
+import codecs
+import math
+import os
+import re
+from array import array
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from streamproc.errors import SetupError
+
+_COLUMNS = ("frame", "id", "left", "top", "width", "height", "score")
+_MAX_COLUMNS = 10
+# Every frame up to the last is yielded, so a timestamp in the first column would run for years.
+_MAX_FRAME = 100_000_000
+_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*(e[-+]?\d+)?", re.IGNORECASE)
+
+
+def read_detections(path: str | os.PathLike[str]) -> Iterator[NDArray[np.float64]]:
+    """One N x 6 array (x1, y1, x2, y2, score, class) for each frame, from frame 1 to the last one named.
+
+    A row is `frame, id, left, top, width, height, score`, and up to three more columns that are ignored.
+    The format has no class, so that is 0. The whole file is checked before this returns. Boxes are passed on
+    as they are, so one that is NaN or inverted costs its own frame and no other.
+    """
+    rows = _read_rows(Path(path))
+    rows = rows[np.argsort(rows[:, 0], kind="stable")]
+    detections = np.column_stack([rows[:, 1:3], rows[:, 1:3] + rows[:, 3:5], rows[:, 5], np.zeros(len(rows))])
+    return _by_frame(rows[:, 0].copy(), detections)
+
+
+def mot_lines(frame_number: int, result: Mapping[str, Any]) -> str:
+    """A result's tracks as lines of a MOTChallenge file. Frames count from 1."""
+    lines = []
+    for track in result["tracks"]:
+        x1, y1, x2, y2 = track["box"]
+        box = f"{x1:.2f},{y1:.2f},{x2 - x1:.2f},{y2 - y1:.2f}"
+        lines.append(f"{frame_number},{track['id']},{box},{track['score']:.3f},-1,-1,-1\n")
+    return "".join(lines)
+
+
+def _by_frame(frames: NDArray[np.float64], detections: NDArray[np.float64]) -> Iterator[NDArray[np.float64]]:
+    start, frame = 0, 1.0
+    while start < len(frames):
+        end = int(frames.searchsorted(frame, side="right"))
+        yield detections[start:end]
+        start, frame = end, frame + 1
+
+
+def _read_rows(path: Path) -> NDArray[np.float64]:
+    """Frame, left, top, width, height and score of every row."""
+    values = array("d")
+    first_text = 0
+    for number, line in _lines(path):
+        fields = _split(line)
+        if not fields or fields[0].startswith("#"):
+            continue
+        try:
+            if (
+                not values
+                and not any(_NUMBER.fullmatch(field) for field in fields[2:])
+                and _is_text(fields[0])
+            ):
+                first_text = first_text or number
+                _check_header(fields)
+            else:
+                values.extend(_parse(fields))
+        except ValueError as error:
+            raise SetupError(f"{path}, line {number}: {error}") from None
+    return np.array(values).reshape(-1, 6)
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    try:
+        with path.open("rb") as file:
+            wide = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+        # Only a header can hold more than ASCII, so its encoding does not matter.
+        with path.open(encoding="utf-16" if wide else "utf-8-sig", errors="replace") as text:
+            for number, line in enumerate(text, 1):
+                if "\0" in line:
+                    raise SetupError(f"{path}, line {number}: not a text file of detections")
+                yield number, line
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _split(line: str) -> list[str]:
+    line = line.strip()
+    separator = next((mark for mark in ";\t|," if mark in line), None)
+    fields = [field.strip().strip("\"'") for field in line.split(separator)]
+    while fields and not fields[-1]:
+        fields.pop()
+    return fields
+
+
+def _is_text(field: str) -> bool:
+    return not _NUMBER.fullmatch(field)
+
+
+def _check_header(fields: list[str]) -> None:
+    if {"x2", "xmax", "right"} & {field.lower() for field in fields}:
+        raise ValueError(f"the header names corners, but the columns must be {', '.join(_COLUMNS)}")
+
+
+def _parse(fields: list[str]) -> list[float]:
+    if not len(_COLUMNS) <= len(fields) <= _MAX_COLUMNS:
+        raise ValueError(f"found {len(fields)} columns, need 7 to 10 that start with {', '.join(_COLUMNS)}")
+    row = []
+    for column in (0, 2, 3, 4, 5, 6):
+        try:
+            row.append(float(fields[column].replace(",", ".")))
+        except ValueError:
+            raise ValueError(f"{_COLUMNS[column]} is {fields[column][:40]!r}, not a number") from None
+    if not (math.isfinite(row[0]) and row[0].is_integer() and 1 <= row[0] <= _MAX_FRAME):
+        raise ValueError(f"frame is {fields[0][:40]}, but frames are whole numbers from 1 to {_MAX_FRAME:,}")
+    return row
