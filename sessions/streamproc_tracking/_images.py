@@ -1,0 +1,65 @@
+"""Image files and arrays of any ordinary kind, as upright 8-bit RGB."""
+
+import io
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from streamproc import BadFrame
+
+# Not all that Pillow reads: some of its other formats start outside programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF")
+
+
+def read_image(data: bytes, max_pixels: int) -> NDArray[np.uint8]:
+    try:
+        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+            _check_size(*image.size, max_pixels)
+            ImageOps.exif_transpose(image, in_place=True)
+            if image.mode.startswith("I"):
+                # Pillow's own conversion clips 16-bit grey at 255.
+                return _rgb((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+            if image.mode == "P":
+                return _rgb(np.asarray(image.convert("RGBA")))
+            return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))
+    except BadFrame:
+        raise
+    except UnidentifiedImageError:
+        raise BadFrame(f"these {len(data)} bytes are not a JPEG, PNG, WebP, BMP or TIFF image") from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise BadFrame(f"the image has more pixels than the limit of {max_pixels:,}") from None
+    except Exception as error:  # Pillow's decoders raise anything from OSError to SyntaxError.
+        raise BadFrame(f"the image is cut off or damaged: {error}") from None
+
+
+def check_array(array: NDArray[Any], max_pixels: int) -> NDArray[np.uint8]:
+    shaped = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3, 4))
+    if not shaped or array.dtype.kind != "u" or array.dtype.itemsize > 2:
+        hint = '; send boxes as {"detections": boxes}' if array.shape[1:] == (6,) else ""
+        raise BadFrame(
+            f"an image array is height x width x 3 of uint8, not {array.shape} of {array.dtype}{hint}"
+        )
+    _check_size(array.shape[1], array.shape[0], max_pixels)
+    return _rgb(array if array.dtype.itemsize == 1 else (array >> 8).astype(np.uint8))
+
+
+def resize(image: NDArray[np.uint8], size: tuple[int, int], bicubic: bool = False) -> NDArray[np.uint8]:
+    """The image at that height and width."""
+    if image.shape[:2] == size:
+        return image
+    method = Image.Resampling.BICUBIC if bicubic else Image.Resampling.BILINEAR
+    return np.asarray(Image.fromarray(image).resize(size[::-1], method))
+
+
+def _check_size(width: int, height: int, max_pixels: int) -> None:
+    if not 0 < width * height <= max_pixels:
+        raise BadFrame(
+            f"the image is {width} x {height} pixels; the limit is from 1 to {max_pixels:,} in all"
+        )
+
+
+def _rgb(array: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    array = np.atleast_3d(array)
+    return array.repeat(3, axis=2) if array.shape[2] == 1 else array[..., :3]

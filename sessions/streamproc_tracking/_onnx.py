@@ -1,0 +1,63 @@
+"""An exported checkpoint on ONNX Runtime."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from streamproc import SetupError
+from streamproc_tracking._checkpoint import Checkpoint
+from streamproc_tracking._detector import Pixels, Rows, as_rgb
+from streamproc_tracking._images import resize
+
+_log = logging.getLogger("streamproc.tracking")
+
+
+class OnnxDetector:
+    def __init__(self, checkpoint: Checkpoint, path: Path, device: str) -> None:
+        self.labels: Sequence[str] = checkpoint.labels
+        self.min_score = checkpoint.min_score
+        self._checkpoint = checkpoint
+        try:
+            self._session = open_session(path, device)
+        except Exception as error:  # ONNX Runtime's errors share no other base.
+            raise SetupError(f"cannot load {path}; delete it to export again ({first_line(error)})") from None
+
+    def prepare(self, image: Pixels) -> Pixels:
+        return resize(image, self._checkpoint.input_size(*image.shape[:2]), self._checkpoint.bicubic)
+
+    def detect(self, images: list[tuple[Pixels, bool]]) -> list[Rows]:
+        # A CPU gains nothing from stacking them, and alone each gets the same boxes to the last bit.
+        inputs = (np.ascontiguousarray(as_rgb(*image)[None]) for image in images)
+        return [self._session.run(None, {"pixels": pixels})[0][0] for pixels in inputs]
+
+
+def open_session(path: Path, device: str = "cpu") -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # Errors are raised anyway.
+    options.intra_op_num_threads = _threads()
+    # Threads that spin between calls would take the cores from decoding and from other workers.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    providers: list[Any] = ["CPUExecutionProvider"]
+    if device.startswith("cuda"):
+        if "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+            providers.insert(0, ("CUDAExecutionProvider", {"device_id": int(device.partition(":")[2] or 0)}))
+        else:
+            _log.warning("running %s on the CPU: %s needs the onnxruntime-gpu package", path, device)
+    return onnxruntime.InferenceSession(str(path), options, providers=providers)
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def _threads() -> int:
+    """This worker's share of the cores. ONNX Runtime by itself would count the whole host's."""
+    share = os.environ.get("OMP_NUM_THREADS", "")
+    if share.isdecimal():
+        return int(share)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0

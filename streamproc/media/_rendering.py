@@ -1,0 +1,69 @@
+"""A video file of a stream's images with its tracks drawn on."""
+
+import io
+from collections.abc import Mapping
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+from PIL import Image, ImageOps
+
+from streamproc.errors import SetupError
+from streamproc.media._drawing import Painter
+
+_TICK = Fraction(1, 60_000)
+
+
+class Renderer:
+    """Writes an MP4 file, at the first image's size and with each frame at its own time."""
+
+    def __init__(self, path: Path, fps: float) -> None:
+        self._path, self._fps = path, fps
+        self._painter = Painter()
+        self._container = av.open(f"file:{path}", "w", "mp4")
+        self._stream: Any = None
+        self._start = 0.0
+        self._ticks = -1
+
+    def add(self, frame: Mapping[str, Any], result: Mapping[str, Any]) -> None:
+        image = _upright(frame["image"])
+        if self._stream is None:
+            self._stream, self._start = self._add_stream(*image.size), frame["time"]
+        size = self._stream.width, self._stream.height
+        zoom = size[0] / image.width, size[1] / image.height
+        image = image.resize(size, Image.Resampling.BILINEAR)
+        self._painter.draw(image, result, frame["time"], zoom)
+        picture = av.VideoFrame.from_ndarray(np.asarray(image), format="rgb24")
+        self._ticks = max(self._ticks + 1, round((frame["time"] - self._start) / _TICK))
+        picture.pts, picture.time_base = self._ticks, _TICK
+        self._encode(picture)
+
+    def close(self) -> None:
+        with self._container:
+            if self._stream is not None:
+                self._encode(None)
+
+    def _add_stream(self, width: int, height: int) -> Any:
+        codec = "libx264" if "libx264" in av.codecs_available else "mpeg4"
+        options = {"preset": "veryfast", "crf": "21"} if codec == "libx264" else {"qmax": "4"}
+        rate = Fraction(min(max(self._fps, 0.01), 1000)).limit_denominator(1001)
+        stream: Any = self._container.add_stream(codec, rate, options)
+        # Players want 4:2:0 colour, which needs even sizes.
+        stream.width, stream.height, stream.pix_fmt = width + width % 2, height + height % 2, "yuv420p"
+        stream.codec_context.time_base, stream.thread_count = _TICK, 1
+        return stream
+
+    def _encode(self, picture: av.VideoFrame | None) -> None:
+        try:
+            self._container.mux(self._stream.encode(picture))
+        except av.FFmpegError as error:
+            raise SetupError(f"cannot write {self._path}: {error.strerror}") from None
+
+
+def _upright(data: bytes) -> Image.Image:
+    image = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+    if image.mode.startswith("I"):
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    return image.convert("RGBA").convert("RGB") if image.mode == "P" else image.convert("RGB")
