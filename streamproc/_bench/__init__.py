@@ -1,0 +1,1 @@
+"""The load generator behind `streamproc bench`, and its built-in workloads."""
