@@ -1,0 +1,120 @@
+"""Cuts a stream into windows of speech. It moves one block at a time, so chunk sizes cannot show."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from streamproc_speech._pcm import RATE, Floats, Samples
+from streamproc_speech._vad import BLOCK
+
+BLOCK_S = BLOCK / RATE
+_BLOCK_BYTES = 2 * BLOCK
+
+# Silero's own recommendation: speech starts above the first probability and lasts until below the second.
+_STARTS, _ENDS = 0.5, 0.35
+# Blocks kept on either side of speech, for the soft sounds that the detector is late for.
+_MARGIN = 10
+# Fewer voiced blocks than this are a click, not a word.
+_SHORTEST_SPEECH = 4
+#: A silence that ends a short window, and the shortest one that is a gap between words at all.
+PAUSE_S, GAP_S = 0.5, 0.19
+# A forced cut falls in this last part of the window.
+_SEARCHED = 0.4
+# Five blocks outlast the closure of a stop consonant, which is as quiet as any gap.
+_SMOOTHING = np.array([1, 2, 3, 2, 1]) / 9
+
+
+@dataclass(slots=True)
+class Window:
+    #: The number of its first block in the stream.
+    start: int
+    audio: bytes
+    #: 1 or 0 for each block.
+    voiced: bytes
+    #: False when the speaker was still talking at its end.
+    paused: bool
+
+    @property
+    def samples(self) -> Samples:
+        return np.frombuffer(self.audio, "<i2")
+
+    @property
+    def voiced_s(self) -> float:
+        return self.voiced.count(1) * BLOCK_S
+
+
+@dataclass(slots=True)
+class Cutter:
+    """Holds the audio that is in no window yet: never more than `latency` seconds."""
+
+    latency: float
+    start: int = 0
+    audio: bytearray = field(default_factory=bytearray)
+    voiced: bytearray = field(default_factory=bytearray)
+    speaking: bool = False
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.voiced)
+
+    def push(self, audio: bytes, probabilities: Floats) -> list[Window]:
+        """Take whole blocks, each with its probability of speech, and return the windows they complete."""
+        windows = []
+        for index, probability in enumerate(probabilities.tolist()):
+            self.speaking = probability >= (_ENDS if self.speaking else _STARTS)
+            self.audio += audio[index * _BLOCK_BYTES : (index + 1) * _BLOCK_BYTES]
+            self.voiced.append(self.speaking)
+            held, last_voiced = len(self.voiced), self.voiced.rfind(1)
+            silent = held - 1 - last_voiced
+            if last_voiced < 0:
+                self._drop(max(0, held - _MARGIN))
+            elif silent * BLOCK_S >= self._pause_needed_s():
+                windows.append(self._cut(last_voiced + 1 + min(_MARGIN, silent // 2), paused=True))
+            elif held * BLOCK_S >= self.latency:
+                at = self._quietest()
+                windows.append(self._cut(at, paused=at > last_voiced))
+        return [window for window in windows if _has_speech(window.voiced)]
+
+    def peek(self, tail: bytes) -> Window | None:
+        """The unfinished window, if it has speech. `tail` is the audio that is short of a block."""
+        if not _has_speech(self.voiced):
+            return None
+        return Window(self.start, bytes(self.audio) + tail, bytes(self.voiced), paused=True)
+
+    def flush(self, tail: bytes) -> list[Window]:
+        window = self.peek(tail)
+        if window is None:
+            return []
+        self._drop(len(self.voiced))
+        return [window]
+
+    def _pause_needed_s(self) -> float:
+        """Past half the latency, ever shorter pauses will do: any of them beats a forced cut."""
+        patient = max(PAUSE_S, self.latency / 14)
+        fullness = len(self.voiced) * BLOCK_S / self.latency
+        return max(GAP_S, min(patient, patient * (0.85 - fullness) / 0.35))
+
+    def _quietest(self) -> int:
+        """The block boundary in the window's last part where a cut is least likely to split a word."""
+        blocks = np.frombuffer(bytes(self.audio), "<i2").reshape(-1, BLOCK).astype(np.float64)
+        # Differencing lifts the fricatives over any hum.
+        loudness = np.log10(np.square(np.diff(blocks)).mean(axis=1) + np.square(blocks).mean(axis=1) / 10 + 1)
+        cost = np.convolve(loudness + np.frombuffer(bytes(self.voiced), np.uint8), _SMOOTHING, "same")
+        first = int(len(cost) * (1 - _SEARCHED))
+        at = first + int(cost[first : -len(_SMOOTHING)].argmin())
+        return at + int(loudness[at + 1] < loudness[at - 1])
+
+    def _cut(self, blocks: int, paused: bool) -> Window:
+        audio, voiced = bytes(self.audio[: blocks * _BLOCK_BYTES]), bytes(self.voiced[:blocks])
+        window = Window(self.start, audio, voiced, paused)
+        self._drop(blocks)
+        return window
+
+    def _drop(self, blocks: int) -> None:
+        del self.audio[: blocks * _BLOCK_BYTES]
+        del self.voiced[:blocks]
+        self.start += blocks
+
+
+def _has_speech(voiced: bytes | bytearray) -> bool:
+    return b"\1" * _SHORTEST_SPEECH in voiced

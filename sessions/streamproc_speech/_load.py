@@ -1,0 +1,34 @@
+"""How busy the model has been lately, and so how often a stream may have an interim."""
+
+import contextlib
+import math
+import time
+from collections.abc import Callable, Iterator
+
+_MEMORY_S = 2.0
+_IDLE_INTERVAL_S, _LONGEST_INTERVAL_S = 0.3, 2.5
+
+
+class Load:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._busy = 0.0
+        self._at = clock()
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        self._advance(0.0)
+        try:
+            yield
+        finally:
+            self._advance(1.0)
+
+    def interim_interval_s(self) -> float:
+        """Grows as idle time shrinks, so interims fill the spare time and every stream gets a like share."""
+        self._advance(0.0)
+        return _IDLE_INTERVAL_S / max(1 - self._busy, _IDLE_INTERVAL_S / _LONGEST_INTERVAL_S)
+
+    def _advance(self, towards: float) -> None:
+        now = self._clock()
+        self._busy = towards + (self._busy - towards) * math.exp((self._at - now) / _MEMORY_S)
+        self._at = now

@@ -1,0 +1,76 @@
+"""One Whisper checkpoint on one device: its vocabulary, its two halves and its cache."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from streamproc import SetupError
+from streamproc_speech import _checkpoint
+from streamproc_speech._decoder import NO_BAN, Decoder, Predictions, Step
+from streamproc_speech._encoder import SAMPLES_PER_POSITION, Encoder
+from streamproc_speech._layers import Weights
+from streamproc_speech._pcm import RATE, Samples
+from streamproc_speech._vocabulary import Vocabulary
+
+_CPU_CACHE_BYTES = 384 * 2**20
+
+
+class Whisper:
+    def __init__(self, model: str, device: str, rows: int, reuse_padding: bool, graphs: bool | None) -> None:
+        checkpoint = _checkpoint.load(model)
+        weights = Weights(checkpoint.weights, torch.device(device))
+        config = checkpoint.config | {"alignment_heads": checkpoint.generation.get("alignment_heads")}
+        self._fixed_shapes = weights.device.type == "cuda" if graphs is None else graphs
+        try:
+            self.vocabulary = Vocabulary(checkpoint)
+            self.rows = rows or _rows_that_fit(config, weights)
+            with torch.no_grad():
+                self._encoder = Encoder(weights, config, reuse_padding)
+                self._decoder = Decoder(weights, config, self.vocabulary, self.rows, self._fixed_shapes)
+        except KeyError as error:
+            raise SetupError(f"the config.json of {model!r} lacks {error}") from None
+        self.capacity = self._decoder.capacity
+        self.longest_s = self._encoder.size * SAMPLES_PER_POSITION / RATE
+        self._warm_up()
+
+    @torch.no_grad()
+    def encode(self, windows: Sequence[Samples], rows: Sequence[int]) -> None:
+        """Make each row ready to decode its window."""
+        for group in self._passes(windows):
+            self._encoder([windows[i] for i in group], [rows[i] for i in group], self._decoder.heard)
+        for row in rows:
+            self._decoder.clear(row)
+
+    @torch.no_grad()
+    def step(self, steps: Sequence[Step]) -> list[Predictions]:
+        return self._decoder(steps)
+
+    def _passes(self, windows: Sequence[Samples]) -> list[list[int]]:
+        """One window already fills a CPU's cores, so there only short ones of equal length share a pass."""
+        if self._fixed_shapes:
+            return [list(range(len(windows)))]
+        passes: dict[int, list[list[int]]] = {}
+        for index, window in enumerate(windows):
+            positions = self._encoder.positions(window)
+            alike = passes.setdefault(positions, [])
+            if not alike or (len(alike[-1]) + 1) * positions > self._encoder.size:
+                alike.append([])
+            alike[-1].append(index)
+        return [group for alike in passes.values() for group in alike]
+
+    def _warm_up(self) -> None:
+        rows = range(min(2, self.rows))
+        self.encode([np.zeros(RATE * (1 + row), np.int16) for row in rows], rows)
+        self.step([Step(row, 0, [self.vocabulary.start] * (1 + row), [NO_BAN]) for row in rows])
+
+
+def _rows_that_fit(config: dict[str, Any], weights: Weights) -> int:
+    positions = config["max_source_positions"] + config["max_target_positions"]
+    row_bytes: int = config["decoder_layers"] * 2 * positions * config["d_model"] * weights.dtype.itemsize
+    if weights.device.type != "cuda":
+        return min(16, max(4, _CPU_CACHE_BYTES // row_bytes))
+    weight_bytes = sum(tensor.numel() for tensor in weights.tensors.values()) * weights.dtype.itemsize
+    free_bytes = torch.cuda.mem_get_info(weights.device)[0] - weight_bytes
+    return min(64, max(1, free_bytes // 3 // row_bytes))
