@@ -19,7 +19,8 @@ from pathlib import Path
 import numpy as np
 
 PEER_VENV = Path(__file__).resolve().parents[1] / ".peers" / "trackers"
-PEER_PACKAGES = ["trackers==2.6.1", "trackeval"]
+# The last two are for streamproc itself, which the tracker benchmark imports there.
+PEER_PACKAGES = ["trackers==2.6.1", "trackeval", "msgspec", "websockets"]
 
 
 def peer_python() -> Path:
@@ -27,8 +28,9 @@ def peer_python() -> Path:
     python = PEER_VENV / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python")
     ready = PEER_VENV / "installed.txt"
     if not ready.exists() or ready.read_text().split() != PEER_PACKAGES:
-        print(f"Installing {' and '.join(PEER_PACKAGES)} into {PEER_VENV}", file=sys.stderr)
-        venv.create(PEER_VENV, with_pip=True)
+        print(f"Installing {', '.join(PEER_PACKAGES)} into {PEER_VENV}", file=sys.stderr)
+        if not python.exists():
+            venv.create(PEER_VENV, with_pip=True, symlinks=sys.platform != "win32")
         subprocess.run([python, "-m", "pip", "install", "--quiet", *PEER_PACKAGES], check=True)
         ready.write_text("\n".join(PEER_PACKAGES))
     return python

@@ -1,0 +1,122 @@
+"""The tracker's accuracy and cost on public detections, beside `trackers`' ByteTrack.
+
+    python benchmarks/tracker_quality.py accuracy [--peer] [--detect-every 1 2 3 5]
+    python benchmarks/tracker_quality.py speed
+
+The sets are the folders in $STREAMPROC_DATA/mot, laid out as MOTChallenge's are. The first run installs the
+peer and the evaluator into .peers/trackers, and every run happens there, so both trackers use one numpy.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mot_scores import PEER_VENV, peer_python, score, sequences
+
+ROOT = Path(__file__).resolve().parents[1]
+Clip = tuple[str, float, list[np.ndarray]]
+#: One frame's work, ready to be called and timed.
+Steps = Iterator[Callable[[], Any]]
+
+
+def clips(folder: Path) -> Iterator[Clip]:
+    from streamproc.media._mot import read_detections
+
+    for name, (length, fps) in sequences(folder).items():
+        frames = list(read_detections(folder / name / "det/det.txt"))
+        yield name, fps, frames + [np.empty((0, 6))] * (length - len(frames))
+
+
+def ours(frames: list[np.ndarray], fps: float, detect_every: int = 1) -> Steps:
+    from streamproc_tracking._tracker import Tracker
+
+    tracker = Tracker()
+    for index, rows in enumerate(frames):
+        if index % detect_every:
+            yield lambda at=index / fps: tracker.predict(at)
+        else:
+            yield lambda rows=rows, at=index / fps: tracker.update(rows, at)
+
+
+def peer(frames: list[np.ndarray], fps: float) -> Steps:
+    from supervision import Detections
+    from trackers import ByteTrackTracker
+
+    tracker = ByteTrackTracker(frame_rate=fps)
+    for rows in frames:
+        found = Detections(xyxy=rows[:, :4].copy(), confidence=rows[:, 4], class_id=rows[:, 5].astype(int))
+        yield lambda found=found: tracker.update(found)
+
+
+def write_results(path: Path, steps: Steps) -> None:
+    from streamproc.media._mot import mot_lines
+
+    with path.open("w") as file:
+        for number, step in enumerate(steps, 1):
+            out = step()
+            ids, boxes = (out.ids, out.boxes) if hasattr(out, "ids") else (out.tracker_id, out.xyxy)
+            tracks = [{"id": i, "box": box, "score": 1} for i, box in zip(ids, boxes, strict=True) if i >= 0]
+            file.write(mot_lines(number, {"tracks": tracks}))
+
+
+def accuracy(folder: Path, args: argparse.Namespace) -> None:
+    loaded = list(clips(folder))
+    runs = {f"streamproc, detect_every={n}": (ours, [n]) for n in args.detect_every}
+    if args.peer:
+        runs["trackers ByteTrack"] = (peer, [])
+    for title, (tracker, extra) in runs.items():
+        with tempfile.TemporaryDirectory() as results:
+            for name, fps, frames in loaded:
+                write_results(Path(results, f"{name}.txt"), tracker(frames, fps, *extra))
+            figures = "  ".join(f"{key} {value:<6}" for key, value in score(folder, results).items())
+        print(f"{folder.name:<22}{title:<29}{figures}", flush=True)
+
+
+def speed(folder: Path, args: argparse.Namespace) -> None:
+    """The trackers take turns, a sequence each. Only the update calls are timed."""
+    seconds, updates = {ours: 0.0, peer: 0.0}, 0
+    for _, fps, frames in clips(folder):
+        frames = frames[: args.frames]
+        updates += len(frames)
+        for tracker in seconds:
+            steps = list(tracker(frames, fps))
+            start = time.perf_counter()
+            for step in steps:
+                step()
+            seconds[tracker] += time.perf_counter() - start
+    mine, theirs = (1e6 * total / updates for total in seconds.values())
+    print(
+        f"{folder.name:<22}streamproc {mine:5.0f} µs   ByteTrack {theirs:5.0f} µs   ratio {mine / theirs:.3f}",
+        flush=True,
+    )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("measure", choices=["accuracy", "speed"])
+    parser.add_argument("--sets", nargs="+", help="folder names (default: all)")
+    parser.add_argument("--detect-every", nargs="+", type=int, default=[1], metavar="N")
+    parser.add_argument("--peer", action="store_true", help="score ByteTrack too")
+    parser.add_argument("--frames", type=int, help="time only this many frames of each sequence")
+    args = parser.parse_args()
+    data = Path(os.environ.get("STREAMPROC_DATA", ""), "mot")
+    folders = [data / name for name in args.sets] if args.sets else sorted(data.glob("*/"))
+    if not folders:
+        parser.error("set STREAMPROC_DATA to a folder that has the sets under mot/")
+    if Path(sys.prefix).resolve() != PEER_VENV.resolve():
+        sources = os.pathsep.join([str(ROOT), str(ROOT / "sessions")])
+        return subprocess.call([peer_python(), *sys.argv], env=os.environ | {"PYTHONPATH": sources})
+    for folder in folders:
+        {"accuracy": accuracy, "speed": speed}[args.measure](folder, args)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
