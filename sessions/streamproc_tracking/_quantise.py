@@ -21,7 +21,10 @@ _PICTURES = 8
 
 def quantise(checkpoint: Checkpoint, source: Path, target: Path) -> None:
     model = onnx.load(source)
-    backbone = [node for node in model.graph.node if "/backbone/" in node.name]
+    # The first layer stays exact: it is cheap, and its errors reach everything after it.
+    backbone = [
+        node for node in model.graph.node if "/backbone/" in node.name and "/embedder/" not in node.name
+    ]
     if not any(node.op_type == "Conv" for node in backbone):
         raise SetupError(f"int8 needs a convolutional backbone, which model {checkpoint.name} lacks")
     kinds = ["Conv", "Add", "Relu", "MaxPool"]
@@ -36,6 +39,7 @@ def quantise(checkpoint: Checkpoint, source: Path, target: Path) -> None:
         per_channel=True,
         # Without VNNI, sums of full 8-bit products overflow.
         reduce_range=True,
+        calibrate_method=quantization.CalibrationMethod.Percentile,
     )
 
 

@@ -83,7 +83,7 @@ class Video:
             return self._read_images([path])
         container = self._open()
         stream = container.streams.video[0]
-        self.fps = float(stream.average_rate or stream.guessed_rate or self.fps)
+        self.fps = float(stream.guessed_rate or stream.average_rate or self.fps)
         seconds = (container.duration or 0) / 1e6
         # A URL may be a recording too: that has a length.
         if _webcam(self._source) or ("://" in self._source and not seconds):
@@ -130,9 +130,14 @@ class Video:
         import av
 
         clock = _Clock(self.fps)
+        # AVI stores only when a picture is decoded. FFmpeg's guess at when it is shown jumps about.
+        unit = container.streams.video[0].time_base if container.format.name == "avi" else None
         try:
             for picture in _decode(container):
-                yield self._frame(picture, clock.tick(picture.time))
+                stamp: float | None = picture.time
+                if unit:
+                    stamp = None if picture.dts is None else float(picture.dts * unit)
+                yield self._frame(picture, clock.tick(stamp))
         except av.FFmpegError as error:
             raise SetupError(f"cannot read {self.name} to its end: {_reason(error)}") from None
         if clock.now is None:
@@ -192,13 +197,14 @@ class _Clock:
 
     def tick(self, stamp: float | None) -> float:
         expected = 0.0 if self.now is None else self.now + self._step
-        self._step = self._period
         if stamp is None:
             self.now = expected
         elif self._offset is None or self.now is None or stamp + self._offset <= self.now:
             self._offset, self.now = expected - stamp, expected
         else:
+            self._period = min(stamp + self._offset - self.now, 1.0)
             self.now = stamp + self._offset
+        self._step = self._period
         return self.now
 
 

@@ -1,0 +1,146 @@
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from streamproc import SetupError
+from streamproc_tracking import Tracking, _checkpoint, _export
+from streamproc_tracking._detector import load_detector
+from tests.tracking.models import export_in_process
+from tests.tracking.scenes import photo
+
+
+def detect(detector, *images, bgr=False):
+    return detector.detect([(detector.prepare(image), bgr) for image in images])
+
+
+@pytest.mark.parametrize("runtime", ["onnx", "torch"])
+@pytest.mark.parametrize("kind", ["detr", "yolos", "rt_detr", "d_fine"])
+def test_boxes_are_those_of_transformers(checkpoint, cache, kind, runtime):
+    folder, model, processor = checkpoint(kind)
+    if runtime == "onnx":
+        export_in_process(folder)
+    detector = load_detector(str(folder), "cpu", runtime, None, False)
+    assert detector.labels == ["person", "car", "dog"]
+    assert detector.min_score == (0.9 if kind in ("detr", "yolos") else 0.1)
+    for image in photo(0, (201, 120)), photo(1, (90, 130)):
+        with torch.no_grad():
+            output = model(pixel_values=processor(image, return_tensors="pt")["pixel_values"])
+        (theirs,) = processor.post_process_object_detection(output, threshold=0)
+        # A sigmoid head lists a box again for its second class; we keep the first.
+        firsts = np.unique(theirs["boxes"], axis=0, return_index=True)[1]
+        expected = np.column_stack([theirs["boxes"], theirs["scores"], theirs["labels"]])[firsts]
+
+        def misses(rows, expected=expected):
+            return np.abs(rows[None] - expected[:, None]).max(-1).min(-1)
+
+        # torch resizes without rounding to 8 bits, which can swap one of the queries that a model picks.
+        tolerance, spare = (1e-3, 0) if runtime == "onnx" else (5e-3, 1)
+        assert (misses(detect(detector, image)[0]) > tolerance).sum() <= spare
+        assert (misses(detect(detector, image[..., ::-1], bgr=True)[0]) > tolerance).sum() <= spare
+        # The comparison can fail: these weights do notice a wrong input.
+        assert np.median(misses(detect(detector, image[..., ::-1])[0])) > tolerance
+
+
+@pytest.mark.parametrize("runtime", ["onnx", "torch"])
+def test_cameras_of_all_shapes_share_a_batch_and_do_not_touch(tiny_detr, runtime):
+    detector = load_detector(tiny_detr["model"], "cpu", runtime, None, False)
+    sizes = [
+        (320, 180),
+        (90, 130),
+        (160, 90),
+        (160, 120),
+        (320, 180),
+        (1, 1),
+        (900, 7),
+        (160, 90),
+        (320, 180),
+    ]
+    images = [photo(seed, size) for seed, size in enumerate(sizes)]
+    alone = [detect(detector, image)[0] for image in images]
+    np.testing.assert_allclose(detect(detector, *images), alone, atol=1e-5)
+
+
+def test_half_precision_stays_close(checkpoint):
+    from streamproc_tracking._network import Network
+
+    network = Network(_checkpoint.find(str(checkpoint("detr")[0])))
+    pixels = torch.tensor(photo(size=(96, 64)))[None]
+    np.testing.assert_allclose(network(pixels)[..., :5], network.half()(pixels)[..., :5], atol=0.02)
+
+
+def test_workers_that_start_together_export_once_and_never_import_torch(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setenv("STREAMPROC_CACHE", str(tmp_path))
+    code = (
+        "import os, sys, streamproc_tracking as t; t.Tracking(model='none'); t.Tracking(model=sys.argv[1]);"
+        "assert not {'torch', 'transformers'} & set(sys.modules); assert os.environ['ORT_DISABLE_TELEMETRY']"
+    )
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    command = [sys.executable, "-c", code, checkpoint("yolos")[0]]
+    workers = [subprocess.Popen(command, stderr=subprocess.PIPE, text=True) for _ in range(2)]
+    assert "Exporting" in "".join(worker.communicate()[1] for worker in workers)
+    assert [worker.returncode for worker in workers] == [0, 0]
+    assert [path.suffix for path in (tmp_path / "tracking").iterdir() if path.suffix != ".lock"] == [".onnx"]
+    assert subprocess.run(command, capture_output=True, check=True).stderr == b""
+
+
+def test_new_weights_in_the_same_folder_are_exported_again(checkpoint, tmp_path):
+    shutil.copytree(checkpoint("detr")[0], tmp_path, dirs_exist_ok=True)
+    before = _export._cache_path(_checkpoint.find(str(tmp_path)), False)
+    shutil.copy(checkpoint("yolos")[0] / "model.safetensors", tmp_path)
+    assert _export._cache_path(_checkpoint.find(str(tmp_path)), False) != before
+
+
+def test_a_model_that_cannot_be_exported_runs_in_torch(checkpoint, tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("STREAMPROC_CACHE", str(tmp_path))
+    monkeypatch.setattr(_export, "_run_showing_time", lambda *args: (1, "an operator is unknown"))
+    folder = str(checkpoint("detr")[0])
+    assert detect(load_detector(folder, "cpu", "auto", None, False), photo())[0].shape == (10, 6)
+    assert "an operator is unknown; running it in torch" in caplog.text
+    with pytest.raises(SetupError, match="an operator is unknown"):
+        load_detector(folder, "cpu", "onnx", None, False)
+
+
+def test_missing_weights_are_refused_not_made_up(checkpoint, tmp_path):
+    shutil.copytree(checkpoint("detr")[0], tmp_path, dirs_exist_ok=True)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"encoder_layers": 2}))
+    with pytest.raises(SetupError, match=r"lacks \d+ of its weights"):
+        Tracking(model=str(tmp_path), runtime="torch")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "bert"}))
+    with pytest.raises(SetupError, match="'bert', not an object detector"):
+        Tracking(model=str(tmp_path), runtime="torch")
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"model": "./nowhere"}, "no model folder"),
+        ({"model": "nowhere.onnx"}, "no model file"),
+        ({"model": __file__}, "not an .onnx one"),
+        ({"model": "/"}, "lacks config.json or weights"),
+        ({"runtime": "tensorrt"}, "auto, onnx or torch"),
+        ({"side": 0}, "side must be"),
+        ({"runtime": "torch", "int8": True}, "int8 is for"),
+        ({"detect_every": 0}, "detect_every must be"),
+    ],
+)
+def test_bad_settings(settings, reason):
+    with pytest.raises(SetupError, match=reason):
+        Tracking(**settings)
+
+
+def test_int8_is_close_and_a_neighbour_changes_nothing(checkpoint, cache):
+    folder = checkpoint("detr")[0]
+    source = export_in_process(folder)
+    target = _export._cache_path(_checkpoint.find(str(folder)), int8=True)
+    assert _export._main(str(folder), "0", str(source), str(target)) == 0
+    exact, quantised = (load_detector(str(folder), "cpu", "onnx", None, int8) for int8 in (False, True))
+    dim, glaring = photo() // 2, np.full_like(photo(), 255)
+    (alone,) = detect(quantised, dim)
+    assert 1e-5 < np.abs(alone - detect(exact, dim)[0])[:, :5].max() < 0.05
+    np.testing.assert_array_equal(detect(quantised, glaring, dim)[1], alone)
