@@ -1,0 +1,210 @@
+import concurrent.futures
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import streamproc
+from streamproc import BadFrame, BadOptions, Stream
+from streamproc_tracking import Tracking
+from tests.tracking.scenes import Squares, boxes, clip, encode, ids, photo, scene, squares_in
+
+
+def run(client, frames, name="camera", handler="squares", **options):
+    with client.session(handler, name, options=options) as session:
+        return list(session.map(frames))
+
+
+def step(handler, stream, data):
+    """One frame, with the batched call made directly."""
+    running, outputs = handler.process(stream, handler.decode(data)), None
+    try:
+        while True:
+            outputs = handler.detect.fn(running.send(outputs).items)
+    except StopIteration as stop:
+        return stop.value
+
+
+def opened(handler, name="camera", **options):
+    stream = Stream(name, "uid", print)
+    stream.state = handler.open(**options)
+    return stream
+
+
+@pytest.fixture(scope="module")
+def client():
+    with streamproc.local(Squares) as client:
+        yield client
+
+
+def test_a_result_is_in_pixels_and_pixels_per_second(client):
+    results = run(client, clip(30), fps=10)
+    assert ids(results)[2] == [("red", 1)] and ids(results)[8:] == [[("blue", 2), ("red", 1)]] * 22
+    red = next(track for track in results[-1]["tracks"] if track["id"] == 1)
+    assert red.keys() == {"id", "label", "score", "box", "velocity"} and results[-1]["ended"] == []
+    assert red["box"] == pytest.approx([68, 20, 92, 50], abs=1)
+    assert red["velocity"] == pytest.approx([20, 0], abs=2)
+
+
+def test_a_track_that_leaves_ends_once(client):
+    results = run(client, clip(5) + [{"detections": []}] * 40, fps=2)
+    assert [ended for result in results for ended in result["ended"]] == [1]
+
+
+def test_dropped_frames_count_towards_time():
+    handler = Squares()
+    counted, timed = opened(handler), opened(handler)
+    for index in range(0, 18, 3):
+        counted.skipped = 2 if index else 0
+        results = (
+            step(handler, counted, scene(index)),
+            step(handler, timed, {"image": scene(index), "time": index / 30}),
+        )
+        assert results[0] == results[1]
+
+
+def test_a_time_that_runs_backwards_keeps_the_tracks(client):
+    times = [100 + index / 30 if index < 10 else index / 30 for index in range(20)]
+    results = run(
+        client, [{"image": image, "time": time} for image, time in zip(clip(20), times, strict=True)]
+    )
+    assert ids(results) == ids(run(client, clip(20)))
+    np.testing.assert_allclose(boxes(results[-1]), squares_in(scene(19)) @ np.eye(6, 4), atol=2)
+
+
+def test_the_same_ids_at_any_batch_size_and_as_lists(tiny_detr):
+    frames = [encode(np.roll(photo(), 3 * index, axis=1)) for index in range(16)]
+    runs = []
+    for size in (1, 4, 8):
+        settings = tiny_detr | {"runtime": "torch", "detect.max_size": size, "detect.max_wait": 0.2}
+        with streamproc.local("tracking", settings=settings) as client:
+            with concurrent.futures.ThreadPoolExecutor(size) as pool:
+                runs += pool.map(lambda n: run(client, frames, f"camera-{n}", "tracking"), range(size))
+            first, second = run(client, [frames[:8], frames[8:]], handler="tracking")
+            runs.append(first + second)
+    assert len(runs) == 16 and all(result["tracks"] for result in runs[0][2:])
+    for results in runs:
+        assert ids(results) == ids(runs[0])
+        np.testing.assert_allclose(boxes(results[-1]), boxes(runs[0][-1]), atol=0.05)
+
+
+def test_cameras_share_the_detectors_calls_and_only_one_notices_its_cut_off_jpeg():
+    sizes = []
+
+    class Counting(Squares):
+        def find_objects(self, images):
+            sizes.append(len(images))
+            return super().find_objects(images)
+
+    good = [encode(scene(index), "JPEG") for index in range(10)]
+    with streamproc.local(Counting, settings={"detect.max_wait": 60}) as client:
+        alone = run(client, good, handler="counting")
+        sessions = [client.session("counting", name).__enter__() for name in "abc"]
+        clips = [good, [*good[:4], good[4][:-300], *good[4:]], good]
+        futures = [
+            [session.submit(x) for x in frames] for session, frames in zip(sessions, clips, strict=True)
+        ]
+        with pytest.raises(BadFrame, match="cut off"):
+            futures[1].pop(4).result()
+        assert [[future.result() for future in each] for each in futures] == [alone] * 3
+    assert sizes[10:] == [3] * 10
+
+
+def test_classes_and_min_score(client):
+    assert ids(run(client, clip(), classes=["blue"]))[-1] == [("blue", 1)]
+    assert ids(run(client, clip(), classes=["0"]))[-1] == [("red", 1)]
+    assert ids(run(client, clip(), min_score=0.99))[-1] == []
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"classes": ["Blue"]}, "did you mean 'blue'"),
+        ({"classes": ["giraffe"]}, "the classes are red, blue"),
+        ({"fps": 0}, "fps"),
+        ({"min_score": 90}, "min_score"),
+        ({"detect_every": 0}, "detect_every"),
+        ({"model": "other/model"}, "model"),
+    ],
+)
+def test_bad_options(client, options, reason):
+    with pytest.raises(BadOptions, match=reason):
+        run(client, clip(1), **options)
+
+
+def test_detections_alone_need_no_model(client):
+    frames = [{"detections": squares_in(scene(index))} for index in range(16)]
+    with streamproc.local("tracking", settings={"model": "none"}) as bare:
+        assert run(bare, frames, handler="tracking", labels=["red", "blue"]) == run(client, clip())
+        assert ids(run(bare, frames, handler="tracking"))[-1] == [("0", 1), ("1", 2)]
+        with pytest.raises(BadFrame, match="no detector"):
+            run(bare, clip(1), handler="tracking")
+
+
+def test_detect_every_takes_turns_by_id_and_predicts_between():
+    calls = []
+
+    class Counting(Squares):
+        def find_objects(self, images):
+            calls.append(index)
+            return super().find_objects(images)
+
+    handler = Counting(detect_every=4)
+    streams = [opened(handler, f"camera-{number}") for number in range(40)]
+    for index in range(25):
+        results = [step(handler, stream, scene(index)) for stream in streams]
+    load = np.bincount(calls)
+    assert load[0] == 40 and load[1:].sum() == 40 * 6 and load[1:].max() <= 14
+    for result in results:
+        assert ids([result]) == [[("blue", 2), ("red", 1)]]
+        np.testing.assert_allclose(boxes(result)[0], [58, 20, 82, 50], atol=2)
+
+
+def test_camera_motion_keeps_ids_through_jolts(client):
+    ground = np.random.default_rng(0).integers(0, 256, (60, 110, 3), np.uint8).repeat(5, 0).repeat(5, 1)
+    frames = [
+        {"image": ground[:240, x : x + 320], "detections": [[250 - x, 100, 262 - x, 130, 0.95, 0]]}
+        for x in [0] * 5 + [50] * 5 + [100] * 5
+    ]
+    assert ids(run(client, frames, camera_motion=True))[2:] == [[("red", 1)]] * 13
+    assert ids(run(client, frames))[2:] != [[("red", 1)]] * 13
+
+
+def test_a_checkpoint_goes_with_each_new_id_and_no_other_frame():
+    handler, seen = Squares(), set()
+    stream = opened(handler)
+    for index in range(16):
+        stream._checkpoint = False
+        fresh = {track["id"] for track in step(handler, stream, scene(index))["tracks"]} - seen
+        assert stream._checkpoint == bool(fresh)
+        seen |= fresh
+    assert seen == {1, 2}
+
+
+def test_a_users_detector_that_misbehaves(client):
+    class Odd(Tracking):
+        def find_objects(self, images):
+            return [
+                [[np.nan] * 6, [9, 9, 1, 1, 1, 0], [-5, 0, 20, 20, 1, 0]] if len(x) > 1 else [[1]]
+                for x in images
+            ]
+
+    with streamproc.local(Odd) as client:
+        np.testing.assert_allclose(boxes(run(client, clip(3), handler="odd")[-1]), [[0, 0, 20, 20]])
+        with pytest.raises(streamproc.errors.HandlerError, match="find_objects must give N x 6"):
+            run(client, [scene(0)[:1]], handler="odd")
+
+
+def test_a_version_1_snapshot_carries_on():
+    def arrays(value):
+        return np.array(value["array"], value["dtype"]) if "dtype" in value else value
+
+    handler = Squares()
+    stream = opened(handler)
+    stream.state = handler.restore(
+        json.loads(Path(__file__).with_name("snapshot-1.json").read_text(), object_hook=arrays)
+    )
+    results = [step(handler, stream, scene(index)[..., ::-1]) for index in range(10, 14)]
+    assert ids(results) == [[("blue", 2), ("red", 1)]] * 4
+    np.testing.assert_allclose(boxes(results[-1])[0], [36, 20, 60, 50], atol=2)
