@@ -1,0 +1,1 @@
+"""What travels between client, router and worker. No I/O."""

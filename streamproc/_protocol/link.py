@@ -1,0 +1,199 @@
+"""The messages between the router and a worker. Both ends are always the same release.
+
+A `key` names one stay of a session on a worker. A session that moves or rolls back gets a new key,
+so whatever is still in flight under the old one is ignored by both ends.
+"""
+
+from typing import Any
+
+import msgspec
+
+#: The `seq` that stands for opening or restoring a stream.
+OPENING = -1
+
+
+class Spec(msgspec.Struct, frozen=True):
+    """All that a worker needs to start."""
+
+    name: str
+    #: A registered name, `package.module:Class` or `path/file.py:Class`; in-process, also a class.
+    target: Any
+    settings: dict[str, Any] = {}
+    device: str = "cpu"
+    #: Its share of the cores; None for all of them.
+    threads: int | None = None
+    max_depth: int = 64
+    max_elements: int = 2**20
+    max_call_seconds: float | None = None
+
+
+class Traits(msgspec.Struct, frozen=True):
+    """What the router needs to know of a handler that it never imports."""
+
+    window: int
+    max_streams: int | None
+    lossless: bool
+    recoverable: bool
+
+
+class _Message(msgspec.Struct, array_like=True, tag=True, gc=False):
+    pass
+
+
+class Open(_Message):
+    key: int
+    stream_id: str
+    uid: str
+    options: bytes
+    #: The options came from a URL, so their values are text.
+    options_are_text: bool
+    live: bool
+    #: The pieces to restore from; none for a new stream.
+    snapshot: list[bytes]
+    position: int
+    skipped: int
+    #: Take a snapshot on reaching this position: the end of the replay.
+    save_at: int
+    #: A suspect of a crash: run it apart from other streams, and say when.
+    alone: bool
+
+
+class Frame(_Message):
+    key: int
+    seq: int
+    data: memoryview
+    skipped: int
+    keep: bool
+    #: An error code, or "dropped": do not run the frame, only answer it with this in its turn.
+    abort: str
+    #: In a replay, what the frame saw the first time; else None.
+    backlog: int | None
+    alone: bool
+
+
+class Close(_Message):
+    key: int
+    seq: int
+    alone: bool
+
+
+class Cancel(_Message):
+    key: int
+    seq: int
+    code: str
+
+
+class Leave(_Message):
+    """Finish the current frame, save, and let the stream go."""
+
+    key: int
+
+
+class Drop(_Message):
+    """Let the stream go at once."""
+
+    key: int
+
+
+class Ready(_Message):
+    pid: int
+    traits: Traits
+
+
+class StartFailed(_Message):
+    message: str
+    trace: str
+
+
+class Opened(_Message):
+    key: int
+
+
+class Partial(_Message):
+    key: int
+    seq: int
+    index: int
+    data: bytes
+
+
+class Done(_Message):
+    key: int
+    seq: int
+    data: bytes
+    backlog: int
+    checkpoint: bool
+
+
+class Failed(_Message):
+    key: int
+    seq: int
+    code: str
+    message: str = ""
+    trace: str = ""
+    #: The state may have been touched, so the worker has let the stream go.
+    spoiled: bool = False
+
+
+class Piece(_Message):
+    """Part of a snapshot. It counts only once `Saved` follows."""
+
+    key: int
+    data: bytes
+
+
+class Saved(_Message):
+    """The pieces so far are the state before frame `position`. Never apart from that frame's forerunner."""
+
+    key: int
+    position: int
+    skipped: int
+
+
+class Closed(_Message):
+    key: int
+    data: bytes
+
+
+class Lost(_Message):
+    """The stream cannot go on: `open`, `close`, a snapshot or a restore failed."""
+
+    key: int
+    code: str
+    message: str
+    trace: str
+
+
+class Left(_Message):
+    key: int
+
+
+class Trying(_Message):
+    """The suspect whose code runs from now on; None when it has stopped."""
+
+    suspect: tuple[int, int] | None
+
+
+class Ran(_Message):
+    method: str
+    size: int
+    seconds: float
+    #: How long the oldest item waited.
+    waited: float
+
+
+Command = Open | Frame | Close | Cancel | Leave | Drop
+StreamEvent = Opened | Partial | Done | Failed | Piece | Saved | Closed | Lost | Left
+Event = StreamEvent | Ready | StartFailed | Trying | Ran
+
+
+class Report(msgspec.Struct, array_like=True, gc=False):
+    """One message from a worker. It arrives whole or not at all."""
+
+    events: list[Event]
+    cpu_seconds: float
+
+
+encode = msgspec.msgpack.Encoder().encode
+decode_spec = msgspec.msgpack.Decoder(Spec).decode
+decode_commands = msgspec.msgpack.Decoder(list[Command]).decode
+decode_report = msgspec.msgpack.Decoder(Report).decode

@@ -1,0 +1,143 @@
+"""The messages between a client and the server. Users' values stay encoded, as `Raw`."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Raw
+
+from streamproc import errors
+from streamproc._protocol.codec import DECODE_ERRORS
+
+NIL = Raw(b"\xc0")
+
+Count = Annotated[int, Meta(ge=0, le=2**53)]
+Secret = Annotated[str, Meta(max_length=256)]
+
+
+class _Message(msgspec.Struct, tag_field="type", omit_defaults=True, gc=False):
+    pass
+
+
+class Open(_Message, tag="open"):
+    options: Raw = NIL
+    mode: Literal["lossless", "live"] | None = None
+    #: Any small value. Only its bytes are compared.
+    nonce: Raw = NIL
+    features: Raw = NIL
+    token: Secret | None = None
+    ack: Count | None = None
+
+
+class Frame(_Message, tag="frame"):
+    seq: Count
+    data: Raw = NIL
+    timeout: Annotated[float, Meta(ge=0)] | None = None
+    keep: bool = False
+    skipped: Annotated[int, Meta(ge=0, le=2**32)] = 0
+    ack: Count = 0
+    # These three are for frames sent again after a restart.
+    void: bool = False
+    dropped: bool = False
+    backlog: Count = 0
+
+
+class Cancel(_Message, tag="cancel"):
+    seq: Count
+
+
+class Ping(_Message, tag="ping"):
+    pass
+
+
+class Close(_Message, tag="close"):
+    pass
+
+
+class Abort(_Message, tag="abort"):
+    pass
+
+
+class Opened(_Message, tag="opened"):
+    token: str
+    uid: str
+    next_seq: int
+    window: int
+    window_bytes: int
+    #: None while the session waits for a worker.
+    worker: str | None
+    features: list[str]
+    max_message_bytes: int | None = None
+    durable: int | None = None
+
+
+class Partial(_Message, tag="partial"):
+    seq: int
+    index: int
+    attempt: int
+    data: Raw
+
+
+class Result(_Message, tag="result"):
+    seq: int
+    data: Raw
+    durable: int | None = None
+    backlog: int = 0
+
+
+class Error(_Message, tag="error"):
+    code: str
+    message: str
+    retryable: bool
+    seq: int | None = None
+    retry_after: float | None = None
+    durable: int | None = None
+
+
+class Dropped(_Message, tag="dropped"):
+    seq: int
+    durable: int | None = None
+
+
+class Pong(_Message, tag="pong"):
+    pass
+
+
+class Closed(_Message, tag="closed"):
+    data: Raw
+
+
+ClientMessage = Open | Frame | Cancel | Ping | Close | Abort
+Outcome = Result | Error | Dropped
+ServerMessage = Opened | Partial | Result | Error | Dropped | Pong | Closed
+
+encode = msgspec.msgpack.Encoder().encode
+_from_client = msgspec.msgpack.Decoder(ClientMessage).decode
+_from_server = msgspec.msgpack.Decoder(ServerMessage).decode
+
+
+def from_client(data: bytes | bytearray) -> ClientMessage:
+    try:
+        message: ClientMessage = _from_client(data)
+    except DECODE_ERRORS as cause:
+        raise errors.BadMessage(f"not a valid message: {str(cause)[:200]}") from None
+    return message
+
+
+def from_server(data: bytes | bytearray) -> ServerMessage:
+    try:
+        message: ServerMessage = _from_server(data)
+    except DECODE_ERRORS as cause:
+        raise errors.BadMessage(f"the server sent no valid message: {str(cause)[:200]}") from None
+    return message
+
+
+def error(code: str, message: str, seq: int | None = None, retry_after: float | None = None) -> Error:
+    retryable = errors.Error._by_code.get(code, errors.Error).retryable
+    return Error(code, message, retryable, seq, retry_after)
+
+
+def exception(message: Error) -> errors.Error:
+    raised = errors.Error._by_code.get(message.code, errors.Error)(message.message)
+    raised.code, raised.retryable = message.code, message.retryable
+    raised.seq, raised.retry_after = message.seq, message.retry_after
+    return raised
