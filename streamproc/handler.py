@@ -50,7 +50,7 @@ class Handler:
         """Free what a state holds. Runs once for each state that was opened or restored."""
 
     def snapshot(self, state: Any) -> Any:
-        """Return bytes or plain data (anything that a result may hold) from which `restore` rebuilds it."""
+        """Return a picklable value from which `restore` can rebuild the state."""
         from streamproc._worker import pickling
 
         return pickling.dumps(self, state)
@@ -136,7 +136,9 @@ class _Batched(Generic[Item, Output]):
     ) -> None:
         self.name: str = fn.__name__
         if max_size < 1 or max_wait < 0:
-            raise ValueError(f"{self.name} needs max_size >= 1 and max_wait >= 0, not {max_size} and {max_wait}")
+            raise ValueError(
+                f"{self.name} needs max_size >= 1 and max_wait >= 0, not {max_size} and {max_wait}"
+            )
         self.fn = fn
         self.max_size = max_size
         self.max_wait = max_wait

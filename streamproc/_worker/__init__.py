@@ -1,0 +1,1 @@
+"""A worker: one handler instance and the streams pinned to it."""

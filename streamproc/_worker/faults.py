@@ -1,0 +1,41 @@
+"""How the exceptions of a handler's code are caught and worded."""
+
+import asyncio
+import traceback
+
+from streamproc.errors import Error
+
+#: What a handler may raise without ending its worker.
+HANDLER_FAULTS = (Exception, SystemExit, asyncio.CancelledError)
+
+FOREIGN_AWAIT = (
+    "a handler may await only its @batched methods and stream.run_in_thread(...): "
+    "there is no asyncio loop in a worker"
+)
+_MAX_MESSAGE = 4000
+
+
+def describe(error: BaseException) -> str:
+    text = str(error)[:_MAX_MESSAGE]
+    if not isinstance(error, Error):
+        if isinstance(error, RuntimeError) and "event loop" in text:
+            text = f"{text}; {FOREIGN_AWAIT}"
+        text = f"{type(error).__name__}: {text}" if text else type(error).__name__
+    return _sendable(text)
+
+
+def locate(error: BaseException) -> str:
+    """`describe`, with the line that raised where that is not ours."""
+    frames = traceback.extract_tb(error.__traceback__)
+    if isinstance(error, Error | ImportError | SyntaxError) or not frames:
+        return describe(error)
+    return _sendable(f"{describe(error)} ({frames[-1].filename}, line {frames[-1].lineno})")
+
+
+def trace(error: BaseException) -> str:
+    return _sendable("".join(traceback.format_exception(error)))
+
+
+def _sendable(text: str) -> str:
+    # A lone surrogate, as from a file name, cannot be encoded.
+    return text.encode(errors="backslashreplace").decode()

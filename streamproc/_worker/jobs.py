@@ -1,0 +1,84 @@
+"""One stream's frames that have not started: what is dropped, cancelled and decoded ahead."""
+
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from streamproc._protocol import link
+
+#: Per stream. Decoded frames can be a hundred times the size of those on the wire.
+DECODE_AHEAD = 4
+
+
+class Job:
+    __slots__ = ("abort", "decoding", "frame")
+
+    def __init__(self, frame: link.Frame) -> None:
+        self.frame = frame
+        #: Once set, the code that the frame is answered with in place of a result.
+        self.abort = frame.abort
+        self.decoding: Future[Any] | None = None
+
+
+class Jobs:
+    """An aborted frame keeps its place, so that outcomes leave in order."""
+
+    def __init__(self, live: bool, start_decoding: Callable[[memoryview], Future[Any]] | None) -> None:
+        self.queue: deque[Job] = deque()
+        #: The frames in the queue that are not aborted.
+        self.backlog = 0
+        self._live = live
+        self._start_decoding = start_decoding
+        self._droppable: Job | None = None
+
+    def add(self, frame: link.Frame) -> None:
+        job = Job(frame)
+        self.queue.append(job)
+        if job.abort:
+            return
+        self.backlog += 1
+        if self._live and frame.backlog is None:
+            if self._droppable is not None:
+                self._abort(self._droppable, "dropped")
+            self._droppable = None if frame.keep else job
+        if self._start_decoding is not None:
+            self._decode_ahead(self._start_decoding)
+
+    def cancel(self, seq: int, code: str) -> None:
+        if self.queue and 0 <= (index := seq - self.queue[0].frame.seq) < len(self.queue):
+            self._abort(self.queue[index], code)
+
+    def take(self) -> Job:
+        """From here on the frame is not dropped, or a slow `decode` would never let one through."""
+        job = self.queue.popleft()
+        if job is self._droppable:
+            self._droppable = None
+        if not job.abort:
+            self.backlog -= 1
+        if self._start_decoding is not None:
+            self._decode_ahead(self._start_decoding)
+        return job
+
+    def clear(self) -> None:
+        while self.queue:
+            self._abort(self.queue.pop(), "cancelled")
+
+    def _abort(self, job: Job, code: str) -> None:
+        if not job.abort:
+            job.abort = code
+            self.backlog -= 1
+            if job.decoding is not None:
+                job.decoding.cancel()
+                job.decoding = None
+
+    def _decode_ahead(self, start: Callable[[memoryview], Future[Any]]) -> None:
+        room = DECODE_AHEAD
+        for job in self.queue:
+            if job.abort:
+                continue
+            # A suspect is decoded in its turn, where a crash can be pinned on it.
+            if job.decoding is None and not job.frame.alone:
+                job.decoding = start(job.frame.data)
+            if not (room := room - 1):
+                return
