@@ -1,0 +1,39 @@
+"""The server's bounds. Each field is a flag of `streamproc serve`."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from streamproc.errors import SetupError
+
+MIB = 2**20
+
+
+def _limit(default: float | None, meaning: str) -> Any:
+    return field(default=default, metadata={"help": meaning})
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_streams: int = _limit(4096, "streams per worker, for a handler that sets no limit of its own")
+    max_connections: int = _limit(16384, "sockets open at once")
+    max_message_bytes: int = _limit(32 * MIB, "the size of one message from a client")
+    max_depth: int = _limit(64, "the nesting of a frame's data or a stream's options")
+    max_elements: int = _limit(2**20, "list items, map keys and map values in a frame's data")
+    window_bytes: int = _limit(64 * MIB, "a stream's frame bytes without an outcome")
+    max_unread_bytes: int = _limit(256 * MIB, "results held for a client that does not read them")
+    max_log_bytes: int = _limit(8192 * MIB, "all logs and snapshots together, past which no stream opens")
+    max_ended: int = _limit(10_000, "ended sessions whose last answers are kept for a resume")
+    detached_seconds: float = _limit(60.0, "how long a session waits for its client to come back")
+    idle_seconds: float = _limit(600.0, "how long an attached session may send no frame")
+    open_seconds: float = _limit(10.0, "how long a new connection may take to send `open`")
+    keepalive_seconds: float = _limit(20.0, "silence after which a client is pinged, and then cut")
+    start_seconds: float = _limit(1800.0, "how long a worker may take to load its handler")
+    shutdown_seconds: float = _limit(30.0, "how long SIGTERM waits for accepted frames")
+    max_call_seconds: float | None = _limit(
+        None, "how long a model call may run before its worker is replaced"
+    )
+
+    def __post_init__(self) -> None:
+        for limit in fields(self):
+            if (value := getattr(self, limit.name)) is not None and not value > 0:
+                raise SetupError(f"--{limit.name.replace('_', '-')} must be above 0, not {value}")

@@ -1,0 +1,45 @@
+"""What outlives the server, and what the router asks of the store that keeps it."""
+
+from typing import NamedTuple, Protocol
+
+import msgspec
+
+
+class StreamName(NamedTuple):
+    #: Each API key has a space of its own.
+    space: str
+    handler: str
+    id: str
+
+
+class Identity(msgspec.Struct, frozen=True):
+    """What is fixed when a session opens. Stored: fields may only be added, with defaults."""
+
+    name: StreamName
+    uid: str
+    token: str
+    nonce: bytes
+    live: bool
+    options: bytes
+    options_are_text: bool
+
+
+class Record(NamedTuple):
+    """A session as it stood before frame `position`."""
+
+    identity: Identity
+    position: int
+    skipped: int
+    #: The encoded outcomes just before `position` that the client may lack.
+    outcomes: list[bytes]
+    snapshot: list[bytes]
+
+
+class Store(Protocol):
+    """Writes in the background, and answers through `Router.committed` and `Router.store_failed`."""
+
+    #: How many times a server has started on this store.
+    run: int
+
+    def save(self, record: Record) -> None: ...
+    def delete(self, uid: str) -> None: ...
