@@ -1,0 +1,43 @@
+"""Links between the router and a worker."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from streamproc._protocol import link
+
+
+class Owner(Protocol):
+    """Hears from one link, on the event loop, and never from inside a call to that link."""
+
+    def on_report(self, report: link.Report) -> None:
+        """Reports come in order. One with `Trying` must come even if the worker dies right after."""
+
+    def on_gone(self, reason: str) -> None:
+        """Called once, and last."""
+
+
+class Link(Protocol):
+    """One life of one worker. No method blocks."""
+
+    #: The machine that it runs on, where that can be another.
+    node: str | None
+
+    def send(self, commands: list[link.Command]) -> None: ...
+
+    def stop(self) -> None:
+        """Let it release its states and exit."""
+
+    def kill(self) -> None: ...
+
+
+Launch = Callable[[link.Spec, Owner], Link]
+
+
+class Placement(NamedTuple):
+    """Where workers run."""
+
+    #: May raise SetupError or OSError, which counts as a failed start.
+    launch: Launch
+    devices: list[str]
+    #: Shared out among a handler's workers; None leaves their thread counts alone.
+    cores: int | None = None

@@ -1,0 +1,54 @@
+"""A worker on a thread of this process, for the embedded client."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from streamproc._links import Owner
+from streamproc._protocol import link
+from streamproc._worker.faults import describe
+from streamproc._worker.runner import Runner
+
+
+class ThreadLink:
+    node: str | None = None
+
+    def __init__(self, spec: link.Spec, owner: Owner) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._owner: Owner | None = owner
+        self._runner = Runner(spec, lambda report: self._call(self._report, report))
+        threading.Thread(target=self._run, name=f"streamproc-{spec.name}", daemon=True).start()
+
+    def send(self, commands: list[link.Command]) -> None:
+        self._runner.deliver(commands)
+
+    def stop(self) -> None:
+        self._runner.stop()
+
+    def kill(self) -> None:
+        """A thread cannot be killed, so it is told to stop and no longer listened to."""
+        self._runner.stop()
+        self._call(self._gone, "it was abandoned")
+
+    def _run(self) -> None:
+        reason = "it stopped"
+        try:
+            self._runner.run()
+        except BaseException as error:
+            reason = describe(error)
+        self._call(self._gone, reason)
+
+    def _call(self, fn: Callable[[Any], None], argument: Any) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(fn, argument)
+
+    def _report(self, report: link.Report) -> None:
+        if self._owner is not None:
+            self._owner.on_report(report)
+
+    def _gone(self, reason: str) -> None:
+        owner, self._owner = self._owner, None
+        if owner is not None:
+            owner.on_gone(reason)

@@ -1,0 +1,28 @@
+"""Settings of the process itself: the event loop and the allocator."""
+
+import asyncio
+import contextlib
+import ctypes
+import sys
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def new_event_loop() -> asyncio.AbstractEventLoop:
+    try:
+        import uvloop
+    except ImportError:
+        return asyncio.new_event_loop()
+    return uvloop.new_event_loop()
+
+
+def keep_large_buffers() -> None:
+    """Make glibc reuse frame-sized buffers: fresh ones cost a page fault every 4 kB.
+
+    Only for processes that are ours, never for one that merely imports the SDK.
+    """
+    if sys.platform == "linux":
+        with contextlib.suppress(AttributeError):
+            libc = ctypes.CDLL(None)
+            libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+            libc.mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)
