@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test simulate
+
+demo: .venv/demo.installed
+	$(BIN)/streamproc demo $(if $(VIDEO),--video "$(VIDEO)")
+
+test: .venv/dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# The simulation's long profile.
+simulate: .venv/dev.installed
+	STREAMPROC_SIMULATION=long $(BIN)/pytest --timeout 0 tests/simulation
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "streamproc needs Python 3.11 or newer: make PYTHON=...")'
+	$(PYTHON) -m venv .venv
+
+.venv/%.installed: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing into .venv; the first time takes a few minutes."
+	$(PIP) --editable ".[$*]"
+	@touch $@

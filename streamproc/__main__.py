@@ -1,0 +1,3 @@
+from streamproc._cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,304 @@
+"""The client's side of the wire protocol for one session. No I/O."""
+
+import secrets
+from collections import deque
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Raw
+
+from streamproc import errors
+from streamproc._protocol import codec, wire
+
+#: Answered frames kept in case the server restarts. Past these, a restart gives `session_lost`.
+MAX_KEPT_FRAMES = 100_000
+MAX_KEPT_BYTES = 256 * 2**20
+#: A frame's partials that are held for a reader; the oldest go first.
+MAX_PARTIALS = 100_000
+#: Room for a frame's other fields within the server's message limit.
+_ENVELOPE_BYTES = 128
+
+
+def encode(value: Any, refusal: type[errors.Error]) -> bytes:
+    try:
+        return codec.encode(value)
+    except codec.DECODE_ERRORS as error:
+        raise refusal(str(error)) from None
+
+
+@dataclass(frozen=True, slots=True)
+class Partial:
+    """A provisional output. One with a higher `attempt` voids those before it, and a cut can leave gaps."""
+
+    index: int
+    attempt: int
+    data: Any
+
+
+class Reply:
+    """What is known of one frame's answer."""
+
+    __slots__ = ("done", "error", "partials", "seq", "value")
+
+    def __init__(self, seq: int | None) -> None:
+        self.seq = seq
+        self.done = False
+        self.value: Any = None
+        self.error: errors.Error | None = None
+        self.partials: deque[Partial] | None = None
+
+    def fail(self, error: errors.Error) -> None:
+        self.error, self.done = error, True
+
+
+class _Pending:
+    __slots__ = ("cancelled", "frame", "reply", "size")
+
+    def __init__(self, frame: wire.Frame) -> None:
+        self.frame = frame
+        self.reply = Reply(frame.seq)
+        self.size = len(frame.data)
+        self.cancelled = False
+
+
+class SessionCore:
+    """Call `connected`, `receive` and `disconnected` as the link goes, and send what is in `outgoing`."""
+
+    def __init__(self, options: bytes, live: bool, reopen: bool) -> None:
+        self.live = live
+        self.outgoing: list[bytes] = []
+        #: The latest `opened`; None before the first.
+        self.opened: wire.Opened | None = None
+        #: Whether the current connection has been answered with `opened`.
+        self.attached = False
+        self.ending = False
+        self.done = False
+        self.final: Any = None
+        self.error: errors.Error | None = None
+        #: Why the server ended the last connection, where it is worth coming back.
+        self.refusal: errors.Error | None = None
+        self._options = Raw(options)
+        self._reopen = reopen
+        self._unsent: deque[_Pending] = deque()
+        self._flying: deque[_Pending] = deque()
+        self._kept: deque[wire.Frame] = deque()
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self._nonce = Raw(codec.encode(secrets.token_urlsafe(24)))
+        self._token: str | None = None
+        self._ack = self._flying_bytes = self._kept_bytes = 0
+        self._close_sent = self._durable = False
+        self._kept.clear()
+
+    @property
+    def waiting(self) -> bool:
+        """Whether the server owes an answer."""
+        return bool(self._flying) or self.ending or not self.attached
+
+    # From the user
+
+    def has_room(self, size: int) -> bool:
+        if self.opened is None or self.done:
+            return self.done
+        # Only `keep` frames can pile up in a live session.
+        return len(self._unsent) <= self.opened.window if self.live else not self._unsent and self._fits(size)
+
+    def _fits(self, size: int) -> bool:
+        opened, count = self.opened, len(self._flying)
+        assert opened is not None
+        return not count or (count < opened.window and self._flying_bytes + size <= opened.window_bytes)
+
+    def submit(self, data: bytes, timeout: float | None, keep: bool) -> Reply:
+        if self.error is not None:
+            raise self.error
+        if self.ending:
+            raise errors.Error("the session has been ended, and takes no more frames")
+        if timeout is not None and not (timeout := float(timeout)) >= 0:
+            raise ValueError(f"timeout must be 0 or more seconds, not {timeout}")
+        limit = self.opened and self.opened.max_message_bytes
+        if limit and len(data) + _ENVELOPE_BYTES > limit:
+            raise errors.TooLarge(
+                f"the frame has {len(data)} bytes; the server's limit for a message is {limit}"
+            )
+        skipped = 0
+        if self.live and self._unsent and not self._unsent[-1].frame.keep:
+            stale = self._unsent.pop()
+            stale.reply.seq = None
+            stale.reply.fail(errors.Dropped("a newer frame took its place before it was sent"))
+            skipped = stale.frame.skipped + 1
+        seq = self._ack + len(self._flying) + len(self._unsent)
+        pending = _Pending(wire.Frame(seq, Raw(data), timeout, bool(keep), skipped))
+        self._unsent.append(pending)
+        self._send_what_fits()
+        return pending.reply
+
+    def cancel(self, reply: Reply) -> None:
+        for queue in (self._flying, self._unsent):
+            for pending in queue:
+                if pending.reply is reply and not pending.cancelled:
+                    pending.cancelled = True
+                    if self.attached and queue is self._flying:
+                        self.outgoing.append(wire.encode(wire.Cancel(pending.frame.seq)))
+
+    def end(self) -> None:
+        self.ending = True
+        self._send_what_fits()
+
+    def abort(self, reason: errors.Error) -> None:
+        """Give up at once, and let the server free the session."""
+        if not self.done:
+            self.outgoing.append(wire.encode(wire.Abort()))
+            self.fail(reason)
+
+    def fail(self, error: errors.Error) -> None:
+        for pending in (*self._flying, *self._unsent):
+            pending.reply.fail(error)
+        self._flying.clear()
+        self._unsent.clear()
+        self._kept.clear()
+        self.error, self.done, self.attached = error, True, False
+
+    # To the server
+
+    def _send_what_fits(self) -> None:
+        if not self.attached:
+            return
+        while self._unsent and self._fits(self._unsent[0].size):
+            pending = self._unsent.popleft()
+            self._flying.append(pending)
+            self._flying_bytes += pending.size
+            self._send(pending)
+        if self.ending and not self._unsent and not self._close_sent:
+            self._close_sent = True
+            self.outgoing.append(wire.encode(wire.Close()))
+
+    def _send(self, pending: _Pending) -> None:
+        pending.frame.ack = self._ack
+        self.outgoing.append(wire.encode(pending.frame))
+        if pending.cancelled:
+            self.outgoing.append(wire.encode(wire.Cancel(pending.frame.seq)))
+
+    def connected(self) -> None:
+        ack = None if self._token is None else self._ack
+        mode: Literal["live"] | None = "live" if self.live else None
+        self.disconnected()
+        self.refusal = None
+        self.outgoing.append(
+            wire.encode(wire.Open(self._options, mode, self._nonce, token=self._token, ack=ack))
+        )
+
+    def disconnected(self) -> None:
+        self.attached = self._close_sent = False
+        self.outgoing.clear()
+
+    # From the server
+
+    def receive(self, data: bytes | bytearray) -> None:
+        if self.done or self.refusal is not None:
+            return
+        try:
+            match message := wire.from_server(data):
+                case wire.Result():
+                    self._result(message)
+                case wire.Partial():
+                    self._partial(message)
+                case wire.Opened():
+                    self._opened(message)
+                case wire.Dropped():
+                    dropped = errors.Dropped("a newer frame took its place")
+                    dropped.seq = message.seq
+                    self._no_result(message, dropped)
+                case wire.Error() if message.seq is not None:
+                    self._no_result(message, wire.exception(message))
+                case wire.Error():
+                    self._refused(wire.exception(message))
+                case wire.Closed():
+                    self.final, self.done, self.attached = codec.decode(message.data), True, False
+                    self._kept.clear()
+        except errors.BadMessage as error:
+            self.fail(error)
+        except codec.DECODE_ERRORS as error:
+            self.fail(errors.BadMessage(f"the server sent data that cannot be read: {error}"))
+
+    def _opened(self, opened: wire.Opened) -> None:
+        if opened.next_seq < self._ack - len(self._kept):
+            return self._refused(
+                errors.SessionLost(f"the server needs frame {opened.next_seq}, which is no longer kept")
+            )
+        self.opened, self._token, self.attached = opened, opened.token, True
+        self._durable = opened.durable is not None
+        self.outgoing += [wire.encode(frame) for frame in self._kept if frame.seq >= opened.next_seq]
+        for pending in self._flying:
+            if pending.frame.seq >= opened.next_seq:
+                self._send(pending)
+            elif pending.cancelled:
+                self.outgoing.append(wire.encode(wire.Cancel(pending.frame.seq)))
+        self._send_what_fits()
+
+    def _partial(self, message: wire.Partial) -> None:
+        if 0 <= (index := message.seq - self._ack) < len(self._flying):
+            reply = self._flying[index].reply
+            if reply.partials is None:
+                reply.partials = deque(maxlen=MAX_PARTIALS)
+            reply.partials.append(Partial(message.index, message.attempt, codec.decode(message.data)))
+
+    def _result(self, message: wire.Result) -> None:
+        value = codec.decode(message.data)
+        pending = self._land(message.seq)
+        pending.reply.value, pending.reply.done = value, True
+        if self._durable:
+            pending.frame.backlog = message.backlog
+            self._keep(pending.frame, message.durable)
+
+    def _no_result(self, message: wire.Error | wire.Dropped, error: errors.Error) -> None:
+        pending = self._land(message.seq)
+        pending.reply.fail(error)
+        if self._durable:
+            dropped = isinstance(message, wire.Dropped)
+            self._keep(
+                msgspec.structs.replace(pending.frame, data=wire.NIL, void=True, dropped=dropped),
+                message.durable,
+            )
+
+    def _land(self, seq: int | None) -> _Pending:
+        if seq != self._ack or not self._flying:
+            raise errors.BadMessage(f"the server answered frame {seq} where {self._ack} was due")
+        pending = self._flying.popleft()
+        self._ack += 1
+        self._flying_bytes -= pending.size
+        if self._unsent:
+            self._send_what_fits()
+        return pending
+
+    def _keep(self, frame: wire.Frame, durable: int | None) -> None:
+        kept = self._kept
+        kept.append(frame)
+        self._kept_bytes += len(frame.data)
+        while kept and (
+            kept[0].seq < (durable or 0) or len(kept) > MAX_KEPT_FRAMES or self._kept_bytes > MAX_KEPT_BYTES
+        ):
+            self._kept_bytes -= len(kept.popleft().data)
+
+    def _refused(self, error: errors.Error) -> None:
+        resuming = self._token is not None
+        gone = isinstance(error, errors.SessionLost | errors.Idle) or (
+            isinstance(error, errors.ShuttingDown) and not self._durable
+        )
+        if gone and resuming and self._reopen and not self.ending:
+            self._abandon()
+        elif gone or not error.retryable:
+            return self.fail(error)
+        elif self.opened is None and not (isinstance(error, errors.Unavailable) and error.retry_after):
+            # A first open waits only for a handler that is still loading.
+            return self.fail(error)
+        self.refusal, self.attached = error, False
+
+    def _abandon(self) -> None:
+        for pending in self._flying:
+            pending.reply.fail(errors.Dropped("the session was lost before the frame was answered"))
+        self._flying.clear()
+        self._start_afresh()
+        for seq, pending in enumerate(self._unsent):
+            pending.frame.seq = pending.reply.seq = seq
