@@ -1,6 +1,7 @@
 """The `speech` handler: audio bytes in, final segments and an interim guess out."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,21 +14,17 @@ from streamproc_speech._decoder import Predictions, Step
 from streamproc_speech._load import Load
 from streamproc_speech._pcm import ENCODINGS, Converter, Samples
 from streamproc_speech._rows import Rows
-from streamproc_speech._search import Search
-from streamproc_speech._segments import Word, segments, timed_words
+from streamproc_speech._search import Lead, Request, Search
+from streamproc_speech._segments import segments
 from streamproc_speech._state import Options, State
 from streamproc_speech._vad import BLOCK, CONTEXT, Heard, Listen, Vad
 from streamproc_speech._whisper import Whisper
 
-# From this latency on, a window is its own context, so a stream's windows can be decoded side by side.
-_STANDALONE_S = 15.0
 _WINDOWS_AT_ONCE = 8
 # A large frame is taken in slices, so that it holds up other streams only briefly.
 _SLICE_S = 10
-_RECENT_CHARACTERS = 160
-_PROMPT_TOKENS = 160
-# A language is kept once a window has shown it with this probability, over this much speech.
-_SURE_PROBABILITY, _SURE_S = 0.7, 2.0
+# These leave a window's own text over a third of the decoder's 448 positions.
+_PROMPT_TOKENS, _LEAD_TOKENS = 160, 112
 
 
 class Speech(streamproc.Handler):
@@ -103,7 +100,7 @@ class Speech(streamproc.Handler):
             await self._hear(state, state.converter.convert(frame[first : first + size]))
             if len(state.windows) >= _WINDOWS_AT_ONCE:
                 final += await self._finalise(stream)
-        if not stream.backlog or state.cutter.latency < _STANDALONE_S:
+        if not stream.backlog or not state.standalone:
             final += await self._finalise(stream)
         if state.options.interim and not stream.backlog and not final:
             await self._guess(state)
@@ -153,38 +150,27 @@ class Speech(streamproc.Handler):
     async def _finalise(self, stream: Stream) -> list[dict[str, Any]]:
         state: State = stream.state
         final = []
-        standalone = state.cutter.latency >= _STANDALONE_S
         while state.windows:
-            count = _WINDOWS_AT_ONCE if standalone else 1
-            searches = [self._search(state, window) for window in state.windows[:count]]
+            count = _WINDOWS_AT_ONCE if state.standalone else 1
+            searches = [self._search(state, window, state.lead) for window in state.windows[:count]]
             del state.windows[:count]
             await self._decode(searches)
             for search in searches:
-                if state.language not in (None, search.language):
-                    # An earlier window of this group settled the language, as it would have if run alone.
-                    search = self._search(state, search.window)
+                window, words = search.request.window, search.words()
+                # An earlier window of the group may have settled the language since. And after a lead,
+                # no words may mean that Whisper took the text for complete, not that there were none.
+                if state.language not in (None, search.language) or (search.request.lead.text and not words):
+                    search = self._search(state, window, Lead())
                     await self._decode([search])
-                final += self._commit(state, search, standalone)
+                    words = search.words()
+                assert search.language is not None
+                state.remember(search, words)
+                final += segments(words, window.paused, search.language, state.options.words)
             # A replay could round differently, and these words must not change.
             stream.checkpoint()
         cut_s = state.cutter.start * BLOCK_S
         state.interim = [word for word in state.interim if word.start + word.end > 2 * cut_s]
         return final
-
-    def _commit(self, state: State, search: Search, standalone: bool) -> list[dict[str, Any]]:
-        assert search.language is not None
-        words = self._words(state, search)
-        if words and search.language_probability >= _SURE_PROBABILITY and search.window.voiced_s >= _SURE_S:
-            state.language = search.language
-        if search.loops or state.language is None:
-            # Context from a loop, or in the wrong language, would spread to the next window.
-            state.recent = ""
-        elif not standalone:
-            recent = state.recent + "".join(word.text for word in words)
-            while len(recent) > _RECENT_CHARACTERS:
-                recent = recent[max(1, recent.find(" ", 1, 30)) :]
-            state.recent = recent
-        return segments(words, search.window.paused, search.language, state.options.words)
 
     async def _guess(self, state: State) -> None:
         cutter = state.cutter
@@ -193,24 +179,17 @@ class Speech(streamproc.Handler):
             return
         window = cutter.peek(state.tail)
         if window is not None and 1 in window.voiced[since - cutter.start :]:
-            search = self._search(state, window)
+            # A lead would more than double the cost of text that is soon replaced.
+            search = self._search(state, replace(window, paused=False), Lead())
             await self._decode([search])
-            state.interim, state.interim_at = self._words(state, search), cutter.end
+            state.interim, state.interim_at = search.words(), cutter.end
 
-    def _search(self, state: State, window: Window) -> Search:
-        encode = self._vocabulary.encode
-        context = encode(state.options.prompt) + encode(state.recent)[-_PROMPT_TOKENS // 4 :]
-        guessed = window.start < state.interim_at or not state.windows
-        draft = encode(state.interim_text) if guessed else []
-        task = state.options.task
-        return Search(self._vocabulary, self._whisper.capacity, window, state.language, task, context, draft)
-
-    def _words(self, state: State, search: Search) -> list[Word]:
-        assert search.language is not None
-        if not search.is_speech:
-            return []
-        written_in = "en" if state.options.task == "translate" else search.language
-        return timed_words(search.window, self._vocabulary.words(search.tokens, written_in), search.attention)
+    def _search(self, state: State, window: Window, lead: Lead) -> Search:
+        if len(self._vocabulary.encode(lead.text)) > _LEAD_TOKENS:
+            lead = Lead()
+        draft = state.interim_text if window.start < state.interim_at else ""
+        request = Request(window, state.language, state.options.task, state.options.prompt, lead, draft)
+        return Search(self._vocabulary, self._whisper.capacity, request)
 
     async def _decode(self, searches: Sequence[Search]) -> None:
         """Run the searches to their ends. A row is held only in here, so no state or snapshot has one."""
@@ -220,7 +199,7 @@ class Speech(streamproc.Handler):
         try:
             while waiting or running:
                 if admitted := [search for search in waiting if search in rows]:
-                    await self.encode.map((search.window.samples, rows[search]) for search in admitted)
+                    await self.encode.map((search.samples, rows[search]) for search in admitted)
                     waiting = [search for search in waiting if search not in admitted]
                     running += admitted
                 if not running:

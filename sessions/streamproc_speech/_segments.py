@@ -25,7 +25,7 @@ class Word(NamedTuple):
 
 
 def timed_words(window: Window, words: Sequence[tuple[str, int]], attention: Sequence[Floats]) -> list[Word]:
-    """`words` are texts with their first token's index. `attention` has a line per token, and one for the end."""
+    """`words` are texts, each with its first token's index. `attention` has a line more than the tokens."""
     if not any(character.isalnum() for text, _ in words for character in text):
         return []
     first_s, last_s = window.voiced.find(1) * BLOCK_S, (window.voiced.rfind(1) + 1) * BLOCK_S

@@ -1,5 +1,6 @@
 """Text to tokens and back, and the tokens that steer Whisper."""
 
+import re
 import unicodedata
 from collections.abc import Sequence
 
@@ -8,6 +9,8 @@ from streamproc_speech._checkpoint import Checkpoint
 
 _WRITTEN_WITHOUT_SPACES = frozenset({"ja", "lo", "my", "th", "yue", "zh"})
 _MAX_TOKENS_PER_CHARACTER = 4
+# Broken characters, and control codes that a terminal would obey.
+_UNREADABLE = re.compile("[\ufffd\x00-\x08\x0e-\x1f\x7f-\x9f]")
 
 
 class Vocabulary:
@@ -51,19 +54,25 @@ class Vocabulary:
         tokens = self._tokenizer.encode(" " + text.strip(), add_special_tokens=False).ids
         return [token for token in tokens if token < self.end]
 
-    def words(self, tokens: Sequence[int], language: str) -> list[tuple[str, int]]:
-        """Each word, with its leading space and its punctuation, and the index of its first token."""
+    def words(self, tokens: Sequence[int], language: str, continues: bool = False) -> list[tuple[str, int]]:
+        """Each word, with its leading space and its punctuation, and the index of its first token.
+
+        Where the tokens continue other text, whatever belongs to that text's last word is left out.
+        """
         words: list[tuple[str, int]] = []
         first = 0
         for stop in range(1, len(tokens) + 1):
             piece: str = self._tokenizer.decode(tokens[first:stop])
             if piece.endswith("\ufffd") and stop - first < _MAX_TOKENS_PER_CHARACTER:
                 continue
-            piece = piece.replace("\ufffd", "")
+            piece = _UNREADABLE.sub("", piece)
             if piece:
                 punctuation = all(c == " " or unicodedata.category(c).startswith("P") for c in piece)
                 starts = piece.startswith(" ") or language in _WRITTEN_WITHOUT_SPACES
-                if not words or (starts and not punctuation and not words[-1][0].endswith(" ")):
+                if not words:
+                    if not continues or (starts and (piece.startswith(" ") or not punctuation)):
+                        words.append((piece, first))
+                elif starts and not punctuation and not words[-1][0].endswith(" "):
                     words.append((piece, first))
                 else:
                     words[-1] = (words[-1][0] + piece, words[-1][1])
