@@ -18,7 +18,7 @@ from streamproc.errors import Dropped, Error
 Call = Callable[[Any], Awaitable[Any]]
 #: Sends a frame and returns something to await its result on.
 Submit = Callable[[Any], Awaitable[Awaitable[Any]]]
-#: Reads a server's running totals: `cpu_seconds`, and `NAME.batches` and `NAME.items` for batched methods.
+#: Reads a server's running totals: `cpu_seconds`, and maybe `restarts`, `METHOD.batches` and `METHOD.items`.
 Probe = Callable[[], Awaitable[Mapping[str, float]]]
 
 
@@ -54,7 +54,7 @@ class Load:
         """Frames still without an outcome at the window's end are awaited for `patience` seconds more."""
         self._seconds = seconds
         self._warm_up = warm_up
-        self._rate = rate
+        self.rate = rate
         self._patience = patience
         self._start = self._end = math.inf
         self._latencies = array("d")
@@ -87,8 +87,8 @@ class Load:
 
         Latency counts from when a frame was due, so a stall is charged to every frame that it held up.
         """
-        assert self._rate is not None
-        period = 1 / self._rate
+        assert self.rate is not None
+        period = 1 / self.rate
         first = time.perf_counter() + phase * period
         outcomes: asyncio.Queue[Awaitable[Any] | None] = asyncio.Queue()
 
@@ -162,13 +162,15 @@ class Load:
 
     def _sum_up(self, streams: int, spent: Mapping[str, float], client_cpu: float) -> Measurement:
         results = self._results
+        if spent.get("restarts"):
+            spent = {}  # a new worker counts from zero
         p50, p99 = np.percentile(self._latencies, [50, 99]).tolist() if self._latencies else (None, None)
         methods = [
             key.removesuffix(".batches") for key in spent if key.endswith(".batches") and spent[key] > 0
         ]
         return Measurement(
             streams=streams,
-            rate=self._rate,
+            rate=self.rate,
             seconds=self._seconds,
             results=results,
             dropped=self._dropped,
@@ -179,7 +181,7 @@ class Load:
             p50_ms=None if p50 is None else 1e3 * p50,
             p99_ms=None if p99 is None else 1e3 * p99,
             mean_batch={name: spent[f"{name}.items"] / spent[f"{name}.batches"] for name in methods},
-            server_cpu_us=1e6 * spent["cpu_seconds"] / results if results else None,
+            server_cpu_us=1e6 * spent["cpu_seconds"] / results if results and spent else None,
             client_cpu_us=1e6 * client_cpu / results if results else None,
         )
 

@@ -1,6 +1,7 @@
 """Measurements as lines of a table, each printed as soon as it is known."""
 
 from streamproc._bench.load import Measurement
+from streamproc._text import one_line
 
 _COLUMNS = ("streams", "frames/s", "  p50 ms", "  p99 ms", "mean batch", "server us/frame", "client us/frame")
 HEADER = "  ".join(_COLUMNS)
@@ -27,6 +28,10 @@ def line(measured: Measurement, verdict: str | None = None) -> str:
         notes.append("no result in the window: raise --seconds")
     figures = [cell.rjust(len(column)) for cell, column in zip(cells, _COLUMNS, strict=True)]
     return "  ".join([*figures, "; ".join(notes)]).rstrip()
+
+
+def refused(streams: int, message: str) -> str:
+    return f"{streams:{len(_COLUMNS[0])},}  overloaded: {one_line(message)}"
 
 
 def _number(value: float | None, decimals: int) -> str:
