@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 @dataclass(slots=True)
 class Clock:
-    #: Seconds since the first frame, by the steps given out.
-    elapsed: float = 0.0
     last_time: float | None = None
     #: The last step forward.
     interval: float | None = None
@@ -14,7 +12,7 @@ class Clock:
     behind: float = 0.0
 
     def step(self, time: float) -> float:
-        """Seconds since the last frame. Where the time does not advance, one frame is taken to have passed."""
+        """Seconds since the last frame. Where time does not advance, one frame is taken to have passed."""
         previous, self.last_time = self.last_time, time
         if previous is None:
             return 0.0
@@ -28,5 +26,4 @@ class Clock:
             seconds, self.behind = max(seconds - self.behind, 0.0), 0.0
         else:
             self.interval = seconds
-        self.elapsed += seconds
         return seconds

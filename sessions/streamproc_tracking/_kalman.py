@@ -8,99 +8,93 @@ from functools import lru_cache
 
 import numpy as np
 
-from streamproc_tracking._table import (
-    AGILITY,
-    BOX,
-    BOX_VARIANCE,
-    COVARIANCE,
-    LAST_SIGN,
-    NOISE,
-    RATE,
-    RATE_VARIANCE,
-    ROWS,
-    Floats,
-)
+from streamproc_tracking import _table as row
+from streamproc_tracking._table import Floats
 
 # Process noise per second at agility 1. A size drifts, but has no velocity.
-_DRIFT = (5.0, 5.0, 2.5, 2.5)
-_ACCELERATION = (200.0, 200.0, 0.0, 0.0)
-_FIRST_SPEED = 5.0  # the standard deviation of a new track's speed, in box sizes per second
-_DISTRUST = 3.0  # a detection's variance is exp(_DISTRUST * (1 - quality))
+_DRIFT = (0.15, 0.15, 0.1, 0.1)
+_ACCELERATION = (6.0, 6.0, 0.0, 0.0)
 
-_FIRST_NOISE, _MIN_NOISE, _NOISE_RATE = 0.04, 0.008, 0.07
-_MIN_AGILITY, _MAX_AGILITY, _AGILITY_RATE = 0.03, 60.0, 0.15
-_SIGN_CORRELATION = 0.3  # agility settles where successive errors are this alike
+_FIRST_AGILITY, _FIRST_NOISE = 30.0, 5.0
+_FIRST_SPEED = 5.0  # a standard deviation, in box sizes per second
+_NEW = np.zeros((row.ROWS, 1))
+_NEW[row.RATE_VARIANCE][:2] = (_FIRST_SPEED / (_FIRST_NOISE * row.NOISE_UNIT)) ** 2
+_NEW[row.AGILITY], _NEW[row.NOISE], _NEW[row.ONE] = _FIRST_AGILITY, _FIRST_NOISE, 1.0
 
-_STATE = slice(BOX.start, AGILITY.stop)
-_SIZES = np.array([2, 3, 2, 3])
+# Each detection multiplies agility by 0.97 + 0.145 s, where s is 1 if the error kept its sign and -1 if not,
+# and noise by 0.93 + 0.105 e, where e is the error over the expected error. So agility settles where two
+# errors in three keep their sign, and noise is a running mean.
+_LEARNING = np.column_stack([np.diag([0.145] * 4 + [0.105] * 4), [0.97] * 4 + [0.93] * 4])
+_LEAST, _MOST = np.array(1.0), np.array(2000.0)  # numpy takes a 0-d array faster than a float
 
 
 def _transition_terms() -> Floats:
-    """The matrices that 1, t, t² and t³ multiply. Mean and covariance both move linearly."""
-    terms = np.zeros((4, _STATE.stop, _STATE.stop))
+    """The matrices that 1, t, t² and t³ multiply. All that time does to a track is linear in its rows."""
+    terms = np.zeros((4, row.ROWS, row.STORED))
     one, drift, push = np.eye(4), np.diag(_DRIFT), np.diag(_ACCELERATION)
-    terms[0] = np.eye(_STATE.stop)
-    terms[1, BOX, RATE] = one
-    terms[1, BOX_VARIANCE, COVARIANCE] = 2 * one
-    terms[2, BOX_VARIANCE, RATE_VARIANCE] = one
-    terms[1, COVARIANCE, RATE_VARIANCE] = one
-    terms[1, BOX_VARIANCE, AGILITY] = drift
-    terms[3, BOX_VARIANCE, AGILITY] = push / 3
-    terms[2, COVARIANCE, AGILITY] = push / 2
-    terms[1, RATE_VARIANCE, AGILITY] = push
+    terms[0] = np.eye(row.ROWS, row.STORED)
+    terms[1, row.BOX, row.RATE] = one
+    terms[1, row.BOX_VARIANCE, row.COVARIANCE] = 2 * one
+    terms[2, row.BOX_VARIANCE, row.RATE_VARIANCE] = one
+    terms[1, row.COVARIANCE, row.RATE_VARIANCE] = one
+    terms[1, row.BOX_VARIANCE, row.AGILITY] = drift
+    terms[3, row.BOX_VARIANCE, row.AGILITY] = push / 3
+    terms[2, row.COVARIANCE, row.AGILITY] = push / 2
+    terms[1, row.RATE_VARIANCE, row.AGILITY] = push
+    terms[1, [row.LOST, row.AGE], row.ONE] = 1
+
+    terms[:, row.SPREAD] = row.NOISE_UNIT * terms[:, [2, 3, 2, 3]]
+    terms[0, row.SPREAD.stop, row.ONE] = 1
+    terms[:, row.ERROR_VARIANCE] = terms[:, row.BOX_VARIANCE]
+    terms[0, row.ERROR_VARIANCE, row.ONE] = 1
+    terms[:, row.EDGES] = row.TO_EDGES @ terms[:, row.BOX]
     return terms.reshape(4, -1)
 
 
 _TERMS = _transition_terms()
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=32)
 def _transition(seconds: float) -> Floats:
     matrix: Floats = np.array([1.0, seconds, seconds**2, seconds**3]).dot(_TERMS)
-    return matrix.reshape(_STATE.stop, _STATE.stop)
+    return matrix.reshape(row.ROWS, row.STORED)
 
 
-def start(boxes: Floats, quality: Floats) -> Floats:
+def start(found: Floats) -> Floats:
     """Columns for tracks that have been seen once."""
-    table = np.zeros((ROWS, len(quality)))
-    table[BOX] = boxes
-    table[BOX_VARIANCE] = _detection_variance(quality)
-    table[RATE_VARIANCE][:2] = (_FIRST_SPEED / _FIRST_NOISE) ** 2
-    table[AGILITY] = 1.0
-    table[NOISE] = _FIRST_NOISE
+    table = _NEW.repeat(found.shape[1], 1)
+    table[: row.AGE] = found[: row.AGE]
+    table[row.BOX_VARIANCE] = np.exp(found[row.DOUBT])
     return table
 
 
-def predict(table: Floats, seconds: float) -> None:
-    table[_STATE] = _transition(seconds).dot(table[_STATE])
+def predict(table: Floats, seconds: float) -> Floats:
+    moved: Floats = _transition(seconds).dot(table[: row.STORED])
+    return moved
+
+
+def expect(table: Floats) -> Floats:
+    """Complete SPREAD after a prediction, and give the same error in NOISE_UNITs."""
+    error: Floats = np.sqrt(table[row.ERROR_VARIANCE]) * table[row.NOISE]
+    spread = table[row.SPREAD]
+    spread *= error
+    return error
 
 
 def follow_camera(table: Floats, warp: Floats) -> None:
     """Carry the tracks into the next image's pixels."""
-    linear, boxes, rates = warp[:, :2], table[BOX], table[RATE]
+    linear, boxes, rates = warp[:, :2], table[row.BOX], table[row.RATE]
     boxes[:2] = linear.dot(boxes[:2]) + warp[:, 2:]
     boxes[2:] *= np.hypot(linear[0], linear[1])[:, None]
     rates[:2] = linear.dot(rates[:2])
 
 
-def expected_error(table: Floats) -> Floats:
-    """How far a typical detection may be from each track's box, as a fraction of the box's size."""
-    error: Floats = np.sqrt(table[BOX_VARIANCE] + 1.0) * table[NOISE]
-    return error
-
-
-def sizes(table: Floats) -> Floats:
-    """Width, height, width, height: the size that each row of BOX is measured against."""
-    return table.take(_SIZES, 0)
-
-
-def correct(table: Floats, boxes: Floats, quality: Floats) -> None:
-    """Move each track towards its detection. One of low quality moves it less."""
-    box, rate, rate_variance = table[BOX], table[RATE], table[RATE_VARIANCE]
-    box_variance, covariance = table[BOX_VARIANCE], table[COVARIANCE]
-    error = boxes - box
-    variance = box_variance + _detection_variance(quality)
-    _adapt(table, error / (np.sqrt(variance) * sizes(table)))
+def correct(table: Floats, found: Floats) -> None:
+    """Move each track towards its detection. A doubtful one moves it less."""
+    box, rate, rate_variance = table[row.BOX], table[row.RATE], table[row.RATE_VARIANCE]
+    box_variance, covariance = table[row.BOX_VARIANCE], table[row.COVARIANCE]
+    error = found[row.BOX] - box
+    variance = box_variance + np.exp(found[row.DOUBT])
     box_gain, rate_gain = box_variance / variance, covariance / variance
     box += box_gain * error
     rate += rate_gain * error
@@ -108,17 +102,10 @@ def correct(table: Floats, boxes: Floats, quality: Floats) -> None:
     covariance -= box_gain * covariance
     box_variance -= box_gain * box_variance
 
-
-def _detection_variance(quality: Floats) -> Floats:
-    return np.exp(_DISTRUST - _DISTRUST * quality)
-
-
-def _adapt(table: Floats, error: Floats) -> None:
     # Errors that keep their sign show a filter that lags; errors that alternate, one that chases noise.
-    agility, noise, sign = table[AGILITY], table[NOISE], np.sign(error)
-    agility *= np.exp(_AGILITY_RATE * (sign * table[LAST_SIGN] - _SIGN_CORRELATION))
-    np.minimum(np.maximum(agility, _MIN_AGILITY), _MAX_AGILITY, out=agility)
-    table[LAST_SIGN] = sign
-    # A running mean of the error's size. It is capped, so that one wrong match cannot blow it up.
-    size = np.minimum(sign * error, 3.0 * noise)
-    np.maximum((1 - _NOISE_RATE) * noise + 1.5 * _NOISE_RATE * size, _MIN_NOISE, out=noise)
+    signs, sizes = np.sign(error * table[row.LAST_ERROR]), np.abs(error) / table[row.SPREAD]
+    learned = table[row.LEARNED]
+    wanted = learned * _LEARNING.dot(np.concatenate([signs, sizes, table[row.ONE, None]]))
+    np.minimum(np.maximum(wanted, _LEAST), _MOST, out=learned)
+    table[row.LAST_ERROR] = error
+    table[row.LAST_DETECTION] = found[row.LAST_DETECTION]
