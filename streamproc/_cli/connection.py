@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import ssl
 from typing import Any
 
 import streamproc
@@ -18,6 +19,12 @@ def add_server_arguments(parser: argparse.ArgumentParser, default: str | None = 
         metavar="KEY",
         default=os.environ.get("STREAMPROC_API_KEY"),
         help="the key for the server (default: $STREAMPROC_API_KEY)",
+    )
+    parser.add_argument(
+        "--ca-cert",
+        metavar="FILE",
+        default=os.environ.get("STREAMPROC_CA_CERT"),
+        help="trust this certificate, or those it signed, for wss:// (default: $STREAMPROC_CA_CERT)",
     )
 
 
@@ -49,10 +56,22 @@ def open_client(
             raise SetupError(
                 "--set and --device have no effect with --server: give them to `streamproc serve`"
             )
-        return streamproc.connect(args.server, api_key=args.api_key)
+        return connect(args)
     given = {key.removeprefix(f"{handler}."): value for key, value in pairs("--set", args.set).items()}
     return streamproc.local(handler, settings=(settings or {}) | given, device=args.device)
 
 
+def connect(args: argparse.Namespace) -> streamproc.Client:
+    return streamproc.connect(args.server, api_key=args.api_key, ssl=_trust(args))
+
+
 def remote(args: argparse.Namespace) -> Remote:
-    return Remote(args.server, args.api_key, None)
+    return Remote(args.server, args.api_key, _trust(args))
+
+
+def _trust(args: argparse.Namespace) -> ssl.SSLContext | None:
+    try:
+        return ssl.create_default_context(cafile=args.ca_cert) if args.ca_cert else None
+    except OSError as error:
+        cause = "it holds no certificate in PEM" if isinstance(error, ssl.SSLError) else error.strerror
+        raise SetupError(f"cannot use --ca-cert {args.ca_cert}: {cause}") from None

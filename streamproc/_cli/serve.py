@@ -2,14 +2,15 @@
 
 import argparse
 import dataclasses
-import logging
 from pathlib import Path
 
-from streamproc._cli import placement
+from streamproc._cli import placement, settings
 from streamproc._cli.connection import pairs
 from streamproc._router.limits import Limits
+from streamproc._server import access, logs
 from streamproc._server.engine import Service
 from streamproc._server.serve import Config, serve
+from streamproc._server.tls import Certificate
 from streamproc._worker.arguments import unknown
 from streamproc._worker.loading import split_target
 from streamproc.errors import SetupError
@@ -20,11 +21,11 @@ HELP = "serve handlers over websockets"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "handlers",
-        nargs="+",
+        nargs="*",
         metavar="HANDLER",
         help="tracking, speech, name=package.module:Class or name=file.py:Class",
     )
-    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     parser.add_argument("--port", type=int, default=8765, help="0 picks a free one (default: %(default)s)")
     placement.add_arguments(parser)
     parser.add_argument(
@@ -34,6 +35,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--state-dir", type=Path, metavar="DIR", help="keep sessions here, to survive a restart"
     )
     parser.add_argument("--debug", action="store_true", help="send tracebacks to clients")
+    parser.add_argument(
+        "--log-level",
+        choices=["debug", "info", "warning", "error"],
+        default="info",
+        help="debug adds every stream's open and close (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--log-format", choices=["text", "json"], default="text", help="(default: %(default)s)"
+    )
+    _add_access(parser)
+    _add_limits(parser)
+    settings.add_sources(parser)
+
+
+def _add_access(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("access").add_argument
+    add("--cert", type=Path, metavar="FILE", help="serve TLS with this certificate chain, in PEM")
+    add("--key", type=Path, metavar="FILE", help="the certificate's private key")
+    add("--allow-origin", action="append", default=[], metavar="ORIGIN", help="let in pages from this origin")
+    add("--allow-host", action="append", default=[], metavar="NAME", help="without keys, answer to this name")
+    add("--allow-no-keys", action="store_true", help="listen beyond loopback without keys, open to anyone")
+    add(
+        "--max-streams-per-key",
+        type=int,
+        default=access.DEFAULT_STREAMS_PER_KEY,
+        metavar="N",
+        help="the streams that each API key may have open (default: %(default)s)",
+    )
+
+
+def _add_limits(parser: argparse.ArgumentParser) -> None:
     limits = parser.add_argument_group("limits")
     for limit in dataclasses.fields(Limits):
         limits.add_argument(
@@ -46,23 +78,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    settings.complete(args)
+    if not args.handlers:
+        raise SetupError("name a handler to serve, such as tracking, speech or name=file.py:Class")
+    if args.key and not args.cert:
+        raise SetupError(f"--key is the private key of --cert; API keys come from {access.API_KEYS}")
     if args.workers is not None and args.workers < 1:
         raise SetupError(f"--workers must be 1 or more, not {args.workers}")
     limits = Limits(**{limit.name: getattr(args, limit.name) for limit in dataclasses.fields(Limits)})
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    rules = access.Access(
+        access.take_keys(access.API_KEYS),
+        access.take_keys(access.ADMIN_KEYS),
+        max_streams_per_key=args.max_streams_per_key,
+        origins=args.allow_origin,
+        hosts=args.allow_host,
+        allow_no_keys=args.allow_no_keys,
+    )
+    certificate = Certificate(args.cert, args.key) if args.cert else None
+    logs.configure(args.log_level, as_json=args.log_format == "json")
     with placement.placement(args) as where:
         services = _services(args.handlers, args.workers or len(where.devices), pairs("--set", args.set))
-        serve(Config(services, where, args.host, args.port, args.state_dir, args.debug, limits))
+        serve(
+            Config(
+                services, where, args.host, args.port, args.state_dir, args.debug, limits, rules, certificate
+            )
+        )
     return 0
 
 
-def _services(handlers: list[str], workers: int, settings: dict[str, str]) -> list[Service]:
+def _services(handlers: list[str], workers: int, given: dict[str, str]) -> list[Service]:
     services: dict[str, Service] = {}
     for name, target in map(split_target, handlers):
         if name in services:
             raise SetupError(f"two handlers are named {name!r}")
         services[name] = Service(name, target, workers)
-    for key, value in settings.items():
+    for key, value in given.items():
         name, _, setting = key.partition(".")
         if not setting:
             raise SetupError(f"--set takes NAME.KEY=VALUE, as in {next(iter(services))}.{key}={value}")

@@ -1,4 +1,4 @@
-"""Accepts connections, routes each request, and cuts those that have gone quiet."""
+"""Accepts connections, and cuts those that have gone quiet."""
 
 from __future__ import annotations
 
@@ -6,17 +6,20 @@ import asyncio
 import logging
 import time
 from http import HTTPStatus
-from urllib.parse import parse_qsl, unquote
 
 from websockets import frames, http11, protocol
 from websockets.exceptions import PayloadTooBig
 from websockets.server import ServerProtocol
 
 from streamproc._protocol import wire
-from streamproc._router.record import StreamName
-from streamproc._server import pages
+from streamproc._server.access import Access
+from streamproc._server.deepgram.peer import DeepgramPeer
 from streamproc._server.engine import Engine
+from streamproc._server.metrics import Metrics
 from streamproc._server.native import NativePeer
+from streamproc._server.plain import PlainPeer
+from streamproc._server.request import Refused, Request, refusal
+from streamproc._server.routes import Routes
 from streamproc._websocket import WebSocket
 
 # The library logs every connection, and at debug level every header, keys included.
@@ -27,36 +30,23 @@ _quiet.setLevel(logging.WARNING)
 _UPLOAD_PONG_SECONDS = 0.2
 #: Past the connection limit, this many more are let in to be told why.
 _SPARE_CONNECTIONS = 64
+#: The most that a client with no right key can make the server hold.
+_STRANGER_BYTES = 2**16
+#: A browser hangs up unless one that it offered is chosen. Beside these, it offers its key.
+_SUBPROTOCOLS = ("streamproc", "token", "bearer")
+
+Peer = NativePeer | PlainPeer | DeepgramPeer
 
 
 class Gateway:
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, access: Access) -> None:
         self.limits = engine.router.limits
         self.sockets: set[ClientSocket] = set()
+        self.routes = Routes(engine, access, Metrics(engine, self.sockets))
         self._sweep()
 
     def new_socket(self) -> ClientSocket:
         return ClientSocket(self)
-
-    def route(self, socket: ClientSocket, request: http11.Request) -> None:
-        target, _, parameters = request.path.partition("?")
-        query = dict(parse_qsl(parameters, keep_blank_values=True))
-        try:
-            path = [unquote(part, errors="strict") for part in target.split("/")[1:]]
-        except UnicodeDecodeError:
-            return socket.respond(
-                pages.refusal(HTTPStatus.BAD_REQUEST, "the path is not percent-encoded UTF-8")
-            )
-        match path:
-            case ["v1", "streams", handler, stream_id]:
-                socket.upgrade(
-                    request, NativePeer(self.engine.router, socket, StreamName("", handler, stream_id))
-                )
-            case _:
-                socket.respond(
-                    pages.answer(self.engine, request.method, path, query), request.method == "HEAD"
-                )
 
     def _sweep(self) -> None:
         seconds = min(1.0, self.limits.keepalive_seconds / 4, self.limits.open_seconds / 4)
@@ -82,7 +72,7 @@ class ClientSocket(WebSocket):
 
     def __init__(self, gateway: Gateway) -> None:
         super().__init__(ServerProtocol(max_size=gateway.limits.max_message_bytes, logger=_quiet))
-        self.peer: NativePeer | None = None
+        self.peer: Peer | None = None
         self._gateway = gateway
         self._silent_seconds = 0.0
         self._pinged = False
@@ -103,7 +93,7 @@ class ClientSocket(WebSocket):
 
     def on_handshake(self, event: http11.Request | http11.Response) -> None:
         assert isinstance(event, http11.Request)
-        self._gateway.route(self, event)
+        self._gateway.routes.take(self, event)
 
     def respond(self, response: http11.Response, head_only: bool = False) -> None:
         if head_only:
@@ -111,14 +101,35 @@ class ClientSocket(WebSocket):
         self.core.send_response(response)
         self.flush()
 
-    def upgrade(self, request: http11.Request, peer: NativePeer) -> None:
-        self.respond(self.core.accept(request))
-        if self.core.state is not protocol.State.OPEN:
-            return
+    def upgrade(self, request: Request, peer: Peer, headers: dict[str, str] | None = None) -> bool:
+        """Whether the peer may go on."""
+        if not self._accept(request, headers or {}):
+            return False
         self.peer = self.listener = peer
         if len(self._gateway.sockets) > (limit := self._gateway.limits.max_connections):
             reason = f"the server is at its limit of {limit} connections"
             peer.connection.fail(wire.error("overloaded", reason, retry_after=1.0))
+            return False
+        return True
+
+    def turn_away(self, request: Request, message: bytes, text: bool) -> None:
+        """Complete the handshake only to say why not."""
+        if self._accept(request, {}):
+            self.core = ServerProtocol(state=protocol.State.OPEN, max_size=_STRANGER_BYTES, logger=_quiet)
+            self.send(message, text)
+            self.close(reason="unauthorized")
+
+    def _accept(self, request: Request, headers: dict[str, str]) -> bool:
+        response = self.core.accept(request.raw)
+        if response.status_code != 101:
+            # The library's own answer quotes the bad header, which may hold a key.
+            reason = "the websocket handshake is not valid; a key in a subprotocol is unpadded base64url"
+            response = refusal(Refused(HTTPStatus(response.status_code), reason))
+        elif chosen := next((each for each in request.subprotocols if each in _SUBPROTOCOLS), None):
+            response.headers["Sec-WebSocket-Protocol"] = chosen
+        response.headers.update(headers)
+        self.respond(response)
+        return self.core.state is protocol.State.OPEN
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
@@ -146,9 +157,8 @@ class ClientSocket(WebSocket):
                 "too_large", f"a message is over the limit of {limit} bytes (--max-message-bytes)"
             )
             # Written past the library, which has already queued its close frame.
-            self.transport.write(
-                frames.Frame(frames.Opcode.BINARY, self.peer.encode(message)).serialize(mask=False)
-            )
+            opcode = frames.Opcode.TEXT if self.peer.text else frames.Opcode.BINARY
+            self.transport.write(frames.Frame(opcode, self.peer.encode(message)).serialize(mask=False))
 
     def watch(self, seconds: float) -> None:
         limits = self._gateway.limits

@@ -1,18 +1,20 @@
 """The native protocol: each websocket message is one wire message."""
 
 from streamproc._protocol import wire
-from streamproc._router.connection import Connection
 from streamproc._router.record import StreamName
 from streamproc._router.router import Router
+from streamproc._server.logs import LoggedConnection
 from streamproc._websocket import WebSocket
 
 
 class NativePeer:
     """The socket's listener and the router's peer."""
 
-    def __init__(self, router: Router, socket: WebSocket, name: StreamName) -> None:
+    text = False
+
+    def __init__(self, router: Router, socket: WebSocket, name: StreamName, max_streams: int | None) -> None:
         self.writable = True
-        self.connection = Connection(router, self, name)
+        self.connection = LoggedConnection(router, self, name, max_streams=max_streams)
         self._socket = socket
 
     def on_message(self, data: bytes | bytearray, text: bool) -> None:
@@ -29,10 +31,11 @@ class NativePeer:
         self.connection.lost(clean)
 
     def send(self, message: wire.ServerMessage) -> None:
-        self._socket.send(self.encode(message))
+        self._socket.send(wire.encode(message))
         self.writable = self._socket.writable
 
-    def encode(self, message: wire.ServerMessage) -> bytes:
+    @staticmethod
+    def encode(message: wire.ServerMessage) -> bytes:
         return wire.encode(message)
 
     def set_reading(self, reading: bool) -> None:

@@ -8,13 +8,16 @@ import signal
 import socket
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from streamproc._links import Placement
 from streamproc._router.limits import Limits
 from streamproc._runtime import keep_large_buffers, new_event_loop
+from streamproc._server.access import Access
 from streamproc._server.engine import Engine, Service
 from streamproc._server.gateway import Gateway
 from streamproc._server.store import StateStore
+from streamproc._server.tls import Certificate
 from streamproc.errors import SetupError
 
 logger = logging.getLogger("streamproc")
@@ -31,12 +34,15 @@ class Config:
     state_dir: Path | None = None
     debug: bool = False
     limits: Limits = field(default_factory=Limits)
+    access: Access = field(default_factory=Access)
+    certificate: Certificate | None = None
 
 
 def serve(config: Config) -> None:
     keep_large_buffers()
     _allow_many_sockets()
     with _listen(config.host, config.port) as listener, asyncio.Runner(loop_factory=new_event_loop) as runner:
+        config.access.listen_on(config.host, listener.getsockname()[0])
         runner.run(_run(config, listener))
 
 
@@ -64,12 +70,16 @@ async def _run(config: Config, listener: socket.socket) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, lambda: hurry.set() if stop.done() else stop.set_result(None))
     host = f"[{config.host}]" if ":" in config.host else config.host
-    url = f"ws://{host}:{listener.getsockname()[1]}"
+    url = f"{'wss' if config.certificate else 'ws'}://{host}:{listener.getsockname()[1]}"
+    tls: dict[str, Any] = {}
+    if config.certificate is not None:
+        tls = {"ssl": config.certificate.context, "ssl_handshake_timeout": config.limits.open_seconds}
+        loop.add_signal_handler(signal.SIGHUP, config.certificate.reload)
 
     store = StateStore(config.state_dir) if config.state_dir else None
     engine = Engine(config.services, config.placement, config.limits, store=store, debug=config.debug)
-    gateway = Gateway(engine)
-    server = await loop.create_server(gateway.new_socket, sock=listener, backlog=_BACKLOG)
+    gateway = Gateway(engine, config.access)
+    server = await loop.create_server(gateway.new_socket, sock=listener, backlog=_BACKLOG, **tls)
     try:
         await asyncio.wait([engine.started, stop], return_when=asyncio.FIRST_COMPLETED)
         if engine.started.done():

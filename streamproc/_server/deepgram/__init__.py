@@ -1,0 +1,1 @@
+"""Deepgram's live transcription protocol, over the handler named `speech`."""
