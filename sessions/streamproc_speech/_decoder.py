@@ -1,48 +1,29 @@
 """Whisper's decoder over a table of cache rows, one row for each window being decoded.
 
-A step only writes cache positions that it names, so running it again after a failure is harmless.
+A step only writes cache slots that it names, so running it again after a failure is harmless.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from streamproc.tensors import Graphed, Uploader
 from streamproc_speech._layers import SelfAttention, Weights
+from streamproc_speech._step import CHOICES, Mask, Predictions, Step
 from streamproc_speech._vocabulary import Vocabulary
-
-#: The columns of a step's output, which has one line for each prediction.
-TOKEN, LOG_PROBABILITY, NO_SPEECH, LANGUAGE, LANGUAGE_PROBABILITY = range(5)
-ATTENTION = slice(5, None)
-NO_BAN = -1
-
-Predictions = npt.NDArray[np.float32]
-
-
-@dataclass(slots=True)
-class Step:
-    """Feed `tokens` from position `start` on, and predict after each of the last `len(bans)` of them."""
-
-    row: int
-    start: int
-    tokens: list[int]
-    #: For each prediction, a token that it may not be, or NO_BAN.
-    bans: list[int]
 
 
 class _Span(NamedTuple):
     """Rows that attend together, each with the same number of new tokens."""
 
     rows: slice | Tensor
-    count: int
     tokens: slice
-    visible: int
+    #: [rows, 1, tokens of a row, slots]
+    sees: Tensor
 
 
 class _Block:
@@ -70,23 +51,24 @@ class Decoder:
         tied = "proj_out.weight" not in weights.tensors
         self._logits = weights.linear("decoder.embed_tokens" if tied else "proj_out")
         self._suppressed = torch.tensor(vocabulary.suppressed, dtype=torch.long, device=weights.device)
-        self._uploader = Uploader(weights.device)
+        self._uploader = Uploader(weights.device, buffers=8)
 
-        #: Tokens that fit in a row. Padding is written to the position after them, which nothing reads.
-        self.capacity = len(self._places) - 1
+        #: The longest text, and the tokens that a row holds for all its beams together.
+        self.positions, self.slots = len(self._places), slots(config)
         width = config["d_model"] // self._heads
-        self._written = self._places.new_zeros(layers, 2, rows, self._heads, len(self._places), width)
+        # Padding is written to one more slot, which only padding sees.
+        self._written = self._places.new_zeros(layers, 2, rows, self._heads, self.slots + 1, width)
         self.heard = self._places.new_zeros(
             layers, 2, rows, self._heads, config["max_source_positions"], width
         )
-        self._row_numbers = torch.arange(rows, device=weights.device)
-        self._idle = np.array([0, self.capacity, NO_BAN])
+        self._graph_rows = torch.arange(rows, device=weights.device).repeat_interleave(CHOICES)
         self._graph = None
         if graphs:
+            idle = [
+                torch.from_numpy(array[0]).to(weights.device) for array in self._padded([], [], 1, CHOICES)
+            ]
             sizes = [min(2**power, rows) for power in range(rows.bit_length() + 1)]
-            self._graph = Graphed(
-                self._first_rows, torch.from_numpy(self._idle).to(weights.device), sizes=sizes
-            )
+            self._graph = Graphed(self._first_rows, *idle, sizes=sizes)
 
     def clear(self, row: int) -> None:
         """A padded step reads the whole row, and a mask does not hide another window's infinities."""
@@ -95,82 +77,94 @@ class Decoder:
 
     def __call__(self, steps: Sequence[Step]) -> list[Predictions]:
         if self._graph is None:
-            order, outputs = steps, [self._eager(steps, padded=False)]
+            order, outputs = steps, [self._ragged(steps)]
         else:
-            single = [step for step in steps if len(step.tokens) == 1]
-            longer = [step for step in steps if len(step.tokens) > 1]
-            order, outputs = single + longer, []
-            if single:
-                outputs.append(self._replay(self._graph, single))
-            if longer:
-                outputs.append(self._eager(longer, padded=True))
+            short = [step for step in steps if len(step.tokens) <= CHOICES]
+            long = [step for step in steps if len(step.tokens) > CHOICES]
+            order = short + long
+            outputs = [run(some) for run, some in ((self._replay, short), (self._gathered, long)) if some]
         # The batch's one copy back, and its one wait for the device.
         lines = torch.cat(outputs).cpu().numpy()
         by_row, first = {}, 0
         for step in order:
-            by_row[step.row] = lines[first : first + len(step.bans)]
-            first += len(step.bans)
+            by_row[step.row] = lines[first : first + step.wanted]
+            first += step.wanted
         return [by_row[step.row] for step in steps]
 
-    def _replay(self, graph: Graphed[Tensor], steps: Sequence[Step]) -> Tensor:
-        """Run every row up to the highest in use, idle ones too, so that no cache is gathered."""
-        rows = [step.row for step in steps]
-        inputs = np.tile(self._idle, (max(rows) + 1, 1))
-        inputs[rows] = [(step.tokens[0], step.start, step.bans[0]) for step in steps]
-        uploaded = self._uploader.upload(np.concatenate([rows, inputs.ravel()])).tensor()
-        return graph(uploaded[len(rows) :].view(-1, 3))[uploaded[: len(rows)]]
-
-    def _first_rows(self, inputs: Tensor) -> Tensor:
-        count = len(inputs)
-        tokens, positions, bans = inputs.unbind(1)
-        span = _Span(slice(count), count, slice(count), len(self._places))
-        return self._predict(*self._forward(tokens, positions, self._row_numbers[:count], [span]), bans)
-
-    def _eager(self, steps: Sequence[Step], padded: bool) -> Tensor:
-        """A GPU wants few launches, so it pads to one span. A CPU wants no copies, so it has one per row."""
-        longest = max(len(step.tokens) for step in steps)
-        tokens: list[int] = []
-        positions: list[int] = []
-        rows: list[int] = []
-        wanted: list[int] = []
-        spans = []
+    def _ragged(self, steps: Sequence[Step]) -> Tensor:
+        """For a CPU, which wants no copies and no padding: each row attends by itself, where it lies."""
+        numbers = [
+            (token, step.slot + index, position, step.row)
+            for step in steps
+            for index, (token, position) in enumerate(zip(step.tokens, _positions(step), strict=True))
+        ]
+        spans, wanted, first = [], [], 0
         for step in steps:
-            first, count = len(tokens), len(step.tokens)
-            padding = longest - count if padded else 0
-            tokens += step.tokens + [0] * padding
-            positions += [*range(step.start, step.start + count)] + [self.capacity] * padding
-            rows += [step.row] * (count + padding)
-            wanted += range(first + count - len(step.bans), first + count)
-            spans.append(
-                _Span(slice(step.row, step.row + 1), 1, slice(first, len(tokens)), step.start + count)
-            )
-        lists = [tokens, positions, rows, wanted, [ban for step in steps for ban in step.bans]]
-        uploaded = self._uploader.upload(np.concatenate(lists)).tensor()
-        fed, at, in_rows, picked, bans = torch.split(uploaded, [len(numbers) for numbers in lists])
-        if padded:
-            visible = max(span.visible for span in spans)
-            spans = [_Span(in_rows[::longest], len(steps), slice(len(tokens)), visible)]
-        x, attention = self._forward(fed, at, in_rows, spans)
-        return self._predict(x[picked], attention[picked], bans)
+            stop = first + len(step.tokens)
+            sees = torch.from_numpy(step.sees)[None, None].to(self.heard.device)
+            spans.append(_Span(slice(step.row, step.row + 1), slice(first, stop), sees))
+            wanted += range(stop - step.wanted, stop)
+            first = stop
+        x, attention = self._forward(*torch.tensor(numbers, device=self.heard.device).unbind(1), spans=spans)
+        return self._predict(x[wanted], attention[wanted])
 
-    def _forward(
-        self, tokens: Tensor, positions: Tensor, rows: Tensor, spans: Sequence[_Span]
-    ) -> tuple[Tensor, Tensor]:
+    def _gathered(self, steps: Sequence[Step]) -> Tensor:
+        """For a GPU, which wants few launches: the steps padded to one shape."""
+        places, width = range(len(steps)), max(len(step.tokens) for step in steps)
+        numbers, sees = map(self._upload, self._padded(steps, places, len(steps), width))
+        rows = self._upload(np.repeat([step.row for step in steps], width))
+        span = _Span(rows[::width], slice(None), sees[:, None])
+        x, attention = self._forward(*numbers.flatten(0, 1).unbind(1), rows, spans=[span])
+        wanted = self._upload(_wanted(steps, places, width))
+        return self._predict(x[wanted], attention[wanted])
+
+    def _replay(self, steps: Sequence[Step]) -> Tensor:
+        """One graph launch. Every row up to the highest in use runs, idle or not, so no cache is gathered."""
+        assert self._graph is not None
+        rows = [step.row for step in steps]
+        outputs = self._graph(*map(self._upload, self._padded(steps, rows, max(rows) + 1, CHOICES)))
+        return outputs.flatten(0, 1)[self._upload(_wanted(steps, rows, CHOICES))]
+
+    def _first_rows(self, numbers: Tensor, sees: Tensor) -> Tensor:
+        count = len(numbers)
+        span = _Span(slice(count), slice(None), sees[:, None])
+        rows = self._graph_rows[: count * CHOICES]
+        x, attention = self._forward(*numbers.flatten(0, 1).unbind(1), rows, spans=[span])
+        return self._predict(x, attention).view(count, CHOICES, -1)
+
+    def _padded(
+        self, steps: Sequence[Step], places: Sequence[int], count: int, width: int
+    ) -> tuple[np.ndarray[Any, Any], Mask]:
+        """Each token with its slot and position, and what it sees, as [count, width, ...]."""
+        numbers = np.tile(np.array([0, self.slots, 0]), (count, width, 1))
+        sees = np.zeros((count, width, self.slots + 1), bool)
+        sees[..., -1] = True
+        for place, step in zip(places, steps, strict=True):
+            size, stop = step.sees.shape
+            numbers[place, :size] = np.transpose([step.tokens, range(step.slot, stop), _positions(step)])
+            sees[place, :size, :stop], sees[place, :size, -1] = step.sees, False
+        return numbers, sees
+
+    def _upload(self, array: np.ndarray[Any, Any]) -> Tensor:
+        return self._uploader.upload(array).tensor()
+
+    def _forward(self, *numbers: Tensor, spans: Sequence[_Span]) -> tuple[Tensor, Tensor]:
         """Return, for each token, the last block's output and its attention over the audio."""
+        tokens, slots, positions, rows = numbers
         x = self._embeddings[tokens] + self._places[positions]
         attention = x.new_zeros(len(x), self.heard.shape[4])
-        causal = torch.arange(max(span.visible for span in spans), device=x.device) <= positions[:, None]
-        masks = [causal[span.tokens, : span.visible].view(span.count, 1, -1, span.visible) for span in spans]
         for block, written, heard in zip(self._blocks, self._written, self.heard, strict=True):
             query, key, value = (
                 block.own.project(block.own.norm(x)).view(len(x), 3, self._heads, -1).unbind(1)
             )
-            written[0][rows, :, positions] = key
-            written[1][rows, :, positions] = value
+            written[0][rows, :, slots] = key
+            written[1][rows, :, slots] = value
             mixed = []
-            for span, mask in zip(spans, masks, strict=True):
-                keys, values = written[:, span.rows, :, : span.visible]
-                mixed.append(functional.scaled_dot_product_attention(_of(span, query), keys, values, mask))
+            for span in spans:
+                keys, values = written[:, span.rows, :, : span.sees.shape[-1]]
+                mixed.append(
+                    functional.scaled_dot_product_attention(_of(span, query), keys, values, span.sees)
+                )
             x = block.own.merge(_joined(mixed)).add_(x)
 
             query = block.query(block.norm(x)).view_as(query)
@@ -186,23 +180,39 @@ class Decoder:
             x = block.feed_forward(block.merge(_joined(mixed)).add_(x))
         return x, attention
 
-    def _predict(self, x: Tensor, attention: Tensor, bans: Tensor) -> Tensor:
+    def _predict(self, x: Tensor, attention: Tensor) -> Tensor:
         vocabulary = self._vocabulary
-        scores = self._logits(self._norm(x)).float().log_softmax(-1)
-        no_speech = scores[:, vocabulary.no_speech].exp()
+        logits = self._logits(self._norm(x)).float().index_fill_(1, self._suppressed, -torch.inf)
+        text, controls = logits[:, : vocabulary.end + 1], logits[:, vocabulary.end + 1 :]
+        best, tokens = text.topk(CHOICES)
+        text_total = text.sub_(best[:, :1]).exp_().sum(-1).log_() + best[:, 0]
+        no_speech = (logits[:, vocabulary.no_speech] - text_total.logaddexp(controls.logsumexp(-1))).exp()
         languages = vocabulary.language_tokens
-        share, language = scores[:, languages.start : languages.stop].softmax(-1).max(-1)
-        scores.index_fill_(1, self._suppressed, -torch.inf)
-        # NO_BAN lands on the last token, a timestamp, which is never chosen anyway.
-        scores.scatter_(1, bans[:, None] % scores.shape[1], -torch.inf)
-        score, token = scores[:, : vocabulary.end + 1].max(-1)
-        columns = [token.float(), score, no_speech, language.float() + languages.start, share]
-        return torch.cat([torch.stack(columns, dim=1), attention.float()], dim=1)
+        share, language = logits[:, languages.start : languages.stop].softmax(-1).max(-1)
+        first = torch.stack([no_speech, language.float() + languages.start, share], dim=1)
+        return torch.cat([first, tokens.float(), best - text_total[:, None], attention.float()], dim=1)
+
+
+def slots(config: dict[str, Any]) -> int:
+    """Twice the longest text, which is room for every beam at any usual rate of speech."""
+    return 2 * int(config["max_target_positions"]) - 1
+
+
+def _positions(step: Step) -> list[int]:
+    positions: list[int] = (step.sees.sum(axis=1) - 1).tolist()
+    return positions
+
+
+def _wanted(steps: Sequence[Step], places: Sequence[int], width: int) -> np.ndarray[Any, Any]:
+    stops = [place * width + len(step.tokens) for place, step in zip(places, steps, strict=True)]
+    return np.concatenate(
+        [np.arange(stop - step.wanted, stop) for stop, step in zip(stops, steps, strict=True)]
+    )
 
 
 def _of(span: _Span, query: Tensor) -> Tensor:
     """[tokens, heads, width] to the span's [rows, heads, tokens of a row, width]."""
-    return query[span.tokens].view(span.count, -1, *query.shape[1:]).transpose(1, 2)
+    return query[span.tokens].view(len(span.sees), -1, *query.shape[1:]).transpose(1, 2)
 
 
 def _joined(parts: list[Tensor]) -> Tensor:

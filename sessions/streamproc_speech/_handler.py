@@ -10,13 +10,13 @@ import streamproc
 from streamproc import BadFrame, BadOptions, SetupError, Stream
 from streamproc_speech import _state
 from streamproc_speech._cutter import BLOCK_S, Cutter, Window
-from streamproc_speech._decoder import Predictions, Step
 from streamproc_speech._load import Load
 from streamproc_speech._pcm import ENCODINGS, Converter, Samples
 from streamproc_speech._rows import Rows
 from streamproc_speech._search import Lead, Request, Search
 from streamproc_speech._segments import segments
 from streamproc_speech._state import Options, State
+from streamproc_speech._step import CHOICES, Predictions, Step
 from streamproc_speech._vad import BLOCK, CONTEXT, Heard, Listen, Vad
 from streamproc_speech._whisper import Whisper
 
@@ -64,10 +64,12 @@ class Speech(streamproc.Handler):
         latency: float = 6.0,
         interim: bool = True,
         words: bool = False,
+        beams: int = CHOICES,
     ) -> State:
         _within("sample_rate", sample_rate, 8000, 192000)
         _within("channels", channels, 1, 8)
         _within("latency", latency, 1, 30)
+        _within("beams", beams, 1, CHOICES)
         _among("encoding", encoding, list(ENCODINGS))
         _among("task", task, ["transcribe", "translate"])
         if len(prompt) > 32 * _PROMPT_TOKENS or len(self._vocabulary.encode(prompt)) > _PROMPT_TOKENS:
@@ -81,7 +83,7 @@ class Speech(streamproc.Handler):
         # Whisper ends its text more surely where some padding follows the speech.
         cutter = Cutter(min(latency, self._whisper.longest_s - 1))
         converter = Converter(sample_rate, channels, encoding)
-        return State(Options(task, prompt, interim, words), converter, cutter, language)
+        return State(Options(task, prompt, interim, words, beams), converter, cutter, language)
 
     async def process(self, stream: Stream, frame: Any) -> dict[str, Any]:
         state: State = stream.state
@@ -179,17 +181,20 @@ class Speech(streamproc.Handler):
             return
         window = cutter.peek(state.tail)
         if window is not None and 1 in window.voiced[since - cutter.start :]:
-            # A lead would more than double the cost of text that is soon replaced.
-            search = self._search(state, replace(window, paused=False), Lead())
+            # A lead or more beams would multiply the cost of text that is soon replaced.
+            search = self._search(state, replace(window, paused=False), Lead(), beams=1)
             await self._decode([search])
             state.interim, state.interim_at = search.words(), cutter.end
 
-    def _search(self, state: State, window: Window, lead: Lead) -> Search:
+    def _search(self, state: State, window: Window, lead: Lead, beams: int | None = None) -> Search:
         if len(self._vocabulary.encode(lead.text)) > _LEAD_TOKENS:
             lead = Lead()
         draft = state.interim_text if window.start < state.interim_at else ""
-        request = Request(window, state.language, state.options.task, state.options.prompt, lead, draft)
-        return Search(self._vocabulary, self._whisper.capacity, request)
+        options = state.options
+        request = Request(
+            window, state.language, options.task, options.prompt, lead, beams or options.beams, draft
+        )
+        return Search(self._vocabulary, self._whisper.positions, self._whisper.slots, request)
 
     async def _decode(self, searches: Sequence[Search]) -> None:
         """Run the searches to their ends. A row is held only in here, so no state or snapshot has one."""

@@ -1,27 +1,29 @@
-"""Greedy decoding of one window: which step to run next, and what its predictions mean. No tensors."""
+"""Beam search for one window: which step to run next, and what its predictions mean. No tensors."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from streamproc_speech import _decoder
+from streamproc_speech import _step
 from streamproc_speech._cutter import Window
-from streamproc_speech._decoder import NO_BAN, Predictions, Step
 from streamproc_speech._encoder import SAMPLES_PER_POSITION
 from streamproc_speech._pcm import RATE, Floats
 from streamproc_speech._segments import Word, timed_words
+from streamproc_speech._step import Mask, Predictions, Step
 from streamproc_speech._vocabulary import Vocabulary
 
 # Fast speech in a script that costs several tokens a letter stays under this.
 _TOKENS_PER_SECOND, _TOKENS_ANYWAY = 30, 16
+# A text that is this far behind the best, in log probability, is not worth a beam.
+_HOPELESS = 4.0
 # A loop is a phrase said this often in a row, over this many tokens. People do say "no, no, no, no".
 _LOOP_REPEATS, _LOOP_TOKENS = 4, 24
 _LONGEST_PHRASE = 48
 _MOST_LOOPS = 3
 # After a draft has failed once, only a little more of it is worth checking at a time.
 _LATER_GUESS = 8
-_STOPS = " .,?!\u3002\uff0c\uff1f\uff01"
 
 
 @dataclass(slots=True)
@@ -40,117 +42,155 @@ class Request:
     task: str
     prompt: str
     lead: Lead
-    #: A guess at the window's text, which only saves steps.
-    draft: str
+    beams: int
+    #: A guess at the window's text, which saves a search of one beam steps and never changes its result.
+    draft: str = ""
+
+
+class _Text(NamedTuple):
+    """A text under consideration. Its last token is not in the cache yet."""
+
+    tokens: tuple[int, ...]
+    score: float
+    parent: "_Text | None"
+    #: The cache slots of everything before the last token.
+    sees: Mask
+    #: Where in the window the decoder looked for the last token.
+    attention: Floats
+
+    def lineage(self) -> list["_Text"]:
+        """This text at each of its lengths, from none on."""
+        texts = [self]
+        while texts[-1].parent is not None:
+            texts.append(texts[-1].parent)
+        return texts[::-1]
 
 
 class Search:
-    def __init__(self, vocabulary: Vocabulary, capacity: int, request: Request) -> None:
+    def __init__(self, vocabulary: Vocabulary, positions: int, slots: int, request: Request) -> None:
         self.request = request
         self.samples = np.frombuffer(request.lead.audio + request.window.audio, "<i2")
         self.language = request.language
         self.language_probability = 1.0
-        self.tokens: list[int] = []
-        #: Where in the window the decoder looked for each token, and then for the end.
-        self.attention: list[Floats] = []
         self.loops = 0
         self.done = False
         self._vocabulary = vocabulary
         prompt = vocabulary.encode(request.prompt)
         self._prompt = [vocabulary.previous, *prompt] if prompt else []
-        # The lead's last stop may only be there because its audio ended.
-        self._lead = vocabulary.encode(request.lead.text.rstrip(_STOPS))
-        self._draft = vocabulary.encode(request.draft)
-        self._scores: list[float] = []
-        self._no_speech = 0.0
-        self._bans = {} if self._lead else {0: vocabulary.end}
+        self._lead = vocabulary.encode(request.lead.text)
+        self._draft = vocabulary.encode(request.draft) if request.beams == 1 else []
         first = len(request.lead.audio) // 2 // SAMPLES_PER_POSITION
-        self._positions = slice(first, len(self.samples) // SAMPLES_PER_POSITION)
-        self._text_at = len(self._prompt) + len(vocabulary.opening("en", request.task)) + len(self._lead)
+        self._heard = slice(first, len(self.samples) // SAMPLES_PER_POSITION)
+        given = len(self._prompt) + len(vocabulary.opening("en", request.task)) + len(self._lead)
         most = _TOKENS_ANYWAY + _TOKENS_PER_SECOND * len(request.window.samples) // RATE
-        self._limit = min(most, capacity - self._text_at)
+        self._limit = min(most, positions - given)
+        self._slots, self._used = slots, 0
+        self._beams = [_Text((), 0.0, None, np.zeros(0, bool), np.zeros(0, np.float32))]
+        self._ended: list[_Text] = []
+        self._banned: set[tuple[int, ...]] = set() if self._lead else {(vocabulary.end,)}
+        self._no_speech = 0.0
         self._guess: list[int] = []
-
-    @property
-    def is_speech(self) -> bool:
-        """Whisper's own test, with a second one for the word or two that it is sure of hearing in noise."""
-        unsure = sum(self._scores) < -len(self._scores)
-        return not (self._no_speech > 0.6 and unsure) and not (
-            self._no_speech > 0.9 and len(self.tokens) <= 4
-        )
 
     def next_step(self, row: int) -> Step:
         if self.language is None:
-            return Step(row, 0, [self._vocabulary.start], [NO_BAN])
-        count = len(self.tokens)
-        self._guess = self._guessed()[: self._limit - count - 1]
-        bans = [self._bans.get(count + ahead, NO_BAN) for ahead in range(len(self._guess) + 1)]
-        if self.tokens:
-            return Step(row, self._text_at + count - 1, [self.tokens[-1], *self._guess], bans)
-        opening = self._vocabulary.opening(self.language, self.request.task)
-        if not self._lead:
+            return Step.chain(row, 0, [self._vocabulary.start])
+        best = self._beams[0]
+        self._guess = self._guessed(best.tokens)[
+            : max(0, min(self._spare(), self._limit - len(best.tokens) - 1))
+        ]
+        if not best.tokens:
+            opening = self._vocabulary.opening(self.language, self.request.task)
             # The opening's first prediction tells whether there is speech, which a lead would mask.
-            bans = [NO_BAN] * (len(opening) - 1) + bans
-        return Step(row, 0, self._prompt + opening + self._lead + self._guess, bans)
+            wanted = len(self._guess) + (1 if self._lead else len(opening))
+            self._step = Step.chain(row, 0, self._prompt + opening + self._lead + self._guess, wanted)
+            return self._step
+        tokens = [text.tokens[-1] for text in self._beams] + self._guess
+        sees = np.eye(len(tokens), self._used + len(tokens), self._used, dtype=bool)
+        for line, text in zip(sees, self._beams, strict=False):
+            line[: len(text.sees)] = text.sees
+        if self._guess:
+            sees = np.logical_or.accumulate(sees)
+        self._step = Step(row, self._used, tokens, sees, len(tokens))
+        return self._step
 
     def apply(self, predictions: Predictions) -> None:
         if self.language is None:
-            self.language = self._vocabulary.language(int(predictions[0, _decoder.LANGUAGE]))
-            self.language_probability = float(predictions[0, _decoder.LANGUAGE_PROBABILITY])
+            self.language = self._vocabulary.language(int(predictions[0, _step.LANGUAGE]))
+            self.language_probability = float(predictions[0, _step.LANGUAGE_PROBABILITY])
             return
-        if not self.tokens and not self._lead:
-            self._no_speech = float(predictions[0, _decoder.NO_SPEECH])
-        # Each prediction counts only if the guess before it was right, so the text is that of no guess.
-        for line, guess in zip(predictions[-len(self._guess) - 1 :], [*self._guess, None], strict=True):
-            token = int(line[_decoder.TOKEN])
-            self._scores.append(float(line[_decoder.LOG_PROBABILITY]))
-            self.attention.append(line[_decoder.ATTENTION][self._positions].copy())
-            if token == self._vocabulary.end or len(self.tokens) + 1 >= self._limit:
-                self.done = True
-                return
-            self.tokens.append(token)
-            if self._left_loop() or token != guess:
+        if not self._used and not self._lead:
+            self._no_speech = float(predictions[0, _step.NO_SPEECH])
+        self._used += len(self._step.tokens)
+        first = -len(self._beams) - len(self._guess)
+        predictions, sees = predictions[first:], self._step.sees[first:]
+        for index, guess in enumerate([*self._guess, None]):
+            self._extend(predictions[index:], sees[index:])
+            # The next prediction counts only if the guess before it was right.
+            if self.done or self._left_loop() or self._beams[0].tokens[-1] != guess:
                 return
 
     def words(self) -> list[Word]:
         assert self.language is not None
-        if not self.is_speech:
+        best = max(self._ended, key=lambda text: text.score / len(text.tokens))
+        # Whisper's own test for noise, and a second for the word or two that it is sure of hearing in it.
+        unsure, short = best.score < -len(best.tokens), len(best.tokens) <= 5
+        if (self._no_speech > 0.6 and unsure) or (self._no_speech > 0.9 and short):
             return []
         written_in = "en" if self.request.task == "translate" else self.language
-        words = self._vocabulary.words(self.tokens, written_in, continues=bool(self._lead))
+        words = self._vocabulary.words(best.tokens[:-1], written_in, continues=bool(self._lead))
         if words and not self.request.window.paused:
             # Whisper ends the sentence wherever the audio ends.
             words[-1] = (words[-1][0].rstrip(".\u3002"), words[-1][1])
-        return timed_words(self.request.window, words, self.attention)
+        return timed_words(self.request.window, words, [text.attention for text in best.lineage()[1:]])
 
-    def _guessed(self) -> list[int]:
-        count = len(self.tokens)
-        if not count:
-            # After a lead comes a stop or a change of case that no draft has.
-            return [] if self._lead else self._draft
-        for index in range(max(0, count - 4), min(count + 4, len(self._draft))):
-            if self._draft[index] == self.tokens[-1]:
+    def _extend(self, predictions: Predictions, sees: Mask) -> None:
+        """Make each beam a token longer in every way offered, and keep the best."""
+        longer = []
+        for text, line, seen in zip(self._beams, predictions, sees, strict=False):
+            attention = line[_step.ATTENTION][self._heard].copy()
+            offers = zip(line[_step.TOKENS].tolist(), line[_step.LOG_PROBABILITIES].tolist(), strict=True)
+            longer += [
+                _Text((*text.tokens, int(t)), text.score + p, text, seen, attention) for t, p in offers
+            ]
+        longer = sorted((text for text in longer if text.tokens not in self._banned), key=lambda t: -t.score)
+        best, end = longer[0], self._vocabulary.end
+        kept = longer[: max(1, min(self.request.beams, self._spare()))]
+        kept = [best] + [text for text in kept[1:] if text.score > best.score - _HOPELESS]
+        self._ended += [text for text in kept if text.tokens[-1] == end]
+        self._beams = [text for text in kept if text.tokens[-1] != end]
+        self.done = best.tokens[-1] == end
+        if not self.done and (len(best.tokens) >= self._limit or self._used >= self._slots):
+            self._ended.append(best)
+            self.done = True
+
+    def _spare(self) -> int:
+        """Slots beyond those that one beam could need to reach the limit."""
+        return self._slots - self._used - (self._limit - len(self._beams[0].tokens))
+
+    def _guessed(self, tokens: Sequence[int]) -> list[int]:
+        if not tokens:
+            return self._draft
+        for index in range(max(0, len(tokens) - 4), min(len(tokens) + 4, len(self._draft))):
+            if self._draft[index] == tokens[-1]:
                 return self._draft[index + 1 : index + 1 + _LATER_GUESS]
         return []
 
     def _left_loop(self) -> bool:
         """Go back to a loop's start and forbid the turn into it, so the words after it are still found."""
-        found = find_loop(self.tokens)
-        if found is None:
+        turn = _turn_into_loop(self._beams[0].tokens)
+        if turn is None:
             return False
-        first, period = found
-        keep = first + period
+        before, after = self._beams[0].lineage()[turn : turn + 2]
         self.loops += 1
         self.done = self.loops >= _MOST_LOOPS
-        self._bans = {index: ban for index, ban in self._bans.items() if index < keep} | {
-            keep: self.tokens[keep]
-        }
-        del self.tokens[keep:], self._scores[keep:], self.attention[keep + self.done :]
+        self._banned.add(after.tokens)
+        # Texts that ended inside the loop go too: repetition is cheap, so they would score well.
+        self._beams, self._ended = [before], [after] if self.done else []
         return True
 
 
-def find_loop(tokens: Sequence[int]) -> tuple[int, int] | None:
-    """If the tokens end in a loop, return where its first phrase starts and the phrase's length."""
+def _turn_into_loop(tokens: Sequence[int]) -> int | None:
+    """If the tokens end in a loop, return where its phrase first starts again."""
     for period in range(1, min(_LONGEST_PHRASE, len(tokens) // _LOOP_REPEATS) + 1):
         first = len(tokens) - max(_LOOP_TOKENS, period * _LOOP_REPEATS)
         if (
@@ -158,5 +198,5 @@ def find_loop(tokens: Sequence[int]) -> tuple[int, int] | None:
             and tokens[-1] == tokens[-1 - period]
             and tokens[first:-period] == tokens[first + period :]
         ):
-            return first, period
+            return first + period
     return None

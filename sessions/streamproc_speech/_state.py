@@ -26,6 +26,7 @@ class Options:
     prompt: str
     interim: bool
     words: bool
+    beams: int
 
 
 @dataclass(slots=True)

@@ -8,13 +8,14 @@ import torch
 
 from streamproc import SetupError
 from streamproc_speech import _checkpoint
-from streamproc_speech._decoder import NO_BAN, Decoder, Predictions, Step
+from streamproc_speech._decoder import Decoder, slots
 from streamproc_speech._encoder import SAMPLES_PER_POSITION, Encoder
 from streamproc_speech._layers import Weights
 from streamproc_speech._pcm import RATE, Samples
+from streamproc_speech._step import CHOICES, Predictions, Step
 from streamproc_speech._vocabulary import Vocabulary
 
-_CPU_CACHE_BYTES = 384 * 2**20
+_CPU_CACHE_BYTES = 480 * 2**20
 
 
 class Whisper:
@@ -31,7 +32,7 @@ class Whisper:
                 self._decoder = Decoder(weights, config, self.vocabulary, self.rows, self._fixed_shapes)
         except KeyError as error:
             raise SetupError(f"the config.json of {model!r} lacks {error}") from None
-        self.capacity = self._decoder.capacity
+        self.positions, self.slots = self._decoder.positions, self._decoder.slots
         self.longest_s = self._encoder.size * SAMPLES_PER_POSITION / RATE
         self._warm_up()
 
@@ -63,11 +64,11 @@ class Whisper:
     def _warm_up(self) -> None:
         rows = range(min(2, self.rows))
         self.encode([np.zeros(RATE * (1 + row), np.int16) for row in rows], rows)
-        self.step([Step(row, 0, [self.vocabulary.start] * (1 + row), [NO_BAN]) for row in rows])
+        self.step([Step.chain(row, 0, [self.vocabulary.start] * (1 + row * CHOICES)) for row in rows])
 
 
 def _rows_that_fit(config: dict[str, Any], weights: Weights) -> int:
-    positions = config["max_source_positions"] + config["max_target_positions"]
+    positions = config["max_source_positions"] + slots(config)
     row_bytes: int = config["decoder_layers"] * 2 * positions * config["d_model"] * weights.dtype.itemsize
     if weights.device.type != "cuda":
         return min(16, max(4, _CPU_CACHE_BYTES // row_bytes))
