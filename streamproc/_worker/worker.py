@@ -116,7 +116,7 @@ class Worker:
         """Run the task until it waits for something."""
         value, error = self._collect(task)
         if task.interrupted:
-            error = GeneratorExit()
+            error = task.interrupt()
         while True:
             try:
                 awaited = task.coroutine.send(value) if error is None else task.coroutine.throw(error)
@@ -159,7 +159,7 @@ class Worker:
             task.awaited = True
             self._host.flush()  # the thread's partials must not overtake earlier ones
             self._watch(task, self._start_thread(task, awaited))
-        elif isinstance(awaited, Future) and not task.in_handler:
+        elif isinstance(awaited, Future) and task.in_handler is None:
             self._watch(task, awaited)
         else:
             raise TypeError(FOREIGN_AWAIT)
