@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
     options = _parse("--options", args.options)
     if not isinstance(options, dict):
         raise streamproc.SetupError('--options takes a JSON object, such as {"language": "en"}')
-    with streamproc.connect(args.server, api_key=args.api_key) as client:
+    with connection.connect(args) as client:
         result = client.call(args.handler, frame, options=options)
     try:
         print(json_text.encode(result).decode())

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import logging
 import types
-from collections.abc import Generator
+from collections.abc import Coroutine, Generator
 from concurrent.futures import Future
 from typing import Any
 
@@ -15,7 +15,7 @@ from streamproc._worker.batcher import Call
 from streamproc._worker.faults import HANDLER_FAULTS, describe, trace
 from streamproc._worker.host import Host
 from streamproc._worker.jobs import Job, Jobs
-from streamproc.errors import BadFrame, BadOptions
+from streamproc.errors import BadFrame, BadOptions, Cancelled
 from streamproc.handler import Stream
 
 logger = logging.getLogger("streamproc")
@@ -54,8 +54,8 @@ class Task:
         self.dropped = False
         #: The `seq` that is running as a suspect of a crash.
         self.suspect = link.OPENING if command.alone else None
-        #: Whether the coroutine is inside `process` or `close`, and whether it has awaited there.
-        self.in_handler = False
+        #: The running `process` or `close`, and whether it has awaited.
+        self.in_handler: Coroutine[Any, Any, Any] | None = None
         self.awaited = False
         #: Model time since the last snapshot.
         self.seconds = 0.0
@@ -78,9 +78,18 @@ class Task:
     @property
     def interrupted(self) -> bool:
         """Whether the handler's coroutine is to be closed instead of resumed."""
-        if not self.in_handler:
+        if self.in_handler is None:
             return False
         return self.dropped or (self.job is not None and bool(self.job.abort) and self._handler.recoverable)
+
+    def interrupt(self) -> Exception:
+        """Close the handler's coroutine, and return what to throw into the task's own."""
+        assert self.in_handler is not None
+        try:
+            self.in_handler.close()
+        except HANDLER_FAULTS:
+            logger.exception("an interrupted frame of stream %r failed to clean up", self._stream.id)
+        return Cancelled()
 
     def cancel(self, seq: int, code: str) -> None:
         if self.job is not None and self.job.frame.seq == seq:
@@ -185,38 +194,34 @@ class Task:
             stream.seq, stream.skipped = frame.seq, self._skipped + frame.skipped
             stream.backlog = backlog = self.jobs.backlog if frame.backlog is None else frame.backlog
             self._partials = 0
-            started = self.in_handler = True
-            result = await self._handler.process(stream, value)
+            started, self.in_handler = True, self._handler.process(stream, value)
+            result = await self.in_handler
             data = codec.encode(result) if frame.backlog is None else b""
             return link.Done(
                 self.key, frame.seq, data, backlog, stream._checkpoint and self._handler.recoverable
             )
-        except (GeneratorExit, *HANDLER_FAULTS) as error:
+        except HANDLER_FAULTS as error:
             if self.interrupted:
                 return link.Failed(self.key, frame.seq, job.abort, spoiled=True)
-            if isinstance(error, GeneratorExit):
-                raise
             if isinstance(error, BadFrame):
                 # A batched method may refuse an item after `process` has touched the state.
                 spoiled = self.awaited and started and self._handler.recoverable
                 return link.Failed(self.key, frame.seq, "bad_frame", describe(error), spoiled=spoiled)
             return link.Failed(self.key, frame.seq, "handler_error", describe(error), trace(error), started)
         finally:
-            self.in_handler = False
+            self.in_handler = None
 
     async def _close(self, seq: int) -> None:
         stream = self._stream
         stream.seq, stream.skipped, stream.backlog = seq, self._skipped, 0
-        self.in_handler = True
         try:
-            self._host.outbox.append(link.Closed(self.key, codec.encode(await self._handler.close(stream))))
-        except GeneratorExit:
-            if not self.dropped:
-                raise
+            self.in_handler = self._handler.close(stream)
+            self._host.outbox.append(link.Closed(self.key, codec.encode(await self.in_handler)))
         except HANDLER_FAULTS as error:
-            raise self._lose("handler_error", error) from None
+            if not self.dropped:
+                raise self._lose("handler_error", error) from None
         finally:
-            self.in_handler = False
+            self.in_handler = None
 
     async def _save(self, outcome: link.Event | None, failure: str = "session_lost") -> None:
         """Take a snapshot. `outcome` leaves in the same message as the `Saved` that makes it count."""
