@@ -1,0 +1,1 @@
+"""Workers on a Ray cluster. Only `join` may be imported without Ray installed."""

@@ -1,0 +1,92 @@
+"""The actor. It holds a worker's share of a node, runs the worker as its child, and relays the bytes.
+
+Being a process apart, it shows signs of life while a model call holds the worker's GIL, and it passes on
+what a worker said just before dying.
+"""
+
+import contextlib
+import importlib.metadata
+import os
+import selectors
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+import ray
+
+from streamproc._links.process import LENGTH
+from streamproc._links.ray.sources import Sources, unpack
+from streamproc._protocol import link
+
+#: The longest that `read` stays silent.
+HEARTBEAT_SECONDS = 0.5
+#: Ray keeps a note of each item of a generator until the generator ends.
+_ITEMS_PER_READ = 1000
+_BUFFER_BYTES = 4 * 2**20
+#: A worker that has closed its socket gets this long to exit by itself, so that we learn its status.
+_EXIT_SECONDS = 0.5
+
+
+class Relay:
+    def start(self, release: str, encoded_spec: bytes, sources: Sources | None, folder: str) -> str | None:
+        """Returns why it cannot, if so."""
+        if (ours := importlib.metadata.version("streamproc")) != release:
+            return f"it has streamproc {ours}, and the server has {release}"
+        spec = link.decode_spec(encoded_spec)
+        if sources is not None:
+            context = ray.get_runtime_context()
+            spare = Path(context.get_temp_dir(), context.get_session_name(), "streamproc")
+            path = unpack(sources, spare / context.get_actor_id())
+            spec = msgspec.structs.replace(spec, target=f"{path}:{spec.target.rpartition(':')[2]}")
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            for end in (self._socket, theirs):
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
+            # Ray has set CUDA_VISIBLE_DEVICES. The child ends when this process does, however that ends.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "streamproc._links.child", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                cwd=folder if os.access(folder, os.X_OK) else None,
+                env=os.environ | {"OMP_NUM_THREADS": str(spec.threads), "PYTHONUNBUFFERED": "1"},
+            )
+        message = link.encode(spec)
+        self.write(LENGTH.pack(len(message)) + message)
+        return None
+
+    def write(self, data: bytes) -> None:
+        with contextlib.suppress(OSError):  # `read` tells of the worker's end
+            self._socket.sendall(data)
+
+    def read(self) -> Iterator[bytes | int]:
+        """What the worker writes, nothing now and then as a sign of life, and last its exit status."""
+        buffer = memoryview(bytearray(_BUFFER_BYTES))
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._socket, selectors.EVENT_READ)
+            for _ in range(_ITEMS_PER_READ):
+                if not selector.select(HEARTBEAT_SECONDS):
+                    yield b""
+                elif size := self._receive(buffer):
+                    yield bytes(buffer[:size])
+                else:
+                    yield self._reap()
+                    return
+
+    def _receive(self, buffer: memoryview) -> int:
+        try:
+            return self._socket.recv_into(buffer)
+        except ConnectionError:
+            return 0
+
+    def _reap(self) -> int:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return self._process.wait(_EXIT_SECONDS)
+        self._process.kill()
+        return self._process.wait()
+
+
+# Each group has one thread, so writes stay in order while a read waits. The router owns recovery.
+RelayActor = ray.remote(concurrency_groups={"read": 1}, max_restarts=0, enable_task_events=False)(Relay)

@@ -1,0 +1,172 @@
+"""The server's end of the link to an actor. Any call into Ray can block, so two threads make them all."""
+
+import asyncio
+import contextlib
+import importlib.metadata
+import os
+import queue
+import re
+import signal
+import threading
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from streamproc._links import Owner
+from streamproc._links.process import LENGTH, STOP
+from streamproc._links.ray import sources
+from streamproc._links.ray.actor import HEARTBEAT_SECONDS, RelayActor
+from streamproc._links.ray.nodes import Claim, Nodes
+from streamproc._protocol import link
+from streamproc.errors import SetupError
+
+#: Past this many calls in flight, batches wait and then share a call.
+_MAX_CALLS = 8
+#: For the actor alone. Loading the handler comes after, and has `--start-seconds`.
+_ACTOR_START_SECONDS = 30.0
+
+
+class RayLink:
+    def __init__(self, nodes: Nodes, silence_seconds: float, spec: link.Spec, owner: Owner) -> None:
+        self.node: str | None = None
+        self._nodes = nodes
+        self._silence_seconds = silence_seconds
+        self._loop = asyncio.get_running_loop()
+        #: None once the worker has been given up. Nothing that it says later is heard.
+        self._owner: Owner | None = owner
+        self._claim: Claim | None = None
+        #: None ends the actor.
+        self._unsent: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._received = bytearray()
+        self._heard = self._started = False
+        self._silent_seconds = 0.0
+        self._watcher = self._loop.call_later(HEARTBEAT_SECONDS, self._watch)
+        threading.Thread(target=self._run, args=(spec,), name=f"ray-{spec.name}", daemon=True).start()
+
+    # On the event loop
+
+    def send(self, commands: list[link.Command]) -> None:
+        message = link.encode(commands)
+        self._unsent.put(LENGTH.pack(len(message)) + message)
+
+    def stop(self) -> None:
+        self._unsent.put(STOP)
+
+    def kill(self) -> None:
+        self._loop.call_soon(self._end, "it was killed", False)
+
+    def _on_claim(self, claim: Claim) -> None:
+        self._claim, self.node = claim, claim.node.name
+        if self._owner is None:
+            self._nodes.release(claim, suspect=False)
+
+    def _on_data(self, data: bytes) -> None:
+        received = self._received
+        received += data
+        while len(received) >= LENGTH.size and self._owner is not None:
+            end = LENGTH.size + LENGTH.unpack_from(received)[0]
+            if len(received) < end:
+                return
+            with memoryview(received) as view:
+                report = link.decode_report(view[LENGTH.size : end])
+            del received[:end]
+            self._owner.on_report(report)
+
+    def _watch(self) -> None:
+        # Counted in ticks, not by the clock: a stall of ours is no fault of the node's.
+        heard, self._heard = self._heard, False
+        self._silent_seconds = 0.0 if heard else self._silent_seconds + HEARTBEAT_SECONDS
+        self._watcher = self._loop.call_later(HEARTBEAT_SECONDS, self._watch)
+        if self._started and self._silent_seconds >= self._silence_seconds:
+            self._end(f"node {self.node} was silent for {self._silence_seconds:g} s", True)
+        elif not self._started and self._silent_seconds >= _ACTOR_START_SECONDS:
+            self._end(f"Ray started no actor within {_ACTOR_START_SECONDS:g} s (see `ray status`)", True)
+
+    def _end(self, reason: str, suspect_node: bool) -> None:
+        owner, self._owner = self._owner, None
+        if owner is None:
+            return
+        self._watcher.cancel()
+        self._unsent.put(None)
+        if self._claim is not None:
+            self._nodes.release(self._claim, suspect_node)
+        owner.on_gone(reason)
+
+    # On the threads
+
+    def _on_loop(self, fn: Callable[..., None], *arguments: Any) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(fn, *arguments)
+
+    def _run(self, spec: link.Spec) -> None:
+        try:
+            file = spec.target.rpartition(":")[0]
+            code = sources.collect(Path(file)) if file.endswith(".py") else None
+            claim = self._nodes.claim(spec.name)
+            self._on_loop(self._on_claim, claim)
+            actor = RelayActor.options(
+                num_cpus=self._nodes.share["CPU"],
+                num_gpus=self._nodes.share.get("GPU", 0),
+                scheduling_strategy=NodeAffinitySchedulingStrategy(claim.node.id, soft=False),
+            ).remote()
+            release = importlib.metadata.version("streamproc")
+            started = actor.start.remote(release, link.encode(spec), code, os.getcwd())
+        except Exception as error:
+            return self._on_loop(self._end, _cause(error), False)
+        arguments = (actor, started, claim.node.name)
+        threading.Thread(target=self._read, args=arguments, name=f"ray-{spec.name}", daemon=True).start()
+        try:
+            self._write(actor)
+        except Exception as error:
+            self._on_loop(self._end, f"sending to it failed: {_cause(error)}", False)
+        with contextlib.suppress(Exception):  # the cluster is gone, and the actor with it
+            ray.kill(actor)
+
+    def _write(self, actor: Any) -> None:
+        calls: deque[Any] = deque()
+        while (data := self._unsent.get()) is not None:
+            if len(calls) == _MAX_CALLS:
+                # A failed call is left to the reader, which first has the worker's last words to pass on.
+                while not ray.wait([calls[0]], timeout=HEARTBEAT_SECONDS)[0] and self._owner is not None:
+                    pass
+                calls.popleft()
+            parts = [data]
+            while not self._unsent.empty():
+                if (data := self._unsent.get()) is None:
+                    return
+                parts.append(data)
+            calls.append(actor.write.remote(b"".join(parts)))
+
+    def _read(self, actor: Any, started: Any, node: str) -> None:
+        try:
+            if refusal := ray.get(started):
+                raise SetupError(refusal)
+            self._heard = self._started = True
+            while self._owner is not None:
+                for reference in actor.read.options(concurrency_group="read").remote():
+                    item = ray.get(reference)
+                    self._heard = True
+                    if isinstance(item, int):
+                        return self._on_loop(self._end, _exit_reason(item), False)
+                    if item:
+                        self._on_loop(self._on_data, item)
+        except Exception as error:
+            what = "its actor was lost" if self._started else "no actor can start"
+            self._on_loop(self._end, f"{what} on node {node}: {_cause(error)}", True)
+
+
+def _exit_reason(status: int) -> str:
+    if status < 0:
+        return f"it was killed by signal {-status} ({signal.strsignal(-status)})"
+    return f"it exited with status {status}"
+
+
+def _cause(error: Exception) -> str:
+    """Ray's messages run to pages. The cause is an exception that they quote, or else the last line."""
+    lines = [line for line in str(error).splitlines() if line.strip()] or [type(error).__name__]
+    quoted = [line for line in lines if re.match(r"[\w.]+Error: ", line)]
+    return (quoted or lines)[-1].strip()[:300]
