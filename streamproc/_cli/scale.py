@@ -19,5 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     server = connection.remote(args)
     server.request("POST", f"/v1/handlers/{quote(args.handler, safe='')}/scale?workers={args.workers}")
-    print(table(wait_for(server, args.handler, lambda worker: worker["state"] == "ready")))
+    status = wait_for(server, args.handler, lambda each: each["state"] == "ready" and not each["leaving"])
+    print(table(status))
     return 0

@@ -54,10 +54,13 @@ class Engine:
         self._flushing = False
         self._armed_for = math.inf
         self._deadline_timer: asyncio.TimerHandle | None = None
+        #: How many workers each handler is meant to have.
+        self._wanted = {service.name: service.workers for service in services}
+        #: Added by `scale`, and yet to be given their share of the streams.
         self._unbalanced: set[Slot] = set()
         for service in services:
             for _ in range(service.workers):
-                self._add_worker(service, service.workers)
+                self._add_worker(service.name)
         if store is not None:
             store.attach(self.router)
         self._sweep()
@@ -96,30 +99,39 @@ class Engine:
 
     # Workers
 
-    def _add_worker(self, service: Service, of: int) -> Slot:
-        in_use = Counter(slot.device for slot in self.supervisors if slot.pool.name == service.name)
+    def _add_worker(self, handler: str) -> Slot:
+        in_use = Counter(each.slot.device for each in self._staying(handler))
         device = min(self.placement.devices, key=lambda device: in_use[device])
-        slot = self.router.add_slot(
-            service.name, f"{service.name}-{next(self._numbers[service.name])}", device
-        )
-        limits = self.router.limits
-        spec = link.Spec(
-            *(service.name, service.target, service.settings, device),
-            threads=self.placement.cores and max(1, self.placement.cores // of),
+        slot = self.router.add_slot(handler, f"{handler}-{next(self._numbers[handler])}", device)
+        self.supervisors[slot] = Supervisor(self, slot)
+        self.supervisors[slot].start()
+        return slot
+
+    def _staying(self, handler: str) -> list[Supervisor]:
+        return [
+            each for each in self.supervisors.values() if each.slot.pool.name == handler and not each.retiring
+        ]
+
+    def spec(self, slot: Slot) -> link.Spec:
+        """For a worker that starts now: its share of the cores follows `scale`."""
+        service, limits, cores = self._services[slot.pool.name], self.router.limits, self.placement.cores
+        return link.Spec(
+            *(service.name, service.target, service.settings, slot.device),
+            threads=cores and max(1, cores // self._wanted[service.name]),
             max_depth=limits.max_depth,
             max_elements=limits.max_elements,
             max_call_seconds=limits.max_call_seconds,
         )
-        self.supervisors[slot] = Supervisor(self, slot, spec)
-        self.supervisors[slot].start()
-        return slot
 
     def worker_ready(self, slot: Slot) -> None:
-        if not self.started.done() and all(each.ready for each in self.supervisors):
-            self.started.set_result(None)
+        self._check_started()
         if slot in self._unbalanced:
             self._unbalanced.remove(slot)
             self.router.balance(slot.pool)
+
+    def _check_started(self) -> None:
+        if not self.started.done() and not self.router.stopping and all(s.ready for s in self.supervisors):
+            self.started.set_result(None)
 
     def worker_failed_to_start(self, slot: Slot, failure: link.StartFailed) -> None:
         self.router.worker_failed_to_start(slot, failure.message)
@@ -138,20 +150,40 @@ class Engine:
         self.flush_soon()
 
     def scale(self, handler: str, workers: int) -> None:
-        """Add workers, or drain the emptiest for good, and even the load out."""
+        """Add workers, or drain some for good, and even the load out."""
         if handler not in self._services:
             raise SetupError(f"no handler {handler[:100]!r}; this server has: {', '.join(self._services)}")
         if workers < 1:
             raise SetupError(f"a handler needs at least 1 worker, not {workers}")
-        staying = [self.supervisors[slot] for slot in self.router.pools[handler].slots]
-        staying = [each for each in staying if not each.retiring]
-        staying.sort(key=lambda each: (not each.slot.serving, -len(each.slot.sessions)))
+        if self.router.stopping:
+            raise SetupError("the server is stopping")
+        pool, staying = self.router.pools[handler], self._staying(handler)
+        if workers < len(staying) and pool.streams > workers * pool.max_streams:
+            raise SetupError(
+                f"{handler!r} has {pool.streams} streams and a worker holds {pool.max_streams}, "
+                f"so it needs {math.ceil(pool.streams / pool.max_streams)} workers, not {workers}"
+            )
+        self._wanted[handler] = workers
         for _ in range(workers - len(staying)):
-            self._unbalanced.add(self._add_worker(self._services[handler], workers))
-        for supervisor in staying[workers:]:
-            self._retire(supervisor)
+            self._unbalanced.add(self._add_worker(handler))
         if workers == len(staying):
-            self.router.balance(self.router.pools[handler])
+            self.router.balance(pool)
+        while len(staying) > workers:
+            self._retire(self._most_dispensable(staying))
+            staying = self._staying(handler)
+
+    @staticmethod
+    def _most_dispensable(workers: list[Supervisor]) -> Supervisor:
+        """One that is not serving, else from the most crowded device; of those the emptiest, then newest."""
+        crowd = Counter((each.node, each.slot.device) for each in workers)
+        return min(
+            reversed(workers),
+            key=lambda each: (
+                each.slot.serving,
+                -crowd[each.node, each.slot.device],
+                len(each.slot.sessions),
+            ),
+        )
 
     def _retire(self, supervisor: Supervisor) -> None:
         supervisor.retiring = True
@@ -159,9 +191,17 @@ class Engine:
         self.flush_soon()
 
     def remove(self, supervisor: Supervisor) -> None:
-        del self.supervisors[supervisor.slot]
-        self._unbalanced.discard(supervisor.slot)
-        supervisor.slot.pool.slots.remove(supervisor.slot)
+        slot, pool = supervisor.slot, supervisor.slot.pool
+        del self.supervisors[slot]
+        self._unbalanced.discard(slot)
+        pool.slots.remove(slot)
+        if self.router.stopping:
+            return
+        self._check_started()
+        if all(each.serving for each in pool.slots):
+            pool.failed_starts = 0  # the one that could not start is gone
+        if not any(each.draining for each in pool.slots):
+            self.router.balance(pool)
 
     # The whole
 
@@ -216,9 +256,10 @@ def _worker_status(supervisor: Supervisor, space: str | None) -> dict[str, Any]:
         "pid": slot.pid,
         "handler": slot.pool.name,
         "device": slot.device,
-        "node": supervisor.link.node if supervisor.link else None,
+        "node": supervisor.node,
         "state": supervisor.state,
         "streams": len(slot.sessions),
+        "leaving": sum(session.leaving for session in slot.sessions.values()),
         "stream_ids": list(itertools.islice(ids, _LISTED_STREAMS)),
         "restarts": slot.restarts,
         "cpu_seconds": slot.cpu_seconds,

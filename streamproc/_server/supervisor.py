@@ -25,14 +25,13 @@ _STOP_SECONDS = 5.0
 
 
 class Supervisor:
-    def __init__(self, engine: Engine, slot: Slot, spec: link.Spec) -> None:
+    def __init__(self, engine: Engine, slot: Slot) -> None:
         self.slot = slot
         self.link: Link | None = None
         #: Not to be restarted.
         self.retiring = False
         self.retired = asyncio.Event()
         self._engine = engine
-        self._spec = spec
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.Handle | None = None
         self._stopping = False
@@ -43,10 +42,14 @@ class Supervisor:
     def state(self) -> str:
         return "draining" if self.slot.draining else "ready" if self.slot.ready else "starting"
 
+    @property
+    def node(self) -> str | None:
+        return self.link.node if self.link else None
+
     def start(self) -> None:
         self._stopping, self._failure = False, None
         try:
-            self.link = self._engine.placement.launch(self._spec, self)
+            self.link = self._engine.placement.launch(self._engine.spec(self.slot), self)
         except (OSError, SetupError) as error:
             self._set_timer(self._loop.call_soon(self.on_gone, str(error)))
         else:
@@ -79,7 +82,8 @@ class Supervisor:
             if self.slot.ready:
                 self._set_timer(None)
                 self._backoff = _FIRST_BACKOFF_SECONDS
-                self._log(logging.INFO, f"is ready: pid {self.slot.pid}, on {self.slot.device}")
+                where = f"{self.slot.device} of node {self.node}" if self.node else self.slot.device
+                self._log(logging.INFO, f"is ready: pid {self.slot.pid}, on {where}")
                 self._engine.worker_ready(self.slot)
             elif isinstance(report.events[0], link.StartFailed):
                 self._failure = report.events[0]
