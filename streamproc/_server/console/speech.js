@@ -1,0 +1,94 @@
+// The speech card: sends the microphone as PCM, and shows the captions that come back.
+
+import { element, following, setText } from "./dom.js";
+import { Panel, capture, until } from "./panel.js";
+
+// In chunks of a tenth of a second. A microphone cannot be told to wait, so its queue needs an end.
+const MAX_PENDING = 1200;
+const MAX_CAPTIONS = 500;
+const BARS = 60;
+
+export function speechPanel(node, getClient) {
+  const panel = new Panel(node, getClient, ["microphone", "language"]);
+  panel.control("microphone").onclick = () => panel.run((signal) => transcribe(panel, signal));
+  return panel;
+}
+
+async function transcribe(panel, signal) {
+  const [stop, footer] = [panel.control("stop"), panel.find("footer")];
+  stop.onclick = () => panel.abort();
+  const [stream, gone] = await capture(signal, "microphone", { audio: true });
+  // At the device's own rate, which every browser accepts. The handler resamples.
+  const context = new AudioContext();
+  until(signal, () => {
+    context.close();
+    footer.replaceChildren();
+    setText(panel.find(".interim"), "");
+    drawLevels(panel, []);
+  });
+  await context.audioWorklet.addModule(new URL("pcm.js", import.meta.url));
+  const language = panel.control("language").value.trim() || undefined;
+  const options = { sample_rate: context.sampleRate, language };
+  const [session, id] = await panel.open(signal, "speech", "microphone", { options });
+  const figures = element("span", "figures");
+  footer.replaceChildren(element("span", "chip", id), figures);
+  panel.find(".finals").replaceChildren();
+
+  const mono = { numberOfOutputs: 0, channelCount: 1, channelCountMode: "explicit" };
+  const pcm = new AudioWorkletNode(context, "pcm", mono);
+  const levels = new Array(BARS).fill(0);
+  let seconds = 0;
+  pcm.port.onmessage = ({ data }) => {
+    if (signal.aborted) return;
+    if (data === null) return session.close();
+    session.submit(data).then(
+      (result) => signal.aborted || showCaptions(panel, result),
+      (error) => signal.aborted || panel.problem(error.message),
+    );
+    const samples = new Int16Array(data);
+    seconds += samples.length / context.sampleRate;
+    levels.shift();
+    levels.push(samples.reduce((peak, sample) => Math.max(peak, Math.abs(sample)), 0) / 32768);
+    drawLevels(panel, levels);
+    const behind = session.pending >= 20 ? ` · ${Math.round(session.pending / 10)} s behind` : "";
+    setText(figures, `${clock(seconds)} of audio${behind}`);
+    if (session.pending === MAX_PENDING) finish("Recording stopped: the server is two minutes behind.");
+  };
+  context.createMediaStreamSource(stream).connect(pcm);
+
+  // The words said so far are still finished. A second press gives them up.
+  function finish(problem = "") {
+    panel.problem(problem);
+    panel.state("Finishing", "warn");
+    stop.onclick = () => panel.abort();
+    stream.getTracks()[0].stop();
+    pcm.port.postMessage("end");
+  }
+  stop.onclick = () => finish();
+  gone.catch((error) => finish(error.message));
+  const last = await session.closed;
+  if (last) showCaptions(panel, last);
+}
+
+function showCaptions(panel, { final, interim }) {
+  const finals = panel.find(".finals");
+  following(panel.find(".captions"), () => {
+    for (const { text, start } of final) {
+      const words = element("span", "", text);
+      words.dir = "auto";
+      finals.append(element("p", "", element("time", "", clock(start)), words));
+    }
+    while (finals.childElementCount > MAX_CAPTIONS) finals.firstChild.remove();
+    setText(panel.find(".interim"), interim);
+  });
+}
+
+function drawLevels(panel, levels) {
+  const bars = levels.map((level, index) => {
+    const half = 0.5 + 14 * level ** 0.7;
+    return `M${4 * index + 2} ${16 - half}v${2 * half}`;
+  });
+  panel.find(".levels path").setAttribute("d", bars.join(""));
+}
+
+const clock = (seconds) => `${Math.floor(seconds / 60)}:${String(Math.floor(seconds % 60)).padStart(2, "0")}`;

@@ -1,0 +1,187 @@
+"""The console in a real browser, with a fake camera and microphone."""
+
+import re
+
+import pytest
+
+import streamproc
+from tests.console import clips, detector
+from tests.console.handlers import MARKUP
+from tests.servers import Server, eventually
+
+expect = pytest.importorskip("playwright.sync_api").expect
+
+TOTAL = "total=tests.console.handlers:Total"
+# Resolves, at the next picture, to how far the drawn box's right edge is from the square's, in video pixels.
+MISS = """() => new Promise((resolve) => {
+  const [video, overlay] = ["video", "canvas"].map((tag) => document.querySelector(tag));
+  function rightEdge(source, width, height, isLit) {
+    const pen = new OffscreenCanvas(width, height).getContext("2d");
+    pen.drawImage(source, 0, 0);
+    const row = new Uint32Array(pen.getImageData(0, Math.round(height * 0.6), width, 1).data.buffer);
+    return row.findLastIndex(isLit);
+  }
+  video.requestVideoFrameCallback(() => {
+    const {videoWidth: width, videoHeight: height} = video;
+    const square = rightEdge(video, width, height, (pixel) => (pixel & 255) > 160);
+    const box = rightEdge(overlay, overlay.width, overlay.height, (pixel) => pixel >>> 24 > 128);
+    const scale = Math.min(overlay.width / width, overlay.height / height);
+    resolve(box < 0 ? width : Math.abs((box - (overlay.width - width * scale) / 2) / scale - square));
+  });
+})"""
+
+
+@pytest.fixture(scope="module")
+def server(browser):
+    server = Server("tracking=tests.console.detector:Bright", "speech=tests.console.handlers:Tones", TOTAL)
+    yield server
+    server.kill()
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def handler_card(page, name):
+    return page.locator(".handler", has=page.get_by_role("heading", name=name, exact=True))
+
+
+def assert_no_markup(page):
+    expect(page.locator("main img")).to_have_count(0)
+
+
+def test_the_camera_is_tracked_through_a_cut(page, proxy_to, server):
+    proxy = proxy_to(server)
+    page.goto(proxy.url)
+    press(page, "Use camera")
+    expect(page.locator("canvas")).to_have_attribute("aria-label", re.compile(rf"{re.escape(MARKUP)} #\d"))
+    card, state = handler_card(page, "tracking"), page.locator("#tracking .state")
+    expect(card.locator(".chip")).to_have_text([page.locator("#tracking .chip").inner_text()])
+
+    proxy.refusing = True
+    proxy.cut()
+    expect(state).to_have_text("Reconnecting")
+    expect(page.locator("#health")).to_have_text("Unreachable")
+    before = server.status()["handlers"]["tracking"]["outcomes"]["result"]
+    proxy.refusing = False
+    expect(state).to_have_text("Live")
+    eventually(lambda: server.status()["handlers"]["tracking"]["outcomes"]["result"] > before + 2)
+
+    # The detector's own pause sets what the charts must show.
+    expect(card.locator(".latency strong")).to_have_text(re.compile(r"^([2-9]\d\d|\d,\d{3})$"))
+    expect(card.locator(".results strong")).to_have_text(re.compile(r"^[1-4](\.\d)?$"))
+    expect(card.locator(".batch strong")).to_have_text("1")
+    expect(card.locator(".drops strong")).to_have_text(re.compile("[1-9]"))
+    assert_no_markup(page)
+
+    page.evaluate("void (window.camera = document.querySelector('video').srcObject)")
+    press(page, "Stop")
+    assert not page.evaluate("camera.active")
+    eventually(lambda: server.status()["handlers"]["tracking"]["streams"] == 0)
+
+
+def test_boxes_keep_step_with_a_file_though_results_are_late(page, server, tmp_path):
+    page.goto(server.http)
+    page.locator("[type=file]").set_input_files(clips.write_square(tmp_path / "square.webm", "libvpx"))
+    expect(page.locator("canvas")).to_have_attribute("aria-label", re.compile("#"))
+    # A box drawn where its result put it would always be at least this far behind.
+    lag = clips.SPEED * detector.SECONDS
+    eventually(lambda: all(page.evaluate(MISS) < lag / 4 for _ in range(6)))
+
+
+def test_speech_arrives_as_pcm_and_is_captioned_through_a_cut(page, proxy_to, server):
+    proxy = proxy_to(server)
+    page.goto(proxy.url)
+    page.get_by_role("button", name="Speak").focus()
+    page.keyboard.press("Enter")
+    finals = page.locator(".finals span")
+    expect(page.locator(".interim")).to_have_text(f"so far {MARKUP}")
+    expect(finals.get_by_text(f"{clips.PITCH} Hz {MARKUP}").first).to_be_visible()
+    proxy.cut()
+    expect(finals.nth(max(4, finals.count() + 1))).to_be_attached()
+    page.keyboard.press("Enter")  # the focus has moved to Stop
+    expect(finals.last).to_have_text("last words")
+    expect(page.get_by_role("button", name="Speak")).to_be_focused()
+    assert page.locator(".finals time").all_inner_texts()[:5] == ["0:00", "0:00", "0:01", "0:01", "0:02"]
+    assert proxy.dials == 2
+    assert_no_markup(page)
+
+
+def test_problems_are_shown_and_leave_the_page_usable(page, server, tmp_path):
+    page.goto(server.http)
+    page.get_by_label("Language").fill("xx")
+    press(page, "Speak")
+    expect(page.locator("#speech .problem")).to_contain_text(f"no such language {MARKUP}")
+
+    problem = page.locator("#tracking .problem")
+    (tmp_path / "notes.mp4").write_text("no video")
+    page.locator("[type=file]").set_input_files(tmp_path / "notes.mp4")
+    expect(problem).to_contain_text("cannot play notes.mp4")
+    page.get_by_label("Classes").fill("unicorn")
+    press(page, "Use camera")
+    expect(problem).to_contain_text("there is no class 'unicorn'")
+    page.context.clear_permissions()
+    page.context.grant_permissions([])
+    press(page, "Use camera")
+    expect(problem).to_contain_text("The camera is blocked")
+    assert_no_markup(page)
+
+
+def test_workers_show_their_streams_as_text_at_phone_width(page, server):
+    page.set_viewport_size({"width": 340, "height": 700})
+    names = [MARKUP, "long" * 60]
+    with (
+        streamproc.connect(server.url) as client,
+        client.session("total", names[0]),
+        client.session("total", names[1]),
+    ):
+        page.goto(server.http)
+        card = handler_card(page, "total")
+        expect(card.locator(".chip")).to_have_text(names)
+        overflowing = """[...document.querySelectorAll("body *")]
+          .filter((node) => node.getBoundingClientRect().right > innerWidth).map((node) => node.outerHTML)"""
+        assert page.evaluate(overflowing) == []
+        assert_no_markup(page)
+        server.kill_worker("total-0")
+        expect(card.get_by_role("listitem")).to_contain_text("1 restart")
+    expect(card.get_by_role("listitem")).to_contain_text("no streams")
+
+
+def test_a_server_with_a_key_and_only_a_handler_of_its_own(page, proxy_to, serve):
+    key = "???>>>~~~a-long-enough-key"  # in base64 it has +, / and padding
+    proxy = proxy_to(serve(TOTAL, env={"STREAMPROC_API_KEYS": key}))
+    page.goto(proxy.url)
+    field = page.get_by_label("Key")
+    for wrong, problem in [("wrong", "refused"), ("clé", "ASCII")]:
+        field.fill(wrong)
+        field.press("Enter")
+        expect(page.locator("#key-problem")).to_contain_text(problem)
+    field.fill(key)
+    field.press("Enter")
+    expect(page.locator("#health")).to_have_text("Healthy")
+    page.reload()
+    for name in ("tracking", "speech"):
+        expect(page.get_by_text(f"streamproc serve {name}")).to_be_visible()
+    expect(page.get_by_role("button", name="Use camera")).to_be_hidden()
+
+    page.get_by_label("Options").fill('{"start": 10}')
+    frame, last = page.get_by_label("Frame, as JSON"), page.locator(".answers span").last
+    for text, answer in [("1", "11"), ('"x"', "not a number"), (f'{{"echo": "{MARKUP}"}}', f'"{MARKUP}"')]:
+        frame.fill(text)
+        frame.press("Enter")
+        expect(last).to_have_text(answer)
+    frame.fill("{")
+    frame.press("Enter")
+    expect(page.locator("#call .problem")).to_contain_text("not JSON")
+    press(page, "Close stream")
+    expect(last).to_have_text('{"total":11}')
+    assert_no_markup(page)
+
+    refusal = """import("./console/streamproc.js").then(({connect}) =>
+      connect(undefined, {apiKey: "wrong"}).session("total", "a")).catch((error) => error.code)"""
+    assert page.evaluate(refusal) == "unauthorized"
+    assert not [request for request in proxy.requests if "key" in request]
+    press(page, "Forget key")
+    expect(field).to_be_focused()
+    page.reload()
+    expect(field).to_be_visible()
