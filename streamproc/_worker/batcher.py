@@ -111,13 +111,16 @@ class Batcher(Generic[Owner]):
     def take(self, now: float, everyone_waits: bool) -> Batch[Owner] | None:
         """Of the queues that are due, the one with the oldest item gives the batch."""
         due = [
-            (queue[0][0].ticket, name)
+            name
             for name, queue in self._queues.items()
-            if everyone_waits or len(queue) >= name[0].max_size or now >= queue[0][0].since + name[0].max_wait
+            if len(queue) >= name[0].max_size or now >= queue[0][0].since + name[0].max_wait
         ]
+        # Only with nothing else to run: the streams in another method's batch may be on their way here.
+        if not due and everyone_waits:
+            due = list(self._queues)
         if not due:
             return None
-        _, name = min(due, key=lambda pair: pair[0])
+        name = due[0] if len(due) == 1 else min(due, key=lambda name: self._queues[name][0][0].ticket)
         method, queue = name[0], self._queues[name]
         if len(queue) <= method.max_size:
             return Batch(method, list(self._queues.pop(name)))
