@@ -79,23 +79,24 @@ def accuracy(folder: Path, args: argparse.Namespace) -> None:
         print(f"{folder.name:<22}{title:<29}{figures}", flush=True)
 
 
+def seconds_for(steps: Steps) -> float:
+    ready = list(steps)
+    start = time.perf_counter()
+    for step in ready:
+        step()
+    return time.perf_counter() - start
+
+
 def speed(folder: Path, args: argparse.Namespace) -> None:
-    """The trackers take turns, a sequence each. Only the update calls are timed."""
-    seconds, updates = {ours: 0.0, peer: 0.0}, 0
+    """The trackers take turns on each sequence, and each one's best round counts. Only updates are timed."""
+    totals, updates = np.zeros(2), 0
     for _, fps, frames in clips(folder):
-        frames = frames[: args.frames]
+        rounds = [[seconds_for(tracker(frames, fps)) for tracker in (ours, peer)] for _ in range(args.rounds)]
+        totals += np.min(rounds, axis=0)
         updates += len(frames)
-        for tracker in seconds:
-            steps = list(tracker(frames, fps))
-            start = time.perf_counter()
-            for step in steps:
-                step()
-            seconds[tracker] += time.perf_counter() - start
-    mine, theirs = (1e6 * total / updates for total in seconds.values())
-    print(
-        f"{folder.name:<22}streamproc {mine:5.0f} µs   ByteTrack {theirs:5.0f} µs   ratio {mine / theirs:.3f}",
-        flush=True,
-    )
+    mine, theirs = 1e6 * totals / updates
+    times = f"streamproc {mine:5.0f} µs   ByteTrack {theirs:5.0f} µs"
+    print(f"{folder.name:<22}{times}   ratio {mine / theirs:.3f}", flush=True)
 
 
 def main() -> int:
@@ -104,7 +105,7 @@ def main() -> int:
     parser.add_argument("--sets", nargs="+", help="folder names (default: all)")
     parser.add_argument("--detect-every", nargs="+", type=int, default=[1], metavar="N")
     parser.add_argument("--peer", action="store_true", help="score ByteTrack too")
-    parser.add_argument("--frames", type=int, help="time only this many frames of each sequence")
+    parser.add_argument("--rounds", type=int, default=3, help="timed runs of each sequence")
     args = parser.parse_args()
     data = Path(os.environ.get("STREAMPROC_DATA", ""), "mot")
     folders = [data / name for name in args.sets] if args.sets else sorted(data.glob("*/"))

@@ -77,8 +77,5 @@ def _class_rule(table: Floats, found: Floats, overlap: Floats) -> tuple[NDArray[
 
 def _assign(cost: Floats, limit: float) -> tuple[Indices, Indices]:
     tracks, detections = linear_sum_assignment(cost)
-    costs = cost[tracks, detections]
-    if max(costs.tolist()) < limit:
-        return tracks, detections
-    real = costs < limit
-    return tracks[real], detections[real]
+    real = (cost[tracks, detections] < limit).nonzero()[0]
+    return (tracks, detections) if len(real) == len(tracks) else (tracks[real], detections[real])

@@ -56,7 +56,8 @@ def estimate(
     shift = ends.mean() - turn * starts.mean()
     warp = np.array([[turn.real, -turn.imag, shift.real], [turn.imag, turn.real, shift.imag]])
     across, down = image_size_wh[0] / thumb.shape[1], image_size_wh[1] / thumb.shape[0]
-    return np.diag([across, down]) @ warp @ np.diag([1 / across, 1 / down, 1.0])
+    in_pixels: NDArray[np.float64] = np.diag([across, down]) @ warp @ np.diag([1 / across, 1 / down, 1.0])
+    return in_pixels
 
 
 def _flow(before: NDArray[Any], after: NDArray[Any], guess: complex) -> tuple[_Points, _Points]:

@@ -25,6 +25,7 @@ _NEW[row.AGILITY], _NEW[row.NOISE], _NEW[row.ONE] = _FIRST_AGILITY, _FIRST_NOISE
 # and noise by 0.93 + 0.105 e, where e is the error over the expected error. So agility settles where two
 # errors in three keep their sign, and noise is a running mean.
 _LEARNING = np.column_stack([np.diag([0.145] * 4 + [0.105] * 4), [0.97] * 4 + [0.93] * 4])
+_DOUBTS = np.array([row.DOUBT] * 4)  # a copy for each row of BOX is faster than broadcasting
 _LEAST, _MOST = np.array(1.0), np.array(2000.0)  # numpy takes a 0-d array faster than a float
 
 
@@ -94,18 +95,20 @@ def correct(table: Floats, found: Floats) -> None:
     box, rate, rate_variance = table[row.BOX], table[row.RATE], table[row.RATE_VARIANCE]
     box_variance, covariance = table[row.BOX_VARIANCE], table[row.COVARIANCE]
     error = found[row.BOX] - box
-    variance = box_variance + np.exp(found[row.DOUBT])
+    noise = np.exp(found.take(_DOUBTS, 0))
+    variance = box_variance + noise
     box_gain, rate_gain = box_variance / variance, covariance / variance
     box += box_gain * error
     rate += rate_gain * error
     rate_variance -= rate_gain * covariance
-    covariance -= box_gain * covariance
-    box_variance -= box_gain * box_variance
+    np.multiply(rate_gain, noise, out=covariance)
+    np.multiply(box_gain, noise, out=box_variance)
 
     # Errors that keep their sign show a filter that lags; errors that alternate, one that chases noise.
-    signs, sizes = np.sign(error * table[row.LAST_ERROR]), np.abs(error) / table[row.SPREAD]
-    learned = table[row.LEARNED]
-    wanted = learned * _LEARNING.dot(np.concatenate([signs, sizes, table[row.ONE, None]]))
+    learned, spread = table[row.LEARNED], table[row.SPREAD]
+    np.sign(error * table[row.LAST_ERROR], out=table[row.ERROR_VARIANCE])
+    np.divide(np.abs(error), spread, out=spread)
+    wanted = learned * _LEARNING.dot(table[row.EVIDENCE])
     np.minimum(np.maximum(wanted, _LEAST), _MOST, out=learned)
     table[row.LAST_ERROR] = error
     table[row.LAST_DETECTION] = found[row.LAST_DETECTION]

@@ -44,6 +44,7 @@ EDGES = slice(40, 44)  # -x1, -y1, x2, y2: with these signs, one minimum gives a
 ERROR_VARIANCE = slice(44, 48)  # of a usual detection about the predicted box
 SPREAD = slice(48, 52)  # one NOISE_UNIT in pixels; after `_kalman.expect`, the expected error in pixels
 LOOKS_SPREAD = slice(48, 53)  # SPREAD, and a 1 for DOUBT
+EVIDENCE = slice(44, 53)  # the same rows again, which `_kalman.correct` overwrites to learn from
 ROWS = 53
 
 NOISE_UNIT = 0.008  # of the box's width or height

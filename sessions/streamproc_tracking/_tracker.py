@@ -19,7 +19,10 @@ _SNAPSHOT_VERSION = 1
 _FIRST_USUAL_SCORE, _MIN_USUAL_SCORE, _SCORES_REMEMBERED = 0.6, 0.5, 300
 _IGNORE_BELOW, _START_FROM, _SURE_FROM = 0.1, 0.8, 0.95
 _DOUBT_AT_ZERO = 3.5
-_MIN_DOUBT, _MAX_DOUBT = -0.875, 2.275  # the cap lets a faint box right on its track keep it going
+_LOWEST, _HIGHEST = (
+    0.35,
+    1.25,
+)  # limits for doubt; the first lets a faint box right on its track keep it going
 
 # A new box's overlap with a tracked one: from the first it needs a second sighting, from the others it is a
 # duplicate. A rider overlaps a bicycle, so another class has to overlap more.
@@ -142,16 +145,16 @@ class Tracker:
         """The detections as columns, and which of them could start a track."""
         usual = self._usual_score
         start_score = _START_FROM * usual if self.start_score is None else self.start_score
-        floor, scores = min(_IGNORE_BELOW * usual, start_score), detections[:, 4].tolist()
-        if scores and min(scores) < floor:
+        scores = detections[:, 4].tolist()
+        ranked = sorted(scores) or [usual]
+        if ranked[0] < (floor := min(_IGNORE_BELOW * usual, start_score)):
             detections = detections.take([index for index, score in enumerate(scores) if score >= floor], 0)
             scores = detections[:, 4].tolist()
         found: Floats = _TO_FOUND.dot(detections.T)
-        doubts = [_DOUBT_AT_ZERO * (1 - score / usual) for score in scores]
-        if doubts and (min(doubts) < _MIN_DOUBT or max(doubts) > _MAX_DOUBT):
-            found[row.DOUBT] = np.minimum(np.maximum(doubts, _MIN_DOUBT), _MAX_DOUBT)
-        else:
-            found[row.DOUBT] = doubts
+        rated = scores
+        if ranked[0] < _LOWEST * usual or ranked[-1] > _HIGHEST * usual:
+            rated = np.minimum(np.maximum(found[row.SCORE], _LOWEST * usual), _HIGHEST * usual).tolist()
+        found[row.DOUBT] = [_DOUBT_AT_ZERO * (1.0 - score / usual) for score in rated]
         return found, {index for index, score in enumerate(scores) if score >= start_score}
 
     def _correct(self, tracks: Indices, found: Floats, mixed: bool) -> None:
@@ -166,9 +169,12 @@ class Tracker:
         self._table[:, tracks] = table
 
         scores = found[row.SCORE].tolist()
-        self._scores_seen = max(min(self._scores_seen + len(scores), _SCORES_REMEMBERED), len(scores))
-        change = (math.fsum(scores) - len(scores) * self._usual_score) / self._scores_seen
-        self._usual_score = max(self._usual_score + change, _MIN_USUAL_SCORE)
+        self._scores_seen += len(scores)
+        memory = (
+            self._scores_seen if self._scores_seen < _SCORES_REMEMBERED else _SCORES_REMEMBERED + len(scores)
+        )
+        usual = self._usual_score + (sum(scores) - len(scores) * self._usual_score) / memory
+        self._usual_score = usual if usual > _MIN_USUAL_SCORE else _MIN_USUAL_SCORE
 
     def _start(self, found: Floats, spare: list[int], overlap: Floats | None, tracks: Indices) -> None:
         """Add tracks for the `spare` detections, less those that duplicate a track or a better detection."""
@@ -176,10 +182,10 @@ class Tracker:
         crowding = [0.0] * len(spare)
         if overlap is not None and len(tracks):
             near = overlap.take(tracks, 0).take(spare, 1)
-            crowding = near.max(axis=0).tolist()
+            crowding = np.maximum.reduce(near).tolist()
             if max(crowding) > _DUPLICATE:
                 twins = _duplicates(near, self._table[row.CLASS].take(tracks), new[row.FOUND_CLASS])
-                new, crowding = _pick(new, crowding, (~twins.any(axis=0)).nonzero()[0].tolist())
+                new, crowding = _pick(new, crowding, np.flatnonzero(~twins.any(axis=0)).tolist())
         if len(crowding) > 1:
             new, crowding = _pick(new, crowding, _distinct(new))
         if not crowding:
@@ -199,23 +205,28 @@ class Tracker:
 
     def _review(self, coast: bool) -> list[int]:
         """End the tracks that are lost for good, and choose which of the rest to show."""
-        lost, ages, ids = self._table[row.LOST : row.ID + 1].tolist()
-        ended = []
-        if not all(ids) or max(lost, default=0) > self.keep_lost or len(ids) > _MAX_LOST:
-            # A track with no ID yet ends at its first miss.
-            alive = [i for i, seconds in enumerate(lost) if seconds <= (self.keep_lost if ids[i] else 0)]
-            alive = sorted(sorted(alive, key=lost.__getitem__)[: lost.count(0) + _MAX_LOST])
-            if len(alive) < len(ids):
-                ended = self._keep(alive)
-                lost, ages, ids = self._table[row.LOST : row.ID + 1].tolist()
-        # An established track rides out a blink of the detector.
-        blink = _COAST_SECONDS if coast else 0
-        self._shown = [
-            i
-            for i, seconds in enumerate(lost)
-            if ids[i] and (not seconds or (seconds <= blink and ages[i] - seconds >= _COAST_FROM_AGE))
-        ]
-        return ended
+        columns = self._table[row.LOST : row.ID + 1].T.tolist()
+        blink = _COAST_SECONDS if coast else 0.0
+        alive: list[int] = []
+        self._shown = []
+        # A track with no ID yet ends at its first miss. An established one rides out a blink of the detector.
+        keep_lost = self.keep_lost if len(columns) <= _MAX_LOST else self._shortened_keep()
+        for index, (lost, age, known) in enumerate(columns):
+            if not lost or (known and lost <= keep_lost):
+                if known and (not lost or (lost <= blink and age - lost >= _COAST_FROM_AGE)):
+                    self._shown.append(len(alive))
+                alive.append(index)
+        return self._keep(alive) if len(alive) < len(columns) else []
+
+    def _shortened_keep(self) -> float:
+        """The longest that tracks can be kept with no more than `_MAX_LOST` of them lost."""
+        lost = np.sort(self._table[row.LOST])
+        lost = lost[lost > 0]
+        return (
+            self.keep_lost
+            if len(lost) <= _MAX_LOST
+            else min(self.keep_lost, math.nextafter(lost[_MAX_LOST], 0))
+        )
 
     def _keep(self, tracks: list[int]) -> list[int]:
         """End all other tracks, and give their IDs."""
