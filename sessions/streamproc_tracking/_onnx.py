@@ -40,8 +40,8 @@ def open_session(path: Path, device: str = "cpu") -> Any:
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4  # Errors are raised anyway.
     options.intra_op_num_threads = _threads()
-    # Threads that spin between calls would take the cores from decoding and from other workers.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Spinning threads gain nothing on layers this large, and take the cores from decoding and other workers.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     providers: list[Any] = ["CPUExecutionProvider"]
     if device.startswith("cuda"):
         if "CUDAExecutionProvider" in onnxruntime.get_available_providers():

@@ -41,7 +41,7 @@ class Job:
     #: None is standard output.
     text_path: Path | None = None
     video_path: Path | None = None
-    #: Called with each frame's number, from 1, and its result.
+    #: Called with each frame's number, from 1, and its result, or None if it has none.
     on_result: Callable[[int, Any], None] | None = None
     answered: int = 0
     dropped: int = 0
@@ -81,6 +81,7 @@ def run_jobs(client: Client, jobs: list[Job], options: dict[str, Any]) -> None:
         except BaseException as error:
             broken.append(error)
         job.seconds = time.monotonic() - began
+        job.source.close()
         done.set()
 
     with contextlib.ExitStack() as stack:
@@ -153,8 +154,8 @@ def _follow(job: Job, session: Session, bar: Any, stop: threading.Event) -> None
                 text.flush()
                 if renderer:
                     renderer.add(outcome.frame, outcome.result)
-                if job.on_result:
-                    job.on_result(number, outcome.result)
+            if job.on_result:
+                job.on_result(number, outcome.result)
             # While every frame fails, the reason is the whole story, and is told once at the end.
             while job.answered and failures:
                 bar.write(f"{job.source.name}, {failures.pop(0)}", file=sys.stderr)

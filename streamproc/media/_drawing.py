@@ -29,9 +29,9 @@ class Painter:
             [value * by for value, by in zip(track["box"], zoom * 2, strict=True)]
             for track in result["tracks"]
         ]
-        for track, (x1, _, x2, y2) in zip(result["tracks"], boxes, strict=True):
+        for track, (x1, y1, x2, y2) in zip(result["tracks"], boxes, strict=True):
             trail = self._trails.setdefault(track["id"], deque(maxlen=_TRAIL_POINTS))
-            trail.append((time, (x1 + x2) / 2, y2))
+            trail.append((time, (x1 + x2) / 2, (y1 + y2) / 2))
             for (then, *start), (_, *end) in zip(trail, list(trail)[1:], strict=False):
                 fade = min(max(1 - (time - then) / _TRAIL_SECONDS, 0), 1)
                 pen.line([*start, *end], (*_colour(track["id"]), round(255 * fade)), line)

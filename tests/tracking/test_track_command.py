@@ -60,7 +60,7 @@ def test_mot_files_and_a_rendered_video(model, tmp_path):
     assert [round(1000 * picture.time) for picture in pictures] == times[:5]
     drawn = np.abs(pictures[-1].to_ndarray(format="rgb24").astype(int) - scene(0)).max(-1) > 60
     assert (
-        drawn[79:81, 45:75].any(axis=0).all() and not drawn[55:75, 45:75].any() and not drawn[:, 130:].any()
+        drawn[79:81, 45:75].any(axis=0).all() and not drawn[66:75, 45:75].any() and not drawn[:, 130:].any()
     )
 
 
