@@ -30,7 +30,7 @@ class Admission:
     def __init__(self, router: Router) -> None:
         self._router = router
 
-    def attach(self, connection: Connection, message: wire.Open) -> None:
+    def attach(self, connection: Connection, message: wire.Open) -> Session:
         """Raises the refusal, having disturbed no session."""
         pool = self._pool(connection.name.handler)
         session = self._find(connection, message)
@@ -40,6 +40,7 @@ class Admission:
         else:
             self._resume(session, message.ack)
         connection.session, session.connection = session, connection
+        return session
 
     def _pool(self, name: str) -> Pool:
         router = self._router
@@ -122,8 +123,8 @@ class Admission:
 
     def _create(self, connection: Connection, message: wire.Open, pool: Pool) -> Session:
         router = self._router
-        stored = router.store is not None and pool.traits is not None and pool.traits.recoverable
-        if stored and router.store_error:
+        assert pool.traits is not None
+        if router.store_error and pool.traits.recoverable:
             raise errors.Unavailable(router.store_error)
         if (current := router.sessions.get(connection.name)) is None:
             self._check_room(connection, pool)
@@ -139,9 +140,9 @@ class Admission:
             live=message.mode == "live",
             options=bytes(message.options),
             options_are_text=connection.options_are_text,
+            window=pool.traits.window,
         )
         session = Session(Record(identity, 0, 0, [], []), pool, 0, router.clock())
-        session.stored = stored
         router.add(session)
         router.place(session)
         return session

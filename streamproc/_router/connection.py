@@ -89,7 +89,8 @@ class Connection:
         elif session is None:
             if not isinstance(message, wire.Open):
                 raise errors.BadMessage("the first message must be open")
-            self._router.admission.attach(self, message)
+            # Paced at once, or each new connection would add a frame to a queue that is already full.
+            self._pace(self._router.admission.attach(self, message))
             self.deliver()
         elif isinstance(message, wire.Open):
             raise errors.BadMessage("the stream is already open")
@@ -114,7 +115,7 @@ class Connection:
                 self._greet(session)
             else:
                 return self.fail(session.final) if isinstance(session.final, wire.Error) else None
-        outcomes, window = session.outcomes, session.traits.window
+        outcomes, window = session.outcomes, session.identity.window
         while peer.writable and (outcome := outcomes.take(window)) is not None:
             outcome.durable = session.durable
             peer.send(outcome)
@@ -132,7 +133,7 @@ class Connection:
                 token=identity.token,
                 uid=identity.uid,
                 next_seq=session.log.next_seq,
-                window=session.traits.window,
+                window=identity.window,
                 window_bytes=limits.window_bytes,
                 worker=session.slot.id if session.slot else None,
                 features=[],
@@ -144,7 +145,7 @@ class Connection:
     def _pace(self, session: Session) -> None:
         """Read on while the client keeps to its window."""
         next_seq = session.log.next_seq
-        reading = next_seq - min(session.outcomes.sent, session.settled) <= session.traits.window and (
+        reading = next_seq - min(session.outcomes.sent, session.settled) <= session.identity.window and (
             session.unsettled_bytes <= self._router.limits.window_bytes or next_seq - session.settled <= 1
         )
         if reading != self._reading:

@@ -33,6 +33,8 @@ class Slot:
         self.pid: int | None = None
         self.ready = False
         self.draining = False
+        #: Its own, because workers can run different handler code while a change rolls out.
+        self.recoverable = True
         self.sessions: dict[int, Session] = {}
         self.outbox: list[link.Command] = []
         #: The key and `seq` of the suspect that the worker said it is running.

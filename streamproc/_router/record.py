@@ -22,6 +22,8 @@ class Identity(msgspec.Struct, frozen=True):
     live: bool
     options: bytes
     options_are_text: bool
+    #: Fixed, because a client may have this many frames in flight when new handler code lowers it.
+    window: int = 64
 
 
 class Record(NamedTuple):

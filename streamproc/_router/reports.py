@@ -73,7 +73,7 @@ def _failed(router: Router, session: Session, event: link.Failed, now: float) ->
     event.message = _explain(router, session, event)
     if not session.failed(event, now):
         router.end(session, wire.error("session_lost", f"frame {event.seq} failed in a replay: {cause}"))
-    elif event.spoiled and not session.traits.recoverable:
+    elif event.spoiled and not session.recoverable:
         reason = f"frame {event.seq} failed, and the handler is not recoverable: {cause}"
         router.end(session, wire.error("session_lost", reason))
     else:
@@ -84,7 +84,7 @@ def _failed(router: Router, session: Session, event: link.Failed, now: float) ->
 
 def _answered(router: Router, session: Session) -> None:
     outcomes = session.outcomes
-    if not session.traits.recoverable:
+    if not session.recoverable:
         session.log.cut([], session.settled, 0)
     if session.connection is not None:
         session.connection.deliver()

@@ -76,6 +76,7 @@ class Router:
                 if session.pool is pool:
                     session.active_at = self.clock()
         slot.ready, slot.pid, pool.traits, pool.failed_starts = True, ready.pid, ready.traits, 0
+        slot.recoverable = ready.traits.recoverable
         self._place_waiting(pool)
 
     def worker_gone(self, slot: Slot) -> None:
@@ -128,10 +129,15 @@ class Router:
     def place(self, session: Session, preferred: Slot | None = None) -> None:
         if self.stopping and not session.busy:
             return
-        if slot := session.pool.choose(preferred):
-            session.place(slot, next(self._keys))
-        else:
+        if (slot := session.pool.choose(preferred)) is None:
             session.pool.waiting[session] = None
+        elif session.opened and not slot.recoverable:
+            session.keep_record = True
+            self.end(session, wire.error("session_lost", "the handler's new code is not recoverable"))
+        else:
+            session.recoverable = slot.recoverable
+            session.stored = slot.recoverable and self.store is not None
+            session.place(slot, next(self._keys))
 
     def _place_waiting(self, pool: Pool) -> None:
         while pool.waiting and pool.choose(None):
@@ -159,13 +165,13 @@ class Router:
         self._with_deadlines.pop(session, None)
         if slot := session.unplace():
             slot.send(link.Drop(session.key))
+            self._place_waiting(pool)
         session.log.cut([], session.log.next_seq, 0)
         self.ended[session.identity.token] = session
         if len(self.ended) > self.limits.max_ended:
             self.forget(next(iter(self.ended.values())))
         if session.connection is not None:
             session.connection.deliver()
-        self._place_waiting(pool)
 
     def forget(self, session: Session) -> None:
         """Remove the last trace of an ended session."""

@@ -38,6 +38,8 @@ class Session:
         self.opened = bool(record.snapshot)
         #: Read from the store, and not yet asked for.
         self.dormant = self.opened
+        #: Whether the worker that made the state takes snapshots.
+        self.recoverable = True
         #: Whether snapshots go to the store, and the position of the last one committed.
         self.stored = self.opened
         self.durable = record.position if self.opened else None
@@ -59,11 +61,6 @@ class Session:
         self.pieces: list[bytes] = []
         self._opening = Entry(link.OPENING)
         self._expected = link.OPENING
-
-    @property
-    def traits(self) -> link.Traits:
-        assert self.pool.traits is not None, "a session is not attached before a worker has been ready"
-        return self.pool.traits
 
     @property
     def busy(self) -> bool:
@@ -133,7 +130,7 @@ class Session:
         return slot
 
     def leave(self) -> None:
-        if self.slot is not None and not self.leaving and self.traits.recoverable:
+        if self.slot is not None and not self.leaving and self.recoverable:
             self.leaving = True
             self.slot.send(link.Leave(self.key))
 
@@ -196,7 +193,7 @@ class Session:
 
     def worker_crashed(self, trying: tuple[int, int] | None) -> wire.Error | None:
         """Mark the suspects among what was in flight. Returns why the session cannot go on, if so."""
-        if self.opened and not self.traits.recoverable:
+        if self.opened and not self.recoverable:
             return wire.error("session_lost", "its worker died, and the handler is not recoverable")
         flying = [self._opening] if self._expected == link.OPENING else []
         flying += self.log.since(max(self._expected, self.log.position))
