@@ -80,6 +80,8 @@ class SessionCore:
         self.refusal: errors.Error | None = None
         self._options = Raw(options)
         self._reopen = reopen
+        #: Each may yet reach the server, on a link that was given up, and take the session over.
+        self._unanswered_opens = 0
         self._unsent: deque[_Pending] = deque()
         self._flying: deque[_Pending] = deque()
         self._kept: deque[wire.Frame] = deque()
@@ -185,6 +187,7 @@ class SessionCore:
         mode: Literal["live"] | None = "live" if self.live else None
         self.disconnected()
         self.refusal = None
+        self._unanswered_opens += 1
         self.outgoing.append(
             wire.encode(wire.Open(self._options, mode, self._nonce, token=self._token, ack=ack))
         )
@@ -214,6 +217,8 @@ class SessionCore:
                     self._no_result(message, wire.exception(message))
                 case wire.Error():
                     self._refused(wire.exception(message))
+                case wire.Closed() if self._flying or self._unsent:
+                    raise errors.BadMessage(f"the server closed where frame {self._ack} was due")
                 case wire.Closed():
                     self.final, self.done, self.attached = codec.decode(message.data), True, False
                     self._kept.clear()
@@ -229,6 +234,7 @@ class SessionCore:
             )
         self.opened, self._token, self.attached = opened, opened.token, True
         self._durable = opened.durable is not None
+        self._unanswered_opens -= 1
         self.outgoing += [wire.encode(frame) for frame in self._kept if frame.seq >= opened.next_seq]
         for pending in self._flying:
             if pending.frame.seq >= opened.next_seq:
@@ -282,12 +288,14 @@ class SessionCore:
             self._kept_bytes -= len(kept.popleft().data)
 
     def _refused(self, error: errors.Error) -> None:
-        resuming = self._token is not None
-        gone = isinstance(error, errors.SessionLost | errors.Idle) or (
-            isinstance(error, errors.ShuttingDown) and not self._durable
+        gone = self._token is not None and (
+            isinstance(error, errors.SessionLost | errors.Idle)
+            or (isinstance(error, errors.ShuttingDown) and not self._durable)
         )
-        if gone and resuming and self._reopen and not self.ending:
+        if gone and self._reopen and not self.ending:
             self._abandon()
+        elif isinstance(error, errors.Superseded) and self._unanswered_opens:
+            self._unanswered_opens -= 1
         elif gone or not error.retryable:
             return self.fail(error)
         elif self.opened is None and not (isinstance(error, errors.Unavailable) and error.retry_after):
