@@ -27,7 +27,7 @@ from streamproc.errors import SetupError
 #: Past this many calls in flight, batches wait and then share a call.
 _MAX_CALLS = 8
 #: For the actor alone. Loading the handler comes after, and has `--start-seconds`.
-_ACTOR_START_SECONDS = 30.0
+_ACTOR_START_SECONDS = 60.0
 
 
 class RayLink:

@@ -1,0 +1,3 @@
+from tests.cluster import isolation
+
+collect_ignore_glob = [] if isolation.inside() else ["test_*.py"]
