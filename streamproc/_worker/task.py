@@ -216,7 +216,8 @@ class Task:
         stream.seq, stream.skipped, stream.backlog = seq, self._skipped, 0
         try:
             self.in_handler = self._handler.close(stream)
-            self._host.outbox.append(link.Closed(self.key, codec.encode(await self.in_handler)))
+            data = codec.encode(await self.in_handler)
+            self._host.outbox.append(link.Closed(self.key, data))
         except HANDLER_FAULTS as error:
             if not self.dropped:
                 raise self._lose("handler_error", error) from None
