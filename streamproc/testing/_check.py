@@ -1,0 +1,119 @@
+"""`check_handler`: runs one stream several ways, and says what a difference points to."""
+
+import pickle
+import subprocess
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from streamproc._protocol import codec, link
+from streamproc._worker.loading import split_target
+from streamproc.handler import Handler
+from streamproc.testing._compare import difference
+from streamproc.testing._trials import Findings, Trial, run_trials
+
+_NEIGHBOURS = 3
+
+_RANDOM = (
+    "it uses randomness that is not seeded: seed a frame's from `stream.seed`, "
+    "and load or seed the weights that `__init__` makes"
+)
+_SHARED = "it keeps state outside `stream.state`, such as on the class, the handler or a module"
+_BATCH = "its results depend on what else is in the batch, such as by padding, normalising or ordering"
+_SNAPSHOT = "its snapshot leaves something out, or it keeps state outside `stream.state`"
+
+
+class CheckFailed(AssertionError):
+    """The handler would break a promise. The message says where, and the likely cause."""
+
+
+def check_handler(
+    handler: type[Handler] | str,
+    frames: Iterable[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    device: str = "cpu",
+    tolerance: float = 1e-4,
+) -> None:
+    """Raise `CheckFailed` unless the results are the same alone, batched, and restored in a fresh process.
+
+    `frames` should be a few ordinary ones that differ from each other. Floats may differ by `tolerance`,
+    relative plus absolute.
+    """
+    alone = Trial([codec.encode(frame) for frame in frames], codec.encode(dict(options or {})))
+    if len(alone.frames) < 2:
+        raise ValueError("check_handler needs at least two frames")
+    spec = link.Spec("check", _target(handler), dict(settings or {}), device)
+    count = len(alone.frames)
+    baseline, again, in_turns, batched = _in_fresh_process(
+        spec,
+        replace(alone, save_at=(1, count // 2, count - 1)),
+        alone,
+        replace(alone, neighbours=_NEIGHBOURS),
+        replace(alone, neighbours=_NEIGHBOURS, batched=True),
+    )
+    if baseline.failure:
+        raise CheckFailed(baseline.failure)
+
+    def require_same(findings: Findings, how: str, cause: str) -> None:
+        if found := _first_difference(baseline, findings, tolerance):
+            (fresh,) = _in_fresh_process(spec, alone)
+            cause = _RANDOM if _first_difference(baseline, fresh, tolerance) else cause
+            raise CheckFailed(f"{how}, {found}\nLikely cause: {cause}.")
+
+    require_same(again, "run a second time", _SHARED)
+    require_same(in_turns, "taking turns with other streams", _SHARED)
+    require_same(batched, "batched with other streams", _BATCH)
+    restores = [replace(alone, position=at, snapshot=pieces) for at, pieces in baseline.snapshots.items()]
+    for trial, findings in zip(restores, _in_fresh_process(spec, *restores), strict=True):
+        require_same(findings, f"restored in a fresh process before frame {trial.position}", _SNAPSHOT)
+
+
+def _first_difference(baseline: Findings, findings: Findings, tolerance: float) -> str | None:
+    for seq, data in findings.results.items():
+        if found := difference(codec.decode(baseline.results[seq]), codec.decode(data), tolerance):
+            whose = "close" if seq == max(baseline.results) else f"frame {seq}"
+            return f"{whose}'s {found}"
+    return findings.failure or None
+
+
+def _target(handler: type[Handler] | str) -> Any:
+    """What a fresh process can load, where there is such a thing."""
+    if isinstance(handler, str):
+        return split_target(handler)[1]
+    file = getattr(sys.modules.get(handler.__module__), "__file__", None)
+    if file is None or "." in handler.__qualname__:
+        warnings.warn(
+            f"{handler.__name__} is not at the top level of a file, so it is checked in this process, "
+            "where state kept on its class or module can go unnoticed",
+            stacklevel=3,
+        )
+        return handler
+    # A module of a package may use relative imports; any other is found most surely by its file.
+    in_package = Path(file).with_name("__init__.py").exists() and handler.__module__ != "__main__"
+    return f"{handler.__module__ if in_package else file}:{handler.__name__}"
+
+
+def _in_fresh_process(spec: link.Spec, *trials: Trial) -> list[Findings]:
+    if not trials or not isinstance(spec.target, str):
+        return run_trials(spec, [*trials]) if trials else []
+    if "_streamproc_checking" in sys._xoptions:
+        raise CheckFailed(
+            'check_handler runs when its file is imported: put it under `if __name__ == "__main__"`'
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "trials")
+        path.write_bytes(pickle.dumps((sys.path, spec, [*trials])))
+        program = "from streamproc.testing._trials import main; main()"
+        status = subprocess.run(
+            [sys.executable, "-X", "_streamproc_checking", "-c", program, path]
+        ).returncode
+        if status:
+            raise CheckFailed(f"the handler ended its process, with status {status}")
+        findings: list[Findings] = pickle.loads(path.read_bytes())
+    return findings

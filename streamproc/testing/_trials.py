@@ -1,0 +1,122 @@
+"""Runs frames through a real worker on one thread, so that who shares a batch is never left to chance."""
+
+import pickle
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from streamproc._protocol import link
+from streamproc._worker import loading
+from streamproc._worker.faults import HANDLER_FAULTS, locate
+from streamproc._worker.host import Host
+from streamproc._worker.worker import Worker
+
+
+@dataclass
+class Trial:
+    """One run of the stream under test."""
+
+    frames: list[bytes]
+    options: bytes
+    #: Other streams, on the same frames in another order.
+    neighbours: int = 0
+    #: Whether their frames share batches with ours, or only take turns with them.
+    batched: bool = False
+    position: int = 0
+    snapshot: list[bytes] = field(default_factory=list)
+    save_at: tuple[int, ...] = ()
+
+
+@dataclass
+class Findings:
+    #: Encoded, by `seq`; the last is `close`'s.
+    results: dict[int, bytes] = field(default_factory=dict)
+    snapshots: dict[int, list[bytes]] = field(default_factory=dict)
+    failure: str = ""
+
+
+class _Inline(Executor):
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        done: Future[Any] = Future()
+        try:
+            done.set_result(fn(*args, **kwargs))
+        except HANDLER_FAULTS as error:
+            done.set_exception(error)
+        return done
+
+
+def run_trials(spec: link.Spec, trials: list[Trial]) -> list[Findings]:
+    """One after another, on one instance of the handler."""
+    try:
+        handler = loading.load(spec)
+    except HANDLER_FAULTS as error:
+        return [Findings(failure=f"the handler cannot start: {locate(error)}") for _ in trials]
+    events: list[link.Event] = []
+    host = Host(handler, spec, events.extend, _Inline(), _Inline())
+    findings = []
+    for trial in trials:
+        handler.snapshot_frames = 1 if trial.save_at else sys.maxsize
+        findings.append(_run(host, events, trial))
+    return findings
+
+
+def _run(host: Host, events: list[link.Event], trial: Trial) -> Findings:
+    # The stream under test is key 0. It goes last, so that it is not row 0 of a batch.
+    keys = range(trial.neighbours, -1, -1)
+    frames, findings = trial.frames, Findings()
+    skew, pieces = 0.0, []
+    worker = Worker(host, lambda: time.monotonic() + skew, lambda: None)
+
+    def settle(commands: list[link.Command]) -> None:
+        nonlocal skew
+        worker.receive(commands)
+        while (seconds := worker.seconds_until_due()) is not None:
+            skew += seconds
+            if worker.advance() and (batch := worker.next_batch()):
+                batch.run(time.monotonic, lambda: None)
+                worker.finish(batch)
+        for event in events:
+            if getattr(event, "key", None) == 0:
+                _note(event, trial, findings, pieces)
+        events.clear()
+
+    start = trial.position
+    for key in keys:
+        name, snapshot = f"check-{key}", trial.snapshot if key == 0 else []
+        settle([link.Open(key, name, name, trial.options, False, False, snapshot, start, 0, start, False)])
+    for seq in range(start, len(frames)):
+        data = {key: frames[(seq + key * max(1, len(frames) // len(keys))) % len(frames)] for key in keys}
+        commands = [link.Frame(key, seq, memoryview(data[key]), 0, False, "", None, False) for key in keys]
+        for some in [commands] if trial.batched else [[command] for command in commands]:
+            settle([*some])
+    settle([link.Close(key, len(frames), False) for key in keys])
+    return findings
+
+
+def _note(event: link.Event, trial: Trial, findings: Findings, pieces: list[bytes]) -> None:
+    match event:
+        case link.Done():
+            findings.results[event.seq] = event.data
+        case link.Closed():
+            findings.results[len(trial.frames)] = event.data
+        case link.Piece():
+            pieces.append(event.data)
+        case link.Saved():
+            if event.position in trial.save_at:
+                findings.snapshots[event.position] = pieces.copy()
+            pieces.clear()
+        case link.Failed() if not findings.failure:
+            findings.failure = f"frame {event.seq} failed: {event.message}\n{event.trace}".rstrip()
+        case link.Lost() if not findings.failure:
+            findings.failure = f"{event.message}\n{event.trace}".rstrip()
+
+
+def main() -> None:
+    """In a fresh process: the file holds the request, and gets the answer."""
+    path = Path(sys.argv[1])
+    sys.path[:], spec, trials = pickle.loads(path.read_bytes())
+    path.write_bytes(pickle.dumps(run_trials(spec, trials)))
