@@ -46,9 +46,8 @@ class Server:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
-            cwd=ROOT,
             env=os.environ | self.env,
-            **self.popen,
+            **{"cwd": ROOT} | self.popen,
         )
         errors = threading.Thread(target=self._record, args=(self.process.stderr,), daemon=True)
         errors.start()
