@@ -1,11 +1,12 @@
 """A server reached over the network. No proxy is ever used."""
 
 import asyncio
+import errno
 import http.client
 import json
 import logging
 import os
-from ssl import SSLCertVerificationError, SSLContext, create_default_context
+from ssl import SSLCertVerificationError, SSLContext, SSLError, create_default_context
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -115,9 +116,16 @@ class Remote:
     def _unreachable(self, error: Exception) -> errors.Error:
         where = f"the server at {self._host}:{self._port}"
         if isinstance(error, SSLCertVerificationError):
-            return errors.SetupError(f"{where} has a certificate that is not trusted: {error.verify_message}")
+            return errors.SetupError(
+                f"{where} has a certificate that is not trusted: {error.verify_message} "
+                "(to trust a private one, use --ca-cert, or ssl= in the SDK)"
+            )
+        if isinstance(error, SSLError) and error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
+            return errors.SetupError(f"{where} does not speak TLS; try ws://")
         refused = isinstance(error, ConnectionError) and error.errno
         cause = os.strerror(refused) if refused else str(error) or "it did not answer in time"
+        if self._ssl is None and isinstance(error, ConnectionError) and refused != errno.ECONNREFUSED:
+            cause += " (a server with TLS needs wss://)"
         return errors.Unavailable(f"cannot reach {where}: {cause}")
 
     def _refusal(self, status: int, body: bytes | bytearray) -> errors.Error:

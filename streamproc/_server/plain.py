@@ -4,7 +4,10 @@ import msgspec
 
 from streamproc import errors
 from streamproc._protocol import codec, json_text, wire
+from streamproc._router.record import StreamName
+from streamproc._router.router import Router
 from streamproc._server.text_peer import TextPeer
+from streamproc._websocket import WebSocket
 from streamproc._worker.arguments import unknown
 
 #: No worker can decode this, so a message that is no frame gets its `bad_frame` in its turn.
@@ -12,9 +15,12 @@ _UNREADABLE = codec.encode(msgspec.msgpack.Ext(0, b""))
 
 
 class PlainPeer(TextPeer):
-    def start(self, query: list[tuple[str, str]]) -> None:
+    def __init__(self, router: Router, socket: WebSocket, name: StreamName, max_streams: int | None) -> None:
+        super().__init__(router, socket, name, max_streams)
         #: By `seq`, what was wrong with each message that went as `_UNREADABLE`.
         self._faults: dict[int, str] = {}
+
+    def start(self, query: list[tuple[str, str]]) -> None:
         try:
             self._open(*_options(query))
         except errors.BadOptions as error:

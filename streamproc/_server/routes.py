@@ -72,9 +72,9 @@ class Routes:
             raise Refused(HTTPStatus.NOT_FOUND, f"/v1/listen needs a handler named {HANDLER!r}")
         listening = deepgram.parse(request.query)
         name = StreamName(caller.space, HANDLER, str(uuid.uuid4()))
-        peer = DeepgramPeer(self._router, socket, name, caller.max_streams)
+        peer = DeepgramPeer(self._router, socket, name, caller.max_streams, listening)
         if socket.upgrade(request, peer, {"dg-request-id": name.id}):
-            peer.start(listening)
+            peer.start()
 
 
 def _log(socket: ClientSocket, refused: Refused) -> None:

@@ -41,8 +41,10 @@ class Config:
 def serve(config: Config) -> None:
     keep_large_buffers()
     _allow_many_sockets()
-    with _listen(config.host, config.port) as listener, asyncio.Runner(loop_factory=new_event_loop) as runner:
-        config.access.listen_on(config.host, listener.getsockname()[0])
+    with (
+        _listen(config.host, config.port, config.access) as listener,
+        asyncio.Runner(loop_factory=new_event_loop) as runner,
+    ):
         runner.run(_run(config, listener))
 
 
@@ -54,10 +56,14 @@ def _allow_many_sockets() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2**16 if hard < 0 else min(hard, 2**20)), hard))
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _listen(host: str, port: int, access: Access) -> socket.socket:
     try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except (OSError, OverflowError) as error:
+        address = host if ":" in host else socket.gethostbyname(host)
+        access.listen_on(host, address)
+        return socket.create_server(
+            (address, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except (OSError, OverflowError, UnicodeError) as error:
         number = getattr(error, "errno", None) or 0
         cause = os.strerror(number) if number > 0 else error
         raise SetupError(f"cannot listen on {host} port {port}: {cause}") from None

@@ -7,9 +7,12 @@ from collections import deque
 import msgspec
 
 from streamproc._protocol import codec, wire
+from streamproc._router.record import StreamName
+from streamproc._router.router import Router
 from streamproc._server.deepgram import transcript
 from streamproc._server.deepgram.query import Listening
 from streamproc._server.text_peer import TextPeer
+from streamproc._websocket import WebSocket
 
 HANDLER = "speech"
 
@@ -35,16 +38,25 @@ class _Control(msgspec.Struct):
 
 
 class DeepgramPeer(TextPeer):
-    _closing = False
-
-    def start(self, listening: Listening) -> None:
+    def __init__(
+        self,
+        router: Router,
+        socket: WebSocket,
+        name: StreamName,
+        max_streams: int | None,
+        listening: Listening,
+    ) -> None:
+        super().__init__(router, socket, name, max_streams)
+        self._closing = False
         self._listening = listening
-        self._transcript = transcript.Transcript(self.connection.name.id, listening)
+        self._transcript = transcript.Transcript(name.id, listening)
         self._bytes = 0
         self._hash = hashlib.sha256()
         #: For each frame without an outcome: the seconds of audio up to its end, and whether it is a flush.
         self._pending: deque[tuple[float, bool]] = deque()
-        self._open(listening.options)
+
+    def start(self) -> None:
+        self._open(self._listening.options)
 
     @property
     def _seconds(self) -> float:
