@@ -1,0 +1,1 @@
+"""Workers, links and the gateway, measured for docs/scaling.md."""
