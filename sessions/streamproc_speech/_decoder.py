@@ -167,16 +167,15 @@ class Decoder:
                 )
             x = block.own.merge(_joined(mixed)).add_(x)
 
-            query = block.query(block.norm(x)).view_as(query)
+            query = block.query(block.norm(x)).view_as(query) * query.shape[-1] ** -0.5
             mixed = []
             for span in spans:
                 keys, values = heard[:, span.rows]
-                if block.aligning is None:
-                    mixed.append(functional.scaled_dot_product_attention(_of(span, query), keys, values))
-                else:
-                    shares = (_of(span, query) * keys.shape[-1] ** -0.5 @ keys.mT).softmax(-1)
+                # With so few queries this order of operands beats the fused kernel on a CPU.
+                shares = (keys @ _of(span, query).mT).mT.softmax(-1)
+                mixed.append(shares @ values)
+                if block.aligning is not None:
                     attention[span.tokens] += shares.index_select(1, block.aligning).sum(1).flatten(0, 1)
-                    mixed.append(shares @ values)
             x = block.feed_forward(block.merge(_joined(mixed)).add_(x))
         return x, attention
 
