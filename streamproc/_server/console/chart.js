@@ -2,8 +2,9 @@
 
 import { element, figure, setText } from "./dom.js";
 
-const POINTS = 60;
-const [WIDTH, HEIGHT] = [POINTS - 1, 20];
+// A young chart is stretched, so that its first seconds can be read.
+const [FEWEST_POINTS, POINTS] = [20, 60];
+const [WIDTH, HEIGHT] = [100, 20];
 
 function shape(tag, attributes) {
   const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
@@ -29,10 +30,12 @@ export class Chart {
   push(value) {
     const values = (this.#values = [...this.#values, value].slice(-POINTS));
     const peak = Math.max(...values);
+    const top = 1.25 * peak || 1;
+    const step = WIDTH / (Math.max(values.length, FEWEST_POINTS) - 1);
     const runs = [[]];
     values.forEach((each, index) => {
       if (each === null) runs.push([]);
-      else runs.at(-1).push([POINTS - values.length + index, HEIGHT * (1 - (0.9 * each) / (peak || 1))]);
+      else runs.at(-1).push([WIDTH - step * (values.length - 1 - index), HEIGHT * (1 - each / top)]);
     });
     const drawn = runs.filter((run) => run.length);
     const line = (run) => `M${run.join("L")}h0`;

@@ -9,7 +9,7 @@ const SPAN = 3;
 const LISTED_STREAMS = 12;
 const CHARTS = [
   { name: "results", title: "Results", unit: "/s", meaning: "Frames answered with a result" },
-  { name: "batch", title: "Batch size", unit: "items", meaning: "The mean size of a batched call" },
+  { name: "batch", title: "Batch size", unit: "per call", meaning: "Mean items in a batched call" },
   { name: "latency", title: "Latency", unit: "ms", meaning: "Mean time from a frame's arrival to result" },
   { name: "drops", title: "Dropped", unit: "/s", meaning: "Live frames that gave way to a newer one" },
 ];

@@ -2,7 +2,7 @@
 // so each box is moved along its velocity to the time of the picture on screen.
 
 // In seconds of video.
-const [MAX_LEAD, MAX_AGE, TRAIL, EASE] = [2, 5, 4, 0.08];
+const [MAX_LEAD, MAX_AGE, TRAIL, EASE] = [2, 15, 6, 0.08];
 const HUES = [165, 42, 205, 330, 95, 265, 18, 185];
 
 export class Overlay {
@@ -22,7 +22,8 @@ export class Overlay {
 
   /** Takes the result for the picture of this capture `time`, sent at this `size`. */
   update({ tracks }, time, size) {
-    const before = this.#tracks;
+    // Those from before a file started over are too old to glide from.
+    const before = new Map([...this.#tracks].filter(([, old]) => time - old.time < MAX_AGE));
     this.#size = size;
     this.#tracks = new Map();
     for (const track of tracks) {
@@ -66,7 +67,7 @@ export class Overlay {
         const box = place(boxAt(track, time));
         if (box[2] <= box[0] || box[3] <= box[1]) continue; // it has left the picture
         pen.strokeStyle = pen.fillStyle = `hsl(${HUES[(track.id + 7) % HUES.length]} 90% 64%)`;
-        paint(pen, track, box, { place, time, width: shown[0] });
+        paint(pen, track, box, { place, width: shown[0] });
         pen.globalAlpha = 1;
       }
     }
@@ -81,18 +82,18 @@ function boxAt({ box, velocity, time, error, correctedAt }, now) {
   return box.map((value, index) => value + velocity[index % 2] * lead + error[index] * fade);
 }
 
-function drawTrail(pen, track, box, { place, time }) {
+function drawTrail(pen, track, box, { place }) {
   let from = centre(box);
   pen.beginPath();
   pen.arc(...from, 4, 0, 2 * Math.PI);
   pen.fill();
   pen.lineWidth = 3;
   for (const point of track.trail.toReversed()) {
+    pen.globalAlpha = 1 - (track.time - point.time) / TRAIL;
     pen.beginPath();
     pen.moveTo(...from);
     pen.lineTo(...(from = place(point.at)));
     pen.stroke();
-    pen.globalAlpha = Math.max(0, 1 - (time - point.time) / (TRAIL + 1));
   }
 }
 

@@ -35,7 +35,7 @@ async function track(panel, signal, file) {
   const [video, footer] = [panel.find("video"), panel.find("footer")];
   const overlay = new Overlay(panel.find("canvas"));
   until(signal, () => {
-    video.srcObject = null;
+    video.srcObject = video.onerror = null;
     video.removeAttribute("src");
     video.load();
     overlay.clear();
