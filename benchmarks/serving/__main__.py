@@ -11,6 +11,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from collections import Counter, defaultdict
 from typing import Any
 
@@ -28,27 +29,30 @@ def take_turn(name: str, workload: str, counts: list[int], seconds: float) -> li
     """Start one server, and measure it with each number of streams."""
     python = venvs.python(name, peers.load(name).REQUIREMENTS)
     arguments = [name, workload, ",".join(map(str, counts)), str(seconds)]
-    turn = subprocess.Popen(
-        [python, "-m", "benchmarks.serving.turn", *arguments],
-        cwd=venvs.ROOT,
-        env=os.environ | peers.CLIENT_ENVIRONMENT,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-    )
-    try:
-        output, log = turn.communicate(timeout=90 + seconds * len(counts))
-    except subprocess.TimeoutExpired:
-        raise TurnFailed("it hung") from None
-    finally:
-        # The whole group, since a server that crashed leaves its children behind.
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(turn.pid, signal.SIGKILL)
-        turn.wait()
-    if turn.returncode:
-        raise TurnFailed("\n".join(log.splitlines()[-12:]))
-    measurements = [json.loads(line) for line in output.splitlines()]
+    # Files, because a crashed server's children would hold pipes open.
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+", errors="replace") as log:
+        turn = subprocess.Popen(
+            [python, "-m", "benchmarks.serving.turn", *arguments],
+            cwd=venvs.ROOT,
+            env=os.environ | peers.CLIENT_ENVIRONMENT,
+            stdout=output,
+            stderr=log,
+            start_new_session=True,
+        )
+        try:
+            turn.wait(timeout=70 + seconds * len(counts))
+        except subprocess.TimeoutExpired:
+            raise TurnFailed("it hung") from None
+        finally:
+            # The whole group, since a server that crashed leaves its children behind.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(turn.pid, signal.SIGKILL)
+            turn.wait()
+        log.seek(0)
+        if turn.returncode:
+            raise TurnFailed("".join(log.readlines()[-12:]))
+        output.seek(0)
+        measurements = [json.loads(line) for line in output]
     for measured in measurements:
         # Unlike a crash, this is never retried.
         if measured["wrong"] or measured["errors"] or measured["dropped"] or not measured["results"]:

@@ -47,11 +47,12 @@ class GruScript:
         if not isinstance(reply, np.ndarray) or reply.shape != (GRU_WIDTH,):
             return False
         reference = self._reference
+        place = (self._start + seq) % reference.CYCLE
         if seq == self._results:
-            wanted = reference.projections[min(seq, reference.MEMORY)][(self._start + seq) % reference.CYCLE]
+            wanted = reference.projections[min(seq, reference.MEMORY)][place]
         else:
             # A drop took this stream off the table's path.
-            wanted = reference.step(self.frame(seq), self._state).dot(reference.direction)
+            wanted = reference.step(place, self._state).dot(reference.direction)
         self._results += 1
         self._state = reply
         return bool(abs(float(reply.dot(reference.direction)) - wanted) < 1e-3)
@@ -63,9 +64,9 @@ class _GruReference:
     replies are compared along one random direction, with values worked out in advance.
     """
 
-    CYCLE = 127
+    CYCLE = 67
     #: After this many steps the first state is forgotten to within rounding, so the replies cycle too.
-    MEMORY = 64
+    MEMORY = 48
 
     def __init__(self) -> None:
         random = np.random.default_rng(1)
@@ -73,20 +74,28 @@ class _GruReference:
         self.inputs: list[Array] = list(inputs)
         self.direction = random.standard_normal(GRU_WIDTH, np.float32)
         self._weights = gru_weights()
+        self._fresh = self._gates(inputs, "ih")
         #: By a stream's age in frames, then by its place in the cycle.
         self.projections: list[list[float]] = []
         states: Array = np.zeros_like(inputs)
         for _ in range(self.MEMORY + 1):
-            states = self.step(inputs, np.roll(states, 1, axis=0))
-            self.projections.append((states @ self.direction).tolist())
+            states = self.step(slice(None), np.roll(states, 1, axis=0))
+            self.projections.append((states * self.direction).sum(axis=1).tolist())
 
-    def step(self, inputs: Array, states: Array) -> Array:
-        weights = self._weights
-        fresh = np.split(inputs @ weights["weight_ih"].T + weights["bias_ih"], 3, axis=-1)
-        kept = np.split(states @ weights["weight_hh"].T + weights["bias_hh"], 3, axis=-1)
+    def step(self, places: int | slice, states: Array) -> Array:
+        """The states after the inputs at these places in the cycle."""
+        fresh, kept = (
+            np.split(self._fresh[places], 3, axis=-1),
+            np.split(self._gates(states, "hh"), 3, axis=-1),
+        )
         reset, update = (1 / (1 + np.exp(-fresh[gate] - kept[gate])) for gate in (0, 1))
         result: Array = (1 - update) * np.tanh(fresh[2] + reset * kept[2]) + update * states
         return result
+
+    def _gates(self, values: Array, side: str) -> Array:
+        # Not BLAS, whose threads spin on the cores that the server needs.
+        gates: Array = np.einsum("...i,gi->...g", values, self._weights[f"weight_{side}"])
+        return gates + self._weights[f"bias_{side}"]
 
 
 _gru_reference = functools.cache(_GruReference)
