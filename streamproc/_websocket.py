@@ -1,16 +1,23 @@
 """A websocket as callbacks, around the I/O-free core of `websockets`. Both ends use it.
 
 There is no task or queue per connection, it always reads unless told not to, and `send` never waits.
+The library handles the handshake, control frames, fragments and every breach of the protocol. A valid
+frame that is a whole message goes around it, which spares a large one three copies.
 """
 
 import asyncio
-from collections import deque
+from collections.abc import Callable
 from typing import Protocol, cast
 
+import numpy as np
 from websockets import frames, http11, protocol
 from websockets.frames import Opcode
 
+from streamproc._protocol import framing
+
 _OPEN = protocol.State.OPEN
+#: From this size on, a body is worth a call of its own to spare it a copy.
+LARGE_BYTES = 2**16
 
 
 class Listener(Protocol):
@@ -29,11 +36,21 @@ class WebSocket(asyncio.Protocol):
         self.reading = True
         #: Set by any byte that arrives; cleared by whoever watches for a dead link.
         self.heard = False
-        #: Whether the last bytes that arrived completed nothing.
-        self.mid_message = False
-        self._events: deque[protocol.Event] = deque()
-        self._fragments = bytearray()
-        self._fragments_are_text = False
+        #: Where large binary messages are put. The listener then gets that very buffer in place of bytes.
+        self.allocate: Callable[[int], memoryview] | None = None
+        self._is_client = core.side is protocol.Side.CLIENT
+        #: A header that is not whole, or what arrived while not reading.
+        self._unread = b""
+        #: What is still to come of the current frame, and where it goes; without a body, to the library.
+        self._missing = 0
+        self._body: memoryview | None = None
+        self._mask = b""
+        self._text = False
+        self._fragments: bytearray | None = None
+
+    @property
+    def mid_message(self) -> bool:
+        return self._missing > 0 or self._fragments is not None
 
     def on_handshake(self, event: http11.Request | http11.Response) -> None:
         raise NotImplementedError
@@ -41,13 +58,15 @@ class WebSocket(asyncio.Protocol):
     def on_broken(self, error: Exception) -> None:
         """The other end broke the websocket protocol. The close frame has not been written yet."""
 
+    # Writing
+
     def send(self, data: bytes, text: bool = False) -> None:
-        if self.core.state is _OPEN:
-            if text:
-                self.core.send_text(data)
+        if self.core.state is _OPEN and not self.transport.is_closing():
+            header, body = framing.write(framing.TEXT if text else framing.BINARY, data, self._is_client)
+            if len(body) < LARGE_BYTES:
+                self.transport.write(header + body)
             else:
-                self.core.send_binary(data)
-            self.flush()
+                self.transport.writelines((header, body))
 
     def ping(self) -> None:
         if self.core.state is _OPEN:
@@ -63,20 +82,6 @@ class WebSocket(asyncio.Protocol):
     def abort(self) -> None:
         self.transport.abort()
 
-    def set_reading(self, reading: bool) -> None:
-        if reading == self.reading or self.transport.is_closing():
-            return
-        self.reading = reading
-        if reading:
-            asyncio.get_running_loop().call_soon(self._read_on)
-        else:
-            self.transport.pause_reading()
-
-    def _read_on(self) -> None:
-        self._dispatch()
-        if self.reading and not self.transport.is_closing():
-            self.transport.resume_reading()
-
     def flush(self) -> None:
         for data in self.core.data_to_send():
             if self.transport.is_closing():
@@ -88,41 +93,6 @@ class WebSocket(asyncio.Protocol):
             else:
                 self.transport.close()
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport = cast(asyncio.Transport, transport)
-
-    def data_received(self, data: bytes) -> None:
-        self.heard = True
-        core, intact = self.core, self.core.parser_exc is None
-        core.receive_data(data)
-        if intact and core.parser_exc is not None:
-            self.on_broken(core.parser_exc)
-        events = core.events_received()
-        self.mid_message = not events
-        self._events += events
-        self.flush()
-        self._dispatch()
-
-    def _dispatch(self) -> None:
-        while self._events and self.reading and not self.transport.is_closing():
-            event = self._events.popleft()
-            if not isinstance(event, frames.Frame):
-                self.on_handshake(event)
-            elif self.listener is None or event.opcode not in frames.DATA_OPCODES:
-                pass
-            elif event.fin and event.opcode is not Opcode.CONT:
-                self.listener.on_message(cast(bytes, event.data), event.opcode is Opcode.TEXT)
-            else:
-                self._add_fragment(event, self.listener)
-
-    def _add_fragment(self, frame: frames.Frame, listener: Listener) -> None:
-        if frame.opcode is not Opcode.CONT:
-            self._fragments_are_text = frame.opcode is Opcode.TEXT
-        self._fragments += frame.data
-        if frame.fin:
-            data, self._fragments = self._fragments, bytearray()
-            listener.on_message(data, self._fragments_are_text)
-
     def pause_writing(self) -> None:
         self.writable = False
 
@@ -131,9 +101,115 @@ class WebSocket(asyncio.Protocol):
         if self.listener is not None:
             self.listener.on_writable()
 
+    # Reading
+
+    def set_reading(self, reading: bool) -> None:
+        if reading == self.reading or self.transport.is_closing():
+            return
+        self.reading = reading
+        if reading:
+            asyncio.get_running_loop().call_soon(self._read_on)
+        else:
+            self.transport.pause_reading()
+
+    def _read_on(self) -> None:
+        if self._unread and not self.transport.is_closing():
+            self.data_received(b"")
+        if self.reading and not self.transport.is_closing():
+            self.transport.resume_reading()
+
+    def data_received(self, data: bytes) -> None:
+        self.heard = True
+        if self._unread:
+            data = self._unread + data
+        at, core = 0, self.core
+        while at < len(data) and self.reading:
+            if self._missing:
+                at = self._continue_frame(data, at)
+            elif core.state is not _OPEN:
+                at = self._read_outside_frames(data, at)
+                core = self.core
+            elif (header := framing.read_header(data, at)) is None:
+                break
+            else:
+                at = self._start_frame(data, at, *header)
+        self._unread = data[at:]
+
+    def _read_outside_frames(self, data: bytes, at: int) -> int:
+        # By lines during the handshake, so that the library takes no byte of a frame that follows it.
+        connecting = self.core.state is protocol.State.CONNECTING
+        end = (connecting and data.find(b"\n", at) + 1) or len(data)
+        self._feed_library(data[at:end])
+        return end
+
+    def _start_frame(self, data: bytes, at: int, start: int, length: int, mask: bytes) -> int:
+        first, limit, end = data[at], self.core.max_message_size, start + length
+        if (
+            (first != framing.BINARY and first != framing.TEXT)
+            or self._is_client == bool(mask)
+            or self._fragments is not None
+            or length > (2**40 if limit is None else limit)
+        ):
+            self._missing = end - at
+            return at
+        if end <= len(data) and length < LARGE_BYTES:
+            if self.listener is not None:
+                body = framing.apply_mask(data[start:end], mask) if mask else data[start:end]
+                self.listener.on_message(body, first == framing.TEXT)
+            return end
+        self._missing, self._mask, self._text = length, mask, first == framing.TEXT
+        allocate = self.allocate if length >= LARGE_BYTES and not self._text else None
+        # Pages that are never written cost nothing, so a length that is only claimed does not either.
+        self._body = allocate(length) if allocate else np.empty(length, np.uint8).data
+        return start
+
+    def _continue_frame(self, data: bytes, at: int) -> int:
+        body, missing = self._body, self._missing
+        size = min(missing, len(data) - at)
+        self._missing -= size
+        if body is None:
+            self._feed_library(data[at : at + size])
+            return at + size
+        filled = len(body) - missing
+        body[filled : filled + size] = memoryview(data)[at : at + size]
+        if not self._missing:
+            self._body = None
+            if self._mask:
+                framing.unmask_in_place(body, self._mask)
+            if self.listener is not None:
+                as_is = self.allocate and len(body) >= LARGE_BYTES and not self._text
+                self.listener.on_message(cast(bytes, body) if as_is else bytes(body), self._text)
+        return at + size
+
+    def _feed_library(self, data: bytes) -> None:
+        core, intact = self.core, self.core.parser_exc is None
+        core.receive_data(data)
+        if intact and core.parser_exc is not None:
+            self.on_broken(core.parser_exc)
+        self.flush()
+        for event in core.events_received():
+            if not isinstance(event, frames.Frame):
+                self.on_handshake(event)
+            elif event.opcode in frames.DATA_OPCODES:
+                self._add_fragment(event)
+
+    def _add_fragment(self, frame: frames.Frame) -> None:
+        if frame.opcode is not Opcode.CONT:
+            self._text = frame.opcode is Opcode.TEXT
+        message = self._fragments or bytearray()
+        message += frame.data
+        self._fragments = None if frame.fin else message
+        if frame.fin and self.listener is not None:
+            self.listener.on_message(message, self._text)
+
+    # Life
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
     def connection_lost(self, exc: Exception | None) -> None:
         self.core.receive_eof()
-        self._events.clear()
+        self._unread, self._body, self._fragments = b"", None, None
         listener, self.listener = self.listener, None
         if listener is not None:
             farewell = self.core.close_rcvd

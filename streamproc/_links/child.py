@@ -3,14 +3,18 @@
 import contextlib
 import ctypes
 import faulthandler
+import functools
+import mmap
 import os
 import signal
 import socket
 import sys
 import threading
 import traceback
+from collections import deque
 from typing import NoReturn
 
+from streamproc._links import arena
 from streamproc._links.process import LENGTH
 from streamproc._protocol import link
 from streamproc._runtime import keep_large_buffers
@@ -22,7 +26,11 @@ _PR_SET_PDEATHSIG = 1
 class Channel:
     """The worker's end of the socket. The process ends when the server's end closes."""
 
-    def __init__(self, fd: int) -> None:
+    def __init__(self, fd: int, arena_fd: int | None = None) -> None:
+        if arena_fd is not None:
+            self._shared = mmap.mmap(arena_fd, 0, access=mmap.ACCESS_READ)
+            os.close(arena_fd)
+        self._returned: deque[int] = deque()
         self._socket = socket.socket(fileno=fd)
         self._socket.set_inheritable(False)
         self._reader = open(fd, "rb", buffering=2**17, closefd=False)  # noqa: SIM115
@@ -33,6 +41,15 @@ class Channel:
     def receive(self) -> bytes:
         return self._read(LENGTH.unpack(self._read(LENGTH.size))[0])
 
+    def commands(self, message: bytes) -> list[link.Command]:
+        commands: list[link.Command] = link.decode_commands(message)
+        for command in commands:
+            if type(command) is link.Frame and command.loan is not None:
+                number, offset, length = command.loan
+                give_back = functools.partial(self._returned.append, number)
+                command.data = arena.view(self._shared, offset, length, give_back)
+        return commands
+
     def _read(self, size: int) -> bytes:
         with contextlib.suppress(OSError):
             if len(data := self._reader.read(size)) == size:
@@ -40,9 +57,11 @@ class Channel:
         _exit(1)
 
     def send(self, report: link.Report) -> None:
-        message = link.encode(report)
         try:
             with self._sending:
+                while self._returned:
+                    report.returned.append(self._returned.popleft())
+                message = link.encode(report)
                 self._socket.sendall(LENGTH.pack(len(message)) + message)
         except OSError:
             _exit(1)
@@ -51,7 +70,7 @@ class Channel:
 def _listen(channel: Channel, runner: Runner) -> None:
     while True:
         if message := channel.receive():
-            runner.deliver(link.decode_commands(message))
+            runner.deliver(channel.commands(message))
         else:
             runner.stop()
 
@@ -72,7 +91,7 @@ def main() -> None:
     keep_large_buffers()
     # Last, so that a handler's module is found there but shadows no library.
     sys.path.append(os.getcwd())
-    channel = Channel(int(sys.argv[1]))
+    channel = Channel(*map(int, sys.argv[1:]))
     runner = Runner(link.decode_spec(channel.receive()), channel.send)
     threading.Thread(target=_listen, args=(channel, runner), name="link", daemon=True).start()
     try:

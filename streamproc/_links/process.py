@@ -1,6 +1,7 @@
 """A worker in a child process, over a socket pair. Each message is a length and msgpack."""
 
 import asyncio
+import itertools
 import os
 import signal
 import socket
@@ -9,8 +10,9 @@ import subprocess
 import sys
 from typing import cast
 
-from streamproc._links import Owner
+from streamproc._links import Owner, arena
 from streamproc._protocol import link
+from streamproc._websocket import LARGE_BYTES
 
 LENGTH = struct.Struct("<Q")
 #: An empty message asks the worker to stop.
@@ -28,16 +30,21 @@ class ProcessLink(asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self._received = bytearray()
         self._unsent = [LENGTH.pack(len(message := link.encode(spec))), message]
+        self._arena = arena.shared()
+        #: Kept alive here, so that a block is not reused while the worker may still read it.
+        self._loans: dict[int, memoryview] = {}
+        self._loan_numbers = itertools.count()
         ours, theirs = socket.socketpair()
         with theirs:
+            fds = [theirs.fileno(), *([self._arena.fd] if self._arena else [])]
             for end in (ours, theirs):
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER_BYTES)
             threads = {"OMP_NUM_THREADS": str(spec.threads)} if spec.threads else {}
             # Never a fork, which CUDA does not survive. Its own session keeps Ctrl-C from it.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "streamproc._links.child", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", "streamproc._links.child", *map(str, fds)],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=fds,
                 env=threads | os.environ,
                 start_new_session=True,
             )
@@ -47,8 +54,17 @@ class ProcessLink(asyncio.Protocol):
         )
 
     def send(self, commands: list[link.Command]) -> None:
+        for command in commands:
+            if type(command) is link.Frame and len(command.data) >= LARGE_BYTES:
+                self._lend(command)
         message = link.encode(commands)
         self._write(LENGTH.pack(len(message)), message)
+
+    def _lend(self, frame: link.Frame) -> None:
+        if self._arena is not None and (offset := self._arena.find(frame.data)) is not None:
+            number = next(self._loan_numbers)
+            self._loans[number] = frame.data
+            frame.loan, frame.data = (number, offset, len(frame.data)), memoryview(b"")
 
     def stop(self) -> None:
         self._write(STOP)
@@ -77,6 +93,8 @@ class ProcessLink(asyncio.Protocol):
             with memoryview(received) as view:
                 report = link.decode_report(view[LENGTH.size : end])
             del received[:end]
+            for number in report.returned:
+                del self._loans[number]
             self._owner.on_report(report)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -88,6 +106,7 @@ class ProcessLink(asyncio.Protocol):
         await asyncio.wait([exited], timeout=_EXIT_SECONDS)
         self.kill()
         status = await exited
+        self._loans.clear()
         self._owner.on_gone(
             f"it was killed by signal {-status} ({signal.strsignal(-status)})"
             if status < 0

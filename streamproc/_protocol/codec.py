@@ -12,6 +12,7 @@ import numpy as np
 from streamproc._protocol.structure import check_structure
 
 ARRAY_EXT = 1
+_BIN8, _EXT8, _FIXEXT16 = 0xC4, 0xC7, b"\xd8"
 MAX_DIMENSIONS = 32
 #: An empty array costs no bytes whatever its other sides, but a list made from it would.
 _MAX_EMPTY_SIDES = 2**20
@@ -19,7 +20,7 @@ _MAX_EMPTY_SIDES = 2**20
 DECODE_ERRORS = (msgspec.MsgspecError, ValueError, TypeError, OverflowError, RecursionError)
 
 _pack = msgspec.msgpack.Encoder().encode
-_unpack_array = msgspec.msgpack.Decoder(tuple[str, list[int], memoryview]).decode
+_unpack_array = msgspec.msgpack.Decoder(tuple[str, tuple[int, ...], memoryview]).decode
 
 
 def _simplify(value: Any) -> Any:
@@ -29,10 +30,28 @@ def _simplify(value: Any) -> Any:
             return _simplify_scalar(value)
         # numpy has no bfloat16.
         value = (value.float() if value.dtype is torch.bfloat16 else value).numpy(force=True)
-    if value.dtype.kind not in "biufc":
-        raise TypeError(f"an array of {value.dtype} cannot be sent: only numbers and booleans can")
-    flat = np.ascontiguousarray(value).data if value.size else b""
-    return msgspec.msgpack.Ext(ARRAY_EXT, _pack((value.dtype.str, value.shape, flat)))
+    return msgspec.Raw(_write_array(value))
+
+
+@lru_cache(maxsize=256)
+def _array_header(dtype: np.dtype[Any], shape: tuple[int, ...]) -> bytes:
+    """All of an array's encoding that comes before its bytes."""
+    if dtype.kind not in "biufc":
+        raise TypeError(f"an array of {dtype} cannot be sent: only numbers and booleans can")
+    size = math.prod(shape) * dtype.itemsize
+    body = b"\x93" + _pack(dtype.str) + _pack(shape) + _length(_BIN8, size)
+    ext = _FIXEXT16 if len(body) + size == 16 else _length(_EXT8, len(body) + size)
+    return ext + bytes([ARRAY_EXT]) + body
+
+
+def _length(first: int, length: int) -> bytes:
+    step = (length >= 2**8) + (length >= 2**16)
+    return bytes([first + step]) + length.to_bytes(2**step)
+
+
+def _write_array(array: np.ndarray[Any, Any]) -> bytes:
+    header = _array_header(array.dtype, array.shape)
+    return header + (array.data if array.nbytes > 2**14 and array.flags.c_contiguous else array.tobytes())
 
 
 def _simplify_scalar(value: Any) -> Any:
@@ -49,30 +68,37 @@ def _simplify_scalar(value: Any) -> Any:
     )
 
 
-@lru_cache(maxsize=64)
-def _dtype(name: str) -> np.dtype[Any]:
+@lru_cache(maxsize=256)
+def _checked_dtype(name: str, shape: tuple[int, ...], size: int) -> np.dtype[Any]:
     if not re.fullmatch(r"[<>|=]?[biufc][0-9]{1,2}", name):
         raise ValueError(f"an array's dtype must be a number or boolean such as '<f4', not {name[:20]!r}")
-    return np.dtype(name)
+    dtype = np.dtype(name)
+    if math.prod(shape) * dtype.itemsize != size or (shape and min(shape) < 0):
+        raise ValueError(f"an array of shape {shape} and dtype {name} does not fit its {size} bytes")
+    if not size and math.prod(side or 1 for side in shape) > _MAX_EMPTY_SIDES:
+        raise ValueError(f"an empty array has shape {shape}; its other sides may span {_MAX_EMPTY_SIDES}")
+    return dtype
 
 
 def _read_array(code: int, body: memoryview) -> np.ndarray[Any, Any]:
     if code != ARRAY_EXT:
         raise ValueError(f"ext type {code} is unknown; an array is ext type {ARRAY_EXT}")
     name, shape, data = _unpack_array(body)
-    dtype = _dtype(name)
     if len(shape) > MAX_DIMENSIONS:
         raise ValueError(f"an array has {len(shape)} dimensions; the limit is {MAX_DIMENSIONS}")
-    if math.prod(shape) * dtype.itemsize != len(data) or (shape and min(shape) < 0):
-        raise ValueError(f"an array of shape {shape} and dtype {name} does not fit its {len(data)} bytes")
-    if not data and math.prod(side or 1 for side in shape) > _MAX_EMPTY_SIDES:
-        raise ValueError(f"an empty array has shape {shape}; its other sides may span {_MAX_EMPTY_SIDES}")
+    dtype = _checked_dtype(name, shape, len(data))
     # A copy is aligned and writable, and a handler that edits it cannot alter the log.
-    array = np.frombuffer(data, dtype).reshape(shape)
+    array = np.ndarray(shape, dtype, data)
     return array.copy() if dtype.isnative else array.astype(dtype.newbyteorder("="))
 
 
-encode = msgspec.msgpack.Encoder(enc_hook=_simplify).encode
+_encode = msgspec.msgpack.Encoder(enc_hook=_simplify).encode
+
+
+def encode(value: Any) -> bytes:
+    return _write_array(value) if type(value) is np.ndarray else _encode(value)
+
+
 #: For bytes from the server. A client's go through `decode_untrusted`.
 decode = msgspec.msgpack.Decoder(ext_hook=_read_array).decode
 

@@ -69,6 +69,8 @@ class Frame(_Message):
     #: In a replay, what the frame saw the first time; else None.
     backlog: int | None
     alone: bool
+    #: Set by a link that lends `data` from shared memory: the loan's number, an offset and a length.
+    loan: tuple[int, int, int] | None = None
 
 
 class Close(_Message):
@@ -191,6 +193,8 @@ class Report(msgspec.Struct, array_like=True, gc=False):
 
     events: list[Event]
     cpu_seconds: float
+    #: The loans that the worker no longer reads.
+    returned: list[int] = []
 
 
 encode = msgspec.msgpack.Encoder().encode

@@ -1,5 +1,6 @@
 """The native protocol: each websocket message is one wire message."""
 
+from streamproc._links import arena
 from streamproc._protocol import wire
 from streamproc._router.record import StreamName
 from streamproc._router.router import Router
@@ -16,6 +17,8 @@ class NativePeer:
         self.writable = True
         self.connection = LoggedConnection(router, self, name, max_streams=max_streams)
         self._socket = socket
+        if shared := arena.shared():
+            socket.allocate = shared.allocate
 
     def on_message(self, data: bytes | bytearray, text: bool) -> None:
         if text:

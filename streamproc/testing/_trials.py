@@ -68,7 +68,8 @@ def _run(host: Host, events: list[link.Event], trial: Trial) -> Findings:
     # The stream under test is key 0. It goes last, so that it is not row 0 of a batch.
     keys = range(trial.neighbours, -1, -1)
     frames, findings = trial.frames, Findings()
-    skew, pieces = 0.0, []
+    pieces: list[bytes] = []
+    skew = 0.0
     worker = Worker(host, lambda: time.monotonic() + skew, lambda: None)
 
     def settle(commands: list[link.Command]) -> None:

@@ -197,3 +197,16 @@ def test_a_state_of_200_mb_holds_up_no_neighbour(serve, stack, gate, recoverable
     if recoverable:
         server.kill_worker()
     assert large.submit({}).result() == [200 * 2**20, b"\7"]
+
+
+def test_large_frames_replay_intact_while_their_memory_is_reused(pair, stack):
+    def frames(number):
+        return ({"echo": bytes([number, seq]) * 200_000, "add": 1} for seq in range(120))
+
+    sessions = open_all(stack, stack.enter_context(streamproc.connect(pair.url)), 2)
+    runs = [session.outcomes(frames(number)) for number, session in enumerate(sessions)]
+    for seq, outcomes in enumerate(zip(*runs, strict=True)):
+        assert [outcome.result == outcome.frame["echo"] for outcome in outcomes] == [True, True]
+        if seq == 50:
+            pair.kill_worker()
+    assert [session.close() for session in sessions] == [{"total": 120}] * 2

@@ -1,0 +1,102 @@
+"""Our reading and writing of whole messages, against the library's own at the other end."""
+
+import asyncio
+import mmap
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from websockets.protocol import Protocol, Side
+
+from streamproc._links.arena import Arena
+from streamproc._websocket import WebSocket
+
+LENGTHS = st.sampled_from([0, 1, 7, 125, 126, 2**16 - 1, 2**16, 2**16 + 5, 300_001])
+MESSAGES = st.lists(st.tuples(LENGTHS, st.sampled_from(["binary", "text", "fragments"])), max_size=5)
+
+
+def body(length):
+    return (b"0123456789abc" * (length // 13 + 1))[:length]
+
+
+class End(asyncio.Transport):
+    """A transport and a listener, which keep what they are given."""
+
+    def __init__(self, side):
+        self.written, self.messages = b"", []
+        self.socket = WebSocket(Protocol(side, max_size=400_000))
+        self.socket.connection_made(self)
+        self.socket.listener = self
+
+    def is_closing(self):
+        return False
+
+    def can_write_eof(self):
+        return True
+
+    def write_eof(self):
+        pass
+
+    def write(self, data):
+        self.written += data
+
+    def on_message(self, data, text):
+        self.messages.append((bytes(data), text))
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(st.sampled_from(Side), MESSAGES, st.lists(st.integers(1, 20) | st.integers(1, 2**18)))
+def test_any_messages_in_any_chunks_are_read_whole(side, messages, chunks):
+    end, library = End(side), Protocol(Side(1 - side))
+    for length, kind in messages:
+        if kind == "fragments":
+            library.send_binary(body(length)[:3], fin=False)
+            library.send_ping(b"between")
+            library.send_continuation(body(length)[3:], fin=True)
+        else:
+            getattr(library, f"send_{kind}")(body(length))
+    data = b"".join(library.data_to_send())
+    for size in [*chunks, len(data)]:
+        end.socket.data_received(data[:size])
+        data = data[size:]
+    assert end.messages == [(body(length), kind == "text") for length, kind in messages]
+    library.receive_data(end.written)
+    assert len(library.events_received()) == [kind for _, kind in messages].count("fragments")  # the pongs
+
+
+@settings(max_examples=50, deadline=None, derandomize=True)
+@given(st.sampled_from(Side), LENGTHS, st.booleans())
+def test_the_library_reads_what_we_write(side, length, text):
+    end, library = End(side), Protocol(Side(1 - side))
+    end.socket.send(body(length), text)
+    library.receive_data(end.written)
+    (frame,) = library.events_received()
+    assert (frame.data, frame.opcode.name, frame.fin) == (body(length), "TEXT" if text else "BINARY", True)
+
+
+@pytest.mark.parametrize(
+    ("data", "code"),
+    [
+        (b"\x82\x01x", 1002),  # not masked
+        (b"\xc2\x81\0\0\0\0x", 1002),  # a reserved bit
+        (b"\x02\x80\0\0\0\0\x82\x81\0\0\0\0x", 1002),  # a message inside a message
+        (b"\x82\xff" + (400_001).to_bytes(8) + bytes(4), 1009),
+    ],
+)
+def test_a_breach_of_the_protocol_still_closes_the_connection(data, code):
+    end = End(Side.SERVER)
+    end.socket.data_received(data + b"\x82\x81\0\0\0\0x")
+    assert (end.messages, end.socket.core.close_sent.code) == ([], code)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs memfd")
+def test_a_block_is_reused_only_once_no_slice_of_it_is_left():
+    arena = Arena(size=2 * 2**16 + mmap.PAGESIZE)
+    part = arena.allocate(2**16)[10:20]
+    assert arena.find(part) == 10
+    second = arena.allocate(2**16)
+    assert arena.find(second) == 2**16
+    assert arena.find(arena.allocate(2**16)) is None  # full, so ordinary memory
+    del part
+    assert arena.find(arena.allocate(2**16)) == 0
