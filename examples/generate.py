@@ -52,7 +52,7 @@ class Generate(streamproc.Handler):
         for layer, (keys, values) in enumerate(padded):
             cache.update(keys, values, layer)
         logits = self.model(
-            new, past_key_values=cache, attention_mask=positions >= 0, position_ids=positions[:, longest:]
+            new, cache, attention_mask=positions >= 0, position_ids=positions[:, longest:]
         ).logits
         grown = torch.stack([torch.stack([layer.keys, layer.values]) for layer in cache.layers])
         best = logits[:, -1].argmax(-1).tolist()
