@@ -1,0 +1,1 @@
+from tests.simulation.conftest import no_tracebacks  # noqa: F401

@@ -1,0 +1,117 @@
+"""The simulation's own test: each of these bugs, planted in the real code, must make it fail."""
+
+import pytest
+
+from streamproc._client.core import SessionCore
+from streamproc._protocol import link
+from streamproc._router.connection import Connection
+from streamproc._router.log import Entry
+from streamproc._router.outcomes import Outcomes
+from streamproc._router.pool import Slot
+from streamproc._router.router import Router
+from streamproc._router.session import Session
+from streamproc._worker.batcher import Batch
+from streamproc._worker.task import Task
+from tests.simulation.machine import simulate
+
+WRONG = "has a wrong (final )?result"
+BUGS = []
+
+
+def bug(owner, name, caught_by):
+    """The decorated function takes the place of a method, and is given the real one first."""
+
+    def register(faulty):
+        BUGS.append(pytest.param(owner, name, faulty, caught_by, id=faulty.__name__))
+
+    return register
+
+
+@bug(Entry, "command", WRONG)
+def no_replay(real, entry, key, replay):
+    command = real(entry, key, replay)
+    if replay and not command.abort:
+        entry.abort = command.abort = "void"
+    return command
+
+
+@bug(Connection, "_frame", f"{WRONG}|came after close|is void|answered frame|got Dropped")
+def no_duplicate_filter(real, connection, session, frame):
+    frame.seq = max(frame.seq, session.log.next_seq)
+    real(connection, session, frame)
+
+
+@bug(Session, "place", WRONG)
+def a_snapshot_one_frame_off(real, session, slot, key):
+    """It is taken to hold one frame more than it does."""
+    if (log := session.log).snapshot and log.position < session.settled:
+        log.cut(log.snapshot, log.position + 1, log.skipped)
+    real(session, slot, key)
+
+
+@bug(Task, "_apply", WRONG)
+async def no_roll_back(real, task, job):
+    if isinstance(outcome := await real(task, job), link.Failed):
+        outcome.spoiled = False
+    return outcome
+
+
+@bug(Entry, "command", WRONG)
+def a_replay_sees_another_backlog(real, entry, key, replay):
+    entry.backlog = 0
+    return real(entry, key, replay)
+
+
+@bug(Batch, "_share", WRONG)
+def outputs_go_to_the_wrong_streams(real, batch, slots, outputs):
+    real(batch, slots, outputs[::-1])
+
+
+@bug(Outcomes, "add", WRONG)
+def a_checkpointed_result_leaves_before_its_commit(real, outcomes, outcome, hold):
+    real(outcomes, outcome, False)
+
+
+@bug(Outcomes, "resume", "the server (answered|closed)|no progress|are no longer kept")
+def a_resume_sends_no_outcome_again(real, outcomes, ack):
+    real(outcomes, max(ack, outcomes.sent))
+
+
+@bug(Outcomes, "encoded_before", "are no longer kept")
+def a_commit_leaves_the_unread_outcomes_out(real, outcomes, position):
+    return []
+
+
+@bug(Session, "partial", "spliced together|partials out of order")
+def partials_from_before_and_after_a_crash_are_spliced(real, session, event):
+    partial = real(session, event)
+    partial.attempt = 0
+    return partial
+
+
+@bug(Slot, "send", "a worker has a stream left|two states at once")
+def an_ended_session_keeps_its_state(real, slot, command):
+    if not isinstance(command, link.Drop):
+        real(slot, command)
+
+
+@bug(Router, "sweep", "a session expired with frames queued")
+def a_slow_model_makes_a_stream_look_idle(real, router):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Session, "busy", property(lambda session: not session.opened))
+        real(router)
+
+
+@bug(SessionCore, "disconnected", "no progress")
+def a_close_that_was_cut_is_not_sent_again(real, core):
+    was_sent = core._close_sent
+    real(core)
+    core._close_sent = was_sent
+
+
+@pytest.mark.parametrize(("owner", "name", "faulty", "caught_by"), BUGS)
+def test_the_simulation_catches(monkeypatch, owner, name, faulty, caught_by):
+    real = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **kwargs: faulty(real, *args, **kwargs))
+    with pytest.raises(AssertionError, match=caught_by):
+        simulate(examples=2000, shrink=False)

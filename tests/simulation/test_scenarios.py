@@ -1,0 +1,143 @@
+"""Single stories in the simulated world: limits that the machine leaves alone, and bugs that it found."""
+
+import pytest
+
+from streamproc._router.limits import Limits
+from tests.simulation.world import Setup, World
+
+
+@pytest.fixture(params=range(5))
+def seed(request):
+    return request.param
+
+
+def started(world, **options):
+    client = world.open(**options)
+    client.send("batch")
+    world.run_until(lambda: client.outcomes)
+    return client
+
+
+def roll_out(world, **traits):
+    """Replace the only worker with one that runs new code."""
+    ((slot, old),) = world.server.processes.items()
+    world.upgrade(**traits)
+    world.drain(slot)
+    world.run_until(lambda: world.server.processes[slot] is not old and slot.serving)
+
+
+def test_a_cancel_of_a_running_frame_rolls_back_and_spares_the_worker(seed):
+    with World(Setup(seed, workers=1)) as world:
+        client, (process,) = started(world), world.server.living()
+        client.send("emit", "batch")
+        world.run_until(lambda: process.batch)
+        client.cancel(client.unanswered[0])
+        while not process.inbox or b"cancelled" not in process.inbox[-1]:
+            world.step(frozen=process)
+        world.finish()
+        assert client.outcomes == ["result", "cancelled", "result"]
+        assert world.reached["a roll-back after cancelled"] == 1 and process.alive
+
+
+def test_an_open_that_arrives_late_does_not_end_the_session(seed):
+    with World(Setup(seed)) as world:
+        client = started(world)
+        world.cut(client.link, "client")
+        world.run_until(lambda: client.link)
+        (late := client.link).uplink_stalled = True
+        late.drop_client_end()
+        world.run_until(lambda: client.core.attached)
+        late.uplink_stalled = False
+        world.run_until(lambda: not late.server_is_on)
+        client.send("batch")
+        world.finish()
+    assert world.reached["a connection ended with superseded"]
+    assert (client.outcomes, client.core.error) == (["result"] * 2, None)
+
+
+def test_a_camera_that_reopens_waits_for_a_server_that_is_still_stopping(seed):
+    with World(Setup(seed, stored=False)) as world:
+        client = started(world, reopen=True)
+        uid = client.core.opened.uid
+        world.server.router.wind_down()
+        world.run_until(lambda: world.reached["a connection ended with shutting_down"] > 2)
+        world.restart(lands=False)
+        world.run_until(lambda: client.core.attached)
+        assert client.core.opened.uid != uid
+
+
+def test_reconnecting_does_not_get_frames_past_the_window(seed):
+    with World(Setup(seed, workers=1, window=2, snapshot_frames=50)) as world:
+        client = started(world)
+        client.send(*["batch"] * 19)
+        world.run_until(lambda: len(client.outcomes) == 20)
+        world.restart(lands=True)
+        world.run_until(lambda: world.server.pool.healthy)
+        (process,) = world.server.living()
+        for _ in range(10):
+            world.now += 1
+            while world.step(frozen=process):
+                pass
+            world.cut(client.link, "client")
+        (session,) = world.server.router.sessions.values()
+        assert session.log.next_seq == 3
+        world.finish()
+    assert client.core.error is None
+
+
+def test_a_smaller_window_in_new_code_loses_no_outcome(seed):
+    with World(Setup(seed, workers=1, window=8)) as world:
+        client = started(world)
+        roll_out(world, window=1)
+        client.link.downlink_stalled = True
+        client.send(*["batch"] * 8)
+        world.run_until(lambda: not world.step())
+        world.cut(client.link, "client")
+        world.finish()
+    assert (client.outcomes, client.core.error) == (["result"] * 9, None)
+
+
+def test_code_that_becomes_recoverable_does_not_restart_an_older_stream_from_nothing(seed):
+    with World(Setup(seed, recoverable=False)) as world:
+        client = started(world)
+        busy, idle = sorted(world.server.processes, key=lambda slot: not slot.sessions)
+        world.upgrade(recoverable=True)
+        world.drain(idle)
+        world.run_until(lambda: idle.serving)
+        world.crash(world.server.processes[busy])
+        client.send("batch")
+        world.finish()
+    assert (client.outcomes, client.core.error.code) == (["result"], "session_lost")
+
+
+def test_code_that_stops_being_recoverable_says_so_and_keeps_the_snapshot(seed):
+    with World(Setup(seed, workers=1)) as world:
+        client = started(world)
+        roll_out(world, recoverable=False)
+        world.finish()
+    assert "not recoverable" in str(client.core.error)
+    assert list(world.store.disk) == [client.core.opened.uid]
+
+
+def test_a_client_that_never_reads_is_ended_alone(seed):
+    with World(Setup(seed, window=16, limits=Limits(max_unread_bytes=200))) as world:
+        deaf, neighbour = started(world), started(world)
+        deaf.link.downlink_stalled, deaf.link.capacity = True, 1
+        deaf.send(*["batch"] * 16)
+        neighbour.send("batch")
+        world.excuse(deaf.id, "too_large")
+        world.run_until(lambda: world.reached["a connection ended with too_large"])
+        world.finish()
+    assert deaf.core.error.code == "too_large"
+    assert (neighbour.outcomes, neighbour.core.error) == (["result"] * 2, None)
+
+
+def test_the_final_result_survives_a_cut_during_close(seed):
+    with World(Setup(seed)) as world:
+        client = started(world)
+        client.link.downlink_stalled = client.wants_to_end = True
+        world.run_until(lambda: client.link.closed)
+        assert not world.server.router.sessions
+        world.cut(client.link, "client")
+        world.finish()
+    assert client.core.final is not None and client.core.error is None
