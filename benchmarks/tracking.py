@@ -1,6 +1,6 @@
 """The tracking handler on real footage: its speed against eager torch, and its HOTA.
 
-    python benchmarks/tracking.py speed [--frames 8] [--rounds 3]
+    python benchmarks/tracking.py speed [--frames 6] [--rounds 3]
     python benchmarks/tracking.py hota [--served] [--set int8=true] [--set detect_every=3]
 
 Both read video/PETS09-S2L1.avi under $STREAMPROC_DATA. `hota` scores its first 150 frames against
@@ -66,31 +66,37 @@ def eager_detector():
     return detect
 
 
+def through_server(stack, url, **options):
+    client = stack.enter_context(streamproc.connect(url))
+    session = stack.enter_context(client.session("tracking", options=options))
+    return lambda frames: [len(result["tracks"]) for result in session.map(frames)]
+
+
 def speed(data, args):
-    frames = list(itertools.islice(video(data / "video/PETS09-S2L1.avi"), args.frames))
+    source = video(data / "video/PETS09-S2L1.avi")
     detect = eager_detector()
-    with served(args.set) as url, streamproc.connect(url) as client:
-
-        def through_server(frames):
-            with client.session("tracking", "benchmark") as session:
-                return [len(result["tracks"]) for result in session.map(frames)]
-
-        ways = {"eager torch": lambda frames: list(map(detect, frames)), "streamproc": through_server}
+    with contextlib.ExitStack() as stack:
+        exact, int8 = (stack.enter_context(served([*args.set, *more])) for more in ([], ["int8=true"]))
+        ways = {
+            "eager torch": lambda frames: list(map(detect, frames)),
+            "streamproc": through_server(stack, exact),
+            "int8": through_server(stack, int8),
+            "detect_every=3": through_server(stack, exact, detect_every=3),
+        }
         rates = {name: [] for name in ways}
-        for way in ways.values():
-            way(frames[:2])
-        # In turns, so that a busy spell on the machine falls on both.
-        for _, (name, way) in itertools.product(range(args.rounds), ways.items()):
-            began = time.perf_counter()
-            counts = way(frames)
-            rates[name].append(len(frames) / (time.perf_counter() - began))
-            if len(counts) != len(frames) or not counts[-1]:
-                raise SystemExit(f"{name} found nothing")
-    for name, each in rates.items():
-        print(f"{name:12} {statistics.median(each):.2f} frames/s ({', '.join(f'{r:.2f}' for r in each)})")
-    print(
-        f"ratio        {statistics.median(rates['streamproc']) / statistics.median(rates['eager torch']):.2f}"
-    )
+        # In turns, so that a busy spell on the machine falls on all. The first round is a warm-up.
+        for count in [2, *[args.frames] * args.rounds]:
+            frames = list(itertools.islice(source, count))
+            for name, way in ways.items():
+                began = time.perf_counter()
+                found = way(frames)
+                rates[name].append(count / (time.perf_counter() - began))
+                if len(found) != count or not found[-1]:
+                    raise SystemExit(f"{name} found nothing")
+    for name, (_, *each) in rates.items():
+        ratio = statistics.median(each) / statistics.median(rates["eager torch"][1:])
+        rounds = ", ".join(f"{rate:.2f}" for rate in each)
+        print(f"{name:15} {statistics.median(each):5.2f} frames/s  {ratio:.2f} x eager  (rounds: {rounds})")
 
 
 def hota(data, args):
@@ -109,7 +115,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("what", choices=["speed", "hota"])
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a handler setting")
-    parser.add_argument("--frames", type=int, default=8, help="speed: frames in a round")
+    parser.add_argument("--frames", type=int, default=6, help="speed: frames in a round")
     parser.add_argument("--rounds", type=int, default=3, help="speed: turns that each side takes")
     parser.add_argument("--served", action="store_true", help="hota: through a server, not embedded")
     parser.add_argument("--out", help="hota: keep the MOT file in this folder")

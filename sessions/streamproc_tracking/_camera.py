@@ -1,7 +1,7 @@
 """One stream's state: its options, its clock and its tracker."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -28,7 +28,7 @@ class Options:
 @dataclass
 class Camera:
     options: Options
-    tracker: Tracker = field(default_factory=Tracker)
+    tracker: Tracker
     #: Images so far.
     count: int = 0
     time: float | None = None

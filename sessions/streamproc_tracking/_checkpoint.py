@@ -91,7 +91,8 @@ def _from_hub(name: str) -> Path:
             if _is_whole(folder):
                 break
     except Exception as error:  # The hub's errors have no common base, and change with its HTTP library.
-        reason = str(error).strip().partition("\n")[0].partition(". ")[0] or type(error).__name__
+        cause = error.__cause__ or error
+        reason = str(cause).strip().partition("\n")[0].partition(". ")[0] or type(cause).__name__
         raise SetupError(f"model {name} is not a folder, and cannot be had from the hub: {reason}") from None
     return folder
 

@@ -14,6 +14,7 @@ from streamproc import BadOptions, SetupError
 from streamproc_tracking._camera import Camera, Options
 from streamproc_tracking._detector import Detector, FunctionDetector, Rows, load_detector
 from streamproc_tracking._frames import Frame, FrameReader
+from streamproc_tracking._tracker import Tracker
 
 
 class Tracking(streamproc.Handler):
@@ -76,11 +77,15 @@ class Tracking(streamproc.Handler):
         bgr: bool = False,
         detect_every: int | None = None,
         camera_motion: bool | None = None,
+        keep_lost: float | None = None,
+        start_score: float | None = None,
     ) -> Camera:
         if not (math.isfinite(fps) and fps >= 1e-6):
             raise BadOptions(f"fps must be above 0, not {fps}")
-        if min_score is not None and not 0 <= min_score <= 1:
-            raise BadOptions(f"min_score must be from 0 to 1, not {min_score}")
+        ranges = ("min_score", min_score, 1), ("start_score", start_score, 1), ("keep_lost", keep_lost, 3600)
+        for option, value, highest in ranges:
+            if value is not None and not 0 <= value <= highest:
+                raise BadOptions(f"{option} must be from 0 to {highest}, not {value}")
         if detect_every is not None and detect_every < 1:
             raise BadOptions(f"detect_every must be 1 or more, not {detect_every}")
         for name in classes or ():
@@ -94,7 +99,8 @@ class Tracking(streamproc.Handler):
             detect_every=detect_every or self._detect_every,
             camera_motion=self._camera_motion if camera_motion is None else camera_motion,
         )
-        return Camera(options)
+        tracker = Tracker(start_score=start_score) if keep_lost is None else Tracker(keep_lost, start_score)
+        return Camera(options, tracker)
 
     def decode(self, data: Any) -> Frame | list[Frame]:
         return self._reader.read(data)

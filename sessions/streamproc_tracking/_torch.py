@@ -1,5 +1,6 @@
 """A checkpoint in torch: the CUDA path, which runs on a CPU too."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from streamproc import SetupError
 from streamproc.tensors import Graphed, Upload, Uploader
 from streamproc_tracking._checkpoint import Checkpoint
 from streamproc_tracking._detector import Pixels, Rows
@@ -16,7 +18,9 @@ from streamproc_tracking._network import Network
 _BUCKETS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 _COMMON_CAMERAS = ((1080, 1920), (480, 640))
 # The others copy from the host, or wait for the device, in the middle of a forward pass.
-_CAPTURABLE = {"detr", "table-transformer", "yolos"}
+_CAPTURABLE = {"detr", "yolos"}
+
+_log = logging.getLogger("streamproc.tracking")
 
 
 class TorchDetector:
@@ -24,16 +28,23 @@ class TorchDetector:
         self.labels: Sequence[str] = checkpoint.labels
         self.min_score = checkpoint.min_score
         self._checkpoint = checkpoint
+        if device.startswith("cuda") and (torch.device(device).index or 0) >= torch.cuda.device_count():
+            raise SetupError(f"there is no device {device}: torch sees {torch.cuda.device_count()} GPUs")
         self._uploader = Uploader(device)
         self._dtype = torch.float16 if device.startswith("cuda") else torch.float32
         self.network = Network(checkpoint).to(device, self._dtype)
         self.network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         # Other sizes run without a graph: a capture while serving would stall every stream.
         self._graphs: dict[tuple[int, int], Callable[[Tensor], Tensor]] = {}
-        for size in {checkpoint.input_size(*camera) for camera in _COMMON_CAMERAS}:
+        sizes = {checkpoint.input_size(*camera) for camera in _COMMON_CAMERAS}
+        for size in sizes if checkpoint.kind in _CAPTURABLE else ():
             blank = torch.zeros((*size, 3), dtype=self._dtype, device=device)
-            if checkpoint.kind in _CAPTURABLE:
+            try:
                 self._graphs[size] = Graphed(self.network, blank, sizes=_BUCKETS)
+            except (
+                RuntimeError
+            ) as error:  # Out of memory, or a release of transformers that cannot be captured.
+                _log.warning("running %d x %d images without CUDA graphs: %s", size[1], size[0], error)
         self.detect([(self.prepare(torch.zeros((*_COMMON_CAMERAS[0], 3), dtype=torch.uint8).numpy()), False)])
 
     def prepare(self, image: Pixels) -> Upload:

@@ -81,8 +81,13 @@ def _own_cameras(path: str) -> list[Source]:
 @contextlib.contextmanager
 def _server() -> Iterator[str]:
     command = [sys.executable, "-m", "streamproc", "serve", "tracking", "speech", "--workers=1"]
-    command += ["--host=127.0.0.1", "--port=0"]
-    environment = {name: value for name, value in os.environ.items() if name != "STREAMPROC_API_KEYS"}
+    command += ["--host=127.0.0.1", "--port=0", "--log-level=error"]
+    # Variables that are meant for a real server, such as its keys or its state folder, stay out of this one.
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if name == "STREAMPROC_CACHE" or not name.startswith("STREAMPROC_")
+    }
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
         try:
             assert server.stdout is not None

@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--classes", metavar="A,B", help="track only these, such as person,car")
     add("--min-score", type=float, metavar="S", help="ignore weaker boxes (default: what suits the detector)")
     add("--detect-every", type=int, metavar="N", help="detect on every Nth frame, and predict between")
+    add("--keep-lost", type=float, metavar="SECONDS", help="how long an unseen object keeps its ID")
     add("--camera-motion", action="store_true", default=None, help="allow for a camera that pans or shakes")
     add("--fps", type=float, default=30.0, help="the rate of images and detections (default: 30)")
     add("--frames", type=int, metavar="N", help="stop each source after N frames")
@@ -120,6 +121,7 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
         "classes": [name.strip() for name in (args.classes or "").split(",") if name.strip()] or None,
         "min_score": args.min_score,
         "detect_every": args.detect_every,
+        "keep_lost": args.keep_lost,
         "camera_motion": args.camera_motion,
     }
     return {name: value for name, value in options.items() if value is not None}

@@ -26,6 +26,7 @@ class Renderer:
         self._stream: Any = None
         self._start = 0.0
         self._ticks = -1
+        self._failed = False
 
     def add(self, frame: Mapping[str, Any], result: Mapping[str, Any]) -> None:
         image = _upright(frame["image"])
@@ -41,9 +42,12 @@ class Renderer:
         self._encode(picture)
 
     def close(self) -> None:
-        with self._container:
-            if self._stream is not None:
+        try:
+            if self._stream is not None and not self._failed:
                 self._encode(None)
+            self._container.close()
+        except av.FFmpegError as error:
+            raise SetupError(f"cannot write {self._path}: {error.strerror}") from None
 
     def _add_stream(self, width: int, height: int) -> Any:
         codec = "libx264" if "libx264" in av.codecs_available else "mpeg4"
@@ -59,6 +63,7 @@ class Renderer:
         try:
             self._container.mux(self._stream.encode(picture))
         except av.FFmpegError as error:
+            self._failed = True  # FFmpeg crashes on a packet that follows a failed write.
             raise SetupError(f"cannot write {self._path}: {error.strerror}") from None
 
 

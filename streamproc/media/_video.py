@@ -131,7 +131,9 @@ class Video:
 
         clock = _Clock(self.fps)
         # AVI stores only when a picture is decoded. FFmpeg's guess at when it is shown jumps about.
-        unit = container.streams.video[0].time_base if container.format.name == "avi" else None
+        stream = container.streams.video[0]
+        unit = stream.time_base if container.format.name == "avi" else None
+        stated = float(((stream.frames if unit else stream.duration) or 0) * (stream.time_base or 0))
         try:
             for picture in _decode(container):
                 stamp: float | None = picture.time
@@ -142,6 +144,10 @@ class Video:
             raise SetupError(f"cannot read {self.name} to its end: {_reason(error)}") from None
         if clock.now is None:
             raise SetupError(f"cannot read {self.name}: none of its frames can be decoded")
+        if clock.now + 2 / self.fps + 1 < stated:
+            _log.warning(
+                "%s is cut off: it ends after %.1f of its %.1f seconds", self.name, clock.now, stated
+            )
 
     def _read_live(self, container: InputContainer | None) -> Iterator[dict[str, Any]]:
         import av

@@ -10,6 +10,8 @@ import torch
 from streamproc import SetupError
 from streamproc_tracking import Tracking, _checkpoint, _export
 from streamproc_tracking._detector import load_detector
+from streamproc_tracking._network import Network
+from streamproc_tracking._torch import _CAPTURABLE
 from tests.tracking.models import export_in_process
 from tests.tracking.scenes import photo
 
@@ -66,11 +68,28 @@ def test_cameras_of_all_shapes_share_a_batch_and_do_not_touch(tiny_detr, runtime
 
 
 def test_half_precision_stays_close(checkpoint):
-    from streamproc_tracking._network import Network
-
     network = Network(_checkpoint.find(str(checkpoint("detr")[0])))
     pixels = torch.tensor(photo(size=(96, 64)))[None]
     np.testing.assert_allclose(network(pixels)[..., :5], network.half()(pixels)[..., :5], atol=0.02)
+
+
+@pytest.mark.parametrize("kind", sorted(_CAPTURABLE))
+def test_graphed_models_neither_wait_for_the_device_nor_copy_to_it(checkpoint, monkeypatch, kind):
+    """Either would break a CUDA graph. The meta device has no values, so reading one raises."""
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    network = Network(_checkpoint.find(str(checkpoint(kind)[0]))).to("meta")
+    from_host = []
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if function in (torch.tensor, torch.as_tensor) or not getattr(result, "is_meta", True):
+                from_host.append(function)
+            return result
+
+    with Watch():
+        assert network(torch.zeros((2, 64, 96, 3), device="meta")).shape == (2, 10, 6)
+    assert from_host == []
 
 
 def test_workers_that_start_together_export_once_and_never_import_torch(checkpoint, tmp_path, monkeypatch):
@@ -126,12 +145,13 @@ def test_missing_weights_are_refused_not_made_up(checkpoint, tmp_path):
         ({"runtime": "tensorrt"}, "auto, onnx or torch"),
         ({"side": 0}, "side must be"),
         ({"runtime": "torch", "int8": True}, "int8 is for"),
+        ({"device": "cuda:99"}, "no device cuda:99"),
         ({"detect_every": 0}, "detect_every must be"),
     ],
 )
-def test_bad_settings(settings, reason):
+def test_bad_settings(checkpoint, settings, reason):
     with pytest.raises(SetupError, match=reason):
-        Tracking(**settings)
+        Tracking(**{"model": str(checkpoint("detr")[0])} | settings)
 
 
 def test_int8_is_close_and_a_neighbour_changes_nothing(checkpoint, cache):

@@ -52,6 +52,13 @@ def test_a_track_that_leaves_ends_once(client):
     assert [ended for result in results for ended in result["ended"]] == [1]
 
 
+def test_keep_lost_and_start_score_reach_the_tracker(client):
+    seen, hidden = [{"detections": [[10, 10, 30, 30, 0.9, 0]]}] * 5, [{"detections": []}] * 40
+    assert ids(run(client, seen + hidden + seen, fps=10, keep_lost=5))[-1] == [("red", 1)]
+    assert ids(run(client, seen + hidden + seen, fps=10, keep_lost=3))[-1] == [("red", 2)]
+    assert ids(run(client, seen, start_score=0.95))[-1] == []
+
+
 def test_dropped_frames_count_towards_time():
     handler = Squares()
     counted, timed = opened(handler), opened(handler)
@@ -123,6 +130,7 @@ def test_classes_and_min_score(client):
         ({"classes": ["Blue"]}, "did you mean 'blue'"),
         ({"classes": ["giraffe"]}, "the classes are red, blue"),
         ({"fps": 0}, "fps"),
+        ({"keep_lost": -1}, "keep_lost"),
         ({"min_score": 90}, "min_score"),
         ({"detect_every": 0}, "detect_every"),
         ({"model": "other/model"}, "model"),
@@ -182,7 +190,7 @@ def test_a_checkpoint_goes_with_each_new_id_and_no_other_frame():
     assert seen == {1, 2}
 
 
-def test_a_users_detector_that_misbehaves(client):
+def test_a_users_detector_that_misbehaves():
     class Odd(Tracking):
         def find_objects(self, images):
             return [

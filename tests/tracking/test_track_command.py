@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -70,6 +71,15 @@ def test_a_damaged_image_is_reported_and_the_rest_are_tracked(model, tmp_path):
     done = track(tmp_path, model)
     assert [json.loads(line)["frame"] for line in done.stdout.splitlines()] == [1, 2, 3, 4, *range(6, 12)]
     assert done.returncode == 1 and "frame 5: the image is cut off" in done.stderr
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="there is no /dev/full")
+@pytest.mark.parametrize("name", ["a.jsonl", "a.tracked.mp4"])
+def test_a_full_disk_gets_one_line(model, tmp_path, name):
+    source = write_video(tmp_path / "a.mp4", [scene(index) for index in range(40)])
+    (tmp_path / name).symlink_to("/dev/full")
+    done = track(source, model, "--out", tmp_path, "--render")
+    assert (done.returncode, done.stderr.count("\n")) == (1, 1) and f"{name}: No space left" in done.stderr
 
 
 def test_detections_are_tracked_with_no_model(tmp_path):

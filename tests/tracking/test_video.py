@@ -11,7 +11,7 @@ from PIL import Image
 
 from streamproc import SetupError
 from streamproc.media import video
-from tests.tracking.scenes import encode, scene, squares_in, write_video
+from tests.tracking.scenes import encode, photo, scene, squares_in, write_video
 
 SCENES = [scene(index) for index in range(5)]
 
@@ -43,6 +43,13 @@ def test_an_avi_with_reordered_frames_has_even_times(tmp_path):
 def test_a_rotation_tag_is_applied(tmp_path, turns):
     path = write_video(tmp_path / "a.mp4", [np.rot90(image, -turns) for image in SCENES], rotation=90 * turns)
     np.testing.assert_array_equal([frame["image"] for frame in video(path, quality=None)], SCENES)
+
+
+def test_a_cut_off_file_gives_what_it_has_and_says_so(tmp_path, caplog):
+    path = write_video(tmp_path / "a.avi", [photo(seed) for seed in range(100)], codec="png")
+    assert len(list(video(path))) == 100 and not caplog.text
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    assert 40 < len(list(video(path))) < 60 and "a.avi is cut off" in caplog.text
 
 
 def test_odd_dimensions(tmp_path):
