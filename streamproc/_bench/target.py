@@ -43,7 +43,7 @@ class Target:
     @contextlib.asynccontextmanager
     async def sessions(self, count: int) -> AsyncIterator[tuple[AsyncClient, list[AsyncSession]]]:
         # Random IDs, so that none of a live server's streams is replaced.
-        client = connect_async(self.url, api_key=self.api_key, reconnect_for=5)
+        client = connect_async(self.url, api_key=self.api_key)
         try:
             sessions = [
                 client.session(self.handler, mode=self.mode, options=self.options) for _ in range(count)
