@@ -12,6 +12,8 @@ from streamproc._router.session import Session
 if TYPE_CHECKING:
     from streamproc._router.router import Router
 
+_MAX_PADDING_BYTES = 1024
+
 
 class Peer(Protocol):
     """A client, in whatever protocol it speaks. None of these may call back into the router."""
@@ -53,6 +55,9 @@ class Connection:
         except errors.BadMessage as error:
             self.fail(wire.error(error.code, str(error)))
         else:
+            # The data is a view of the message, so padding around it would stay in the log uncounted.
+            if type(message) is wire.Frame and len(data) - len(message.data) > _MAX_PADDING_BYTES:
+                message.data = message.data.copy()
             self.receive(message)
 
     def receive(self, message: wire.ClientMessage) -> None:

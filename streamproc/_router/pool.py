@@ -36,6 +36,8 @@ class Slot:
         #: Its own, because workers can run different handler code while a change rolls out.
         self.recoverable = True
         self.sessions: dict[int, Session] = {}
+        #: The keys of ended sessions whose states the worker has yet to release. Each still takes a place.
+        self.vacating: set[int] = set()
         self.outbox: list[link.Command] = []
         #: The key and `seq` of the suspect that the worker said it is running.
         self.trying: tuple[int, int] | None = None
@@ -47,6 +49,10 @@ class Slot:
     @property
     def serving(self) -> bool:
         return self.ready and not self.draining
+
+    @property
+    def load(self) -> int:
+        return len(self.sessions) + len(self.vacating)
 
     def send(self, command: link.Command) -> None:
         self.outbox.append(command)
@@ -93,7 +99,5 @@ class Pool:
 
     def choose(self, preferred: Slot | None) -> Slot | None:
         """The preferred worker if it can take a stream, else the least loaded that can."""
-        able = [slot for slot in self.slots if slot.serving and len(slot.sessions) < self.max_streams]
-        return (
-            preferred if preferred in able else min(able, key=lambda slot: len(slot.sessions), default=None)
-        )
+        able = [slot for slot in self.slots if slot.serving and slot.load < self.max_streams]
+        return preferred if preferred in able else min(able, key=lambda slot: slot.load, default=None)

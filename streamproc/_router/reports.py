@@ -34,6 +34,8 @@ def apply(router: Router, slot: Slot, report: link.Report) -> None:
             slot.trying = event.suspect
         elif isinstance(event, link.Ready):
             router.worker_ready(slot, event)
+        elif isinstance(event, link.Left) and event.key in slot.vacating:
+            router.vacated(slot, event.key)
         elif not isinstance(event, link.StartFailed) and (session := slot.sessions.get(event.key)):
             _apply_to(router, session, event, now)
 

@@ -83,6 +83,7 @@ class Router:
         """Its process has ended, whether by a crash or after a drain."""
         trying, slot.trying = slot.trying, None
         slot.ready, slot.pid, slot.outbox = False, None, []
+        slot.vacating.clear()
         for session in list(slot.sessions.values()):
             session.unplace()
             if reason := session.worker_crashed(trying):
@@ -139,6 +140,10 @@ class Router:
             session.stored = slot.recoverable and self.store is not None
             session.place(slot, next(self._keys))
 
+    def vacated(self, slot: Slot, key: int) -> None:
+        slot.vacating.discard(key)
+        self._place_waiting(slot.pool)
+
     def _place_waiting(self, pool: Pool) -> None:
         while pool.waiting and pool.choose(None):
             session = next(iter(pool.waiting))
@@ -165,7 +170,7 @@ class Router:
         self._with_deadlines.pop(session, None)
         if slot := session.unplace():
             slot.send(link.Drop(session.key))
-            self._place_waiting(pool)
+            slot.vacating.add(session.key)
         session.log.cut([], session.log.next_seq, 0)
         self.ended[session.identity.token] = session
         if len(self.ended) > self.limits.max_ended:

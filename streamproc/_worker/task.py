@@ -101,7 +101,7 @@ class Task:
         try:
             self._stream.state = self._open(command)
         except _Over:
-            return
+            return self._host.outbox.append(link.Left(self.key))
         restored = bool(command.snapshot)
         del command
         try:
@@ -118,6 +118,8 @@ class Task:
             logger.exception("release failed for stream %r", self._stream.id)
         # The stream and this task refer to each other, and a state must not wait for the collector.
         self._stream.state = None
+        # Every stay ends with this, after which the router may give its place to another stream.
+        self._host.outbox.append(link.Left(self.key))
 
     def _open(self, command: link.Open) -> Any:
         try:
@@ -136,7 +138,6 @@ class Task:
             if self.leaving:
                 if self._position > self._saved_position:
                     await self._save(None)
-                self._host.outbox.append(link.Left(self.key))
                 return
             if self.jobs.queue:
                 frame = self.jobs.queue[0].frame

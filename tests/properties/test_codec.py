@@ -19,6 +19,12 @@ dtypes = st.one_of(
     npst.complex_number_dtypes(),
 )
 arrays = npst.arrays(dtypes, npst.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3))
+#: Sizes around those at which the ext header or the bin header changes its form.
+header_boundaries = st.builds(
+    lambda size, less: np.arange(size - less).astype("u1"),
+    st.sampled_from([2**4, 2**8, 2**16]),
+    st.integers(0, 14),
+)
 views = st.sampled_from([lambda a: a, np.transpose, lambda a: a[::-2] if a.ndim else a])
 claimed_arrays = st.tuples(
     st.sampled_from(["<f4", "|u1", ">i2", "|b1", "<f3", "<i0", "|O", "<U1", "<c32", "f4,f4", ""]),
@@ -44,7 +50,7 @@ def test_plain_values_are_ordinary_msgpack(value):
 
 
 @examples(100)
-@given(arrays, views)
+@given(arrays | header_boundaries, views)
 def test_an_array_is_dtype_shape_and_bytes_in_c_order(array, view):
     array = view(array)
     body = msgpack.packb([array.dtype.str, list(array.shape), array.tobytes(order="C")])

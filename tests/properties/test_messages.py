@@ -1,6 +1,7 @@
 """Whatever a client or a server sends, only a named error comes out, and only for that connection."""
 
 import math
+import sys
 
 import msgpack
 import pytest
@@ -150,3 +151,13 @@ def test_the_client_survives_any_server(messages, reopen):
             core.connected()
     assert core.error is None or isinstance(core.error, errors.Error)
     assert not core.done or all(reply.done for reply in replies), "a frame waits on a session that has ended"
+
+
+def test_the_log_does_not_keep_a_frames_unknown_fields():
+    with World(Setup()) as world:
+        connection = Connection(world.server.router, Recorder(), StreamName("", "ledger", "padded"))
+        connection.receive_bytes(msgpack.packb({"type": "open", "options": OPTIONS}))
+        data = msgpack.packb({"type": "frame", "seq": 0, "data": 1, "padding": bytes(2**20)})
+        references = sys.getrefcount(data)
+        connection.receive_bytes(data)
+        assert (bytes(connection.session.log[0].data), sys.getrefcount(data)) == (b"\x01", references)

@@ -145,6 +145,7 @@ class Process:
     def born(self, state):
         self._point("in open or restore")
         self.states.add(state)
+        self.world.require(len(self.states) <= self.handler.max_streams, "a worker has too many states")
         return state
 
     def uses(self, state, where):

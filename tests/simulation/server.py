@@ -142,7 +142,7 @@ class Server:
         router = self.router
         assert not (router.sessions or router.ended or self.pool.waiting), "a session is left"
         for slot, process in self.processes.items():
-            assert slot.serving and not (slot.sessions or slot.outbox), "a slot is not idle"
+            assert slot.serving and not (slot.load or slot.outbox), "a slot is not idle"
             assert not (process.worker.tasks or process.host.outbox), "a worker has a stream left"
             assert process.worker.seconds_until_due() is None, "a batch has an item left"
             assert not process.states, "a state was never released"

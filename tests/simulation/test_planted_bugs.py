@@ -89,7 +89,7 @@ def partials_from_before_and_after_a_crash_are_spliced(real, session, event):
     return partial
 
 
-@bug(Slot, "send", "a worker has a stream left|two states at once")
+@bug(Slot, "send", "a slot is not idle|no progress")
 def an_ended_session_keeps_its_state(real, slot, command):
     if not isinstance(command, link.Drop):
         real(slot, command)

@@ -75,9 +75,8 @@ def test_reconnecting_does_not_get_frames_past_the_window(seed):
         world.run_until(lambda: world.server.pool.healthy)
         (process,) = world.server.living()
         for _ in range(10):
-            world.now += 1
-            while world.step(frozen=process):
-                pass
+            while world.step(frozen=process) or not client.core.attached:
+                world.now += 0.01
             world.cut(client.link, "client")
         (session,) = world.server.router.sessions.values()
         assert session.log.next_seq == 3
@@ -141,3 +140,38 @@ def test_the_final_result_survives_a_cut_during_close(seed):
         world.cut(client.link, "client")
         world.finish()
     assert client.core.final is not None and client.core.error is None
+
+
+@pytest.mark.parametrize("point", ["in open or restore", "in a snapshot", "in release", "in a frame"])
+@pytest.mark.parametrize("opened", [False, True])
+def test_a_step_that_always_kills_its_worker_ends_in_a_named_error(point, opened):
+    with World(Setup(snapshot_frames=2)) as world:
+        client = started(world) if opened else world.open()
+        world.excuse(client.id, "handler_error", "session_lost", "worker_crashed")
+        client.send("batch", "raising", "batch")
+        client.wants_to_end = True
+
+        def ended():
+            for process in world.server.living():
+                process.dies = point
+            return client.core.done
+
+        world.run_until(ended)
+        world.finish()
+    assert "killed a worker twice" in str(client.core.error)
+
+
+def test_a_new_stream_waits_until_the_state_whose_place_it_takes_is_released(seed):
+    with World(Setup(seed, workers=1, max_streams=1)) as world:
+        old, (process,) = started(world), world.server.living()
+        old.send("thread")
+        world.run_until(lambda: process.threads.jobs)
+        slow = process.threads.jobs.pop()
+        world.abort(old)
+        world.run_until(lambda: not world.step())
+        new = world.open()
+        new.send("batch")
+        world.run_until(lambda: not world.step())
+        process.threads.jobs.append(slow)
+        world.finish()
+    assert (new.outcomes, new.core.error) == (["result"], None)
