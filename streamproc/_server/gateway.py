@@ -8,7 +8,7 @@ import time
 from http import HTTPStatus
 
 from websockets import frames, http11, protocol
-from websockets.exceptions import PayloadTooBig
+from websockets.exceptions import InvalidMessage, PayloadTooBig
 from websockets.server import ServerProtocol
 
 from streamproc._protocol import wire
@@ -67,11 +67,22 @@ class Gateway:
             socket.abort()
 
 
+class _Core(ServerProtocol):
+    def send_eof(self) -> None:
+        """The library hangs up in silence on a request that it cannot read, such as one with a body."""
+        if not isinstance(self.handshake_exc, InvalidMessage):
+            return super().send_eof()
+        self.handshake_exc = None
+        self.send_response(
+            refusal(Refused(HTTPStatus.BAD_REQUEST, "a request here is HTTP/1.1 with no body"))
+        )
+
+
 class ClientSocket(WebSocket):
     core: ServerProtocol
 
     def __init__(self, gateway: Gateway) -> None:
-        super().__init__(ServerProtocol(max_size=gateway.limits.max_message_bytes, logger=_quiet))
+        super().__init__(_Core(max_size=gateway.limits.max_message_bytes, logger=_quiet))
         self.peer: Peer | None = None
         self._gateway = gateway
         self._silent_seconds = 0.0

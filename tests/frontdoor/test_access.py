@@ -10,7 +10,7 @@ from websockets.exceptions import InvalidStatus
 import streamproc
 from streamproc._server.access import Access, _space
 from tests.frontdoor.clients import bearer, dial, replies, reply, status
-from tests.frontdoor.handlers import ECHO
+from tests.frontdoor.handlers import ECHO, SPEECH
 from tests.servers import cli, eventually
 
 A, B, ADMIN = "secret-a", "secret-b???>", "secret-admin"
@@ -189,3 +189,18 @@ def test_bad_requests_are_explained(keyless):
     ]:
         answer = keyless.get(path)
         assert answer[0] == code and words in answer[1]
+
+
+def test_a_request_with_a_body_is_answered(keyless):
+    with closing(http.client.HTTPConnection("127.0.0.1", keyless.port)) as connection:
+        connection.request("POST", "/v1/listen", b"a recording")
+        answer = connection.getresponse()
+        assert answer.status == 400 and b"no body" in answer.read()
+
+
+def test_the_connection_limit_holds_in_every_protocol(serve):
+    server = serve(ECHO, SPEECH, "--max-connections", 1)
+    with dial(server, "/v1/plain/echo/a"):
+        for path, field in [("/v1/plain/echo/b", "code"), ("/v1/listen", "variant")]:
+            with dial(server, path) as extra:
+                assert reply(extra)[field] == "overloaded"

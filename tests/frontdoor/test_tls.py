@@ -61,6 +61,13 @@ def test_sighup_renews_the_certificate_under_open_streams(serve, tmp_path):
         assert [reply(socket)["type"] for _ in range(2)] == ["opened", "result"]
 
 
+def test_tls_to_a_server_without_it_is_explained(keyless):
+    with streamproc.connect(keyless.url.replace("ws", "wss")) as client:
+        for attempt in (client.status, lambda: client.call("echo", 1)):
+            with pytest.raises(streamproc.SetupError, match="does not speak TLS"):
+                attempt()
+
+
 def test_unusable_files_are_named(tmp_path):
     cert, key = make_certificate(tmp_path)
     for files, words in [
