@@ -10,13 +10,15 @@ from streamproc_tracking._table import Floats, Indices
 
 # The weight of each row of LOOKS. Height tells near from far and changes least with pose; width changes most.
 # Of two objects that overlap, the one behind keeps scoring lower, so doubt tells them apart too.
-_WEIGHTS = np.array([1.0, 1.0, 0.5, 3.0, 8.0]) / 16
+_WEIGHTS = np.array([1.0, 1.0, 0.5, 3.0, 4.0]) / 16
 # A track that could be anywhere must not outbid one that is known to be here.
 _VAGUENESS = np.array(0.55)
 _MAX_COST = 3.25
 _ZERO = np.array(0.0)
 
-_SAME_OBJECT = 0.4  # the overlap at which the second stage matches
+_TOUCHING = 0.05  # the overlap at which the second stage looks
+_SAME_OBJECT = 0.4  # the overlap at which it matches
+_OTHER_CLASS = 0.4  # scales an overlap, so that a track's own class comes first
 _NEAR = 0.2  # the overlap that a box of another class needs
 _FAINT = 1.75  # the doubt at half the usual score
 
@@ -42,37 +44,42 @@ def match(table: Floats, found: Floats, overlap: Floats, mixed: bool) -> tuple[I
     cost += found[row.DOUBT] + (_VAGUENESS * np.log(expected[0]))[:, None]
     cost = np.minimum(cost, _MAX_COST)
     if mixed:
-        other, barred = _class_rule(table, found, overlap)
+        other = table[row.CLASS, :, None] != found[row.FOUND_CLASS]
+        barred = other & ~_may_flicker(found, overlap, other)
         cost = np.where(barred, _MAX_COST, np.where(other, (cost + _MAX_COST) / 2, cost))
     return _assign(cost, _MAX_COST)
 
 
 def rematch(
-    table: Floats, found: Floats, overlap: Floats, mixed: bool, taken: Indices, spare: list[int]
+    table: Floats, found: Floats, overlap: Floats, taken: Indices, spare: list[int]
 ) -> tuple[Indices, Indices] | None:
     """The second stage: confident `spare` detections and the tracks not `taken`, by overlap alone.
 
-    It holds on to an object that stops or turns more sharply than it ever has.
+    It holds on to an object that stops or turns more sharply than it ever has, so the overlap is with the
+    predicted box or the last one seen, whichever is more.
     """
     near = overlap.take(spare, 1)
     near[taken] = 0.0
-    if not np.count_nonzero(near > _SAME_OBJECT):
+    if not np.count_nonzero(near > _TOUCHING):
         return None
-    if mixed:
-        near[_class_rule(table, found, overlap)[1].take(spare, 1)] = 0.0
-    tracks, detections = _assign(-np.maximum(near, _SAME_OBJECT), -_SAME_OBJECT)
-    return tracks, np.array(spare).take(detections)
+    found = found.take(spare, 1)
+    last = table[row.BOX] - table[row.RATE] * table[row.LOST]
+    near = np.maximum(near, overlaps(last, row.TO_EDGES.dot(last), found))
+    near[taken] = 0.0
+    near *= near > _SAME_OBJECT
+    near[table[row.CLASS, :, None] != found[row.FOUND_CLASS]] *= _OTHER_CLASS
+    tracks, detections = _assign(-near, 0.0)
+    return (tracks, np.array(spare).take(detections)) if len(tracks) else None
 
 
-def _class_rule(table: Floats, found: Floats, overlap: Floats) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-    """The pairs whose classes differ, and those among them that cannot be one object with a flickering label.
+def _may_flicker(found: Floats, overlap: Floats, other: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """Where a box of another class could be the track's own object, wrongly labelled.
 
-    It can be one if the box lies on the track, and no good box of the track's own class does.
+    It must lie on the track, and the track must not be the best one for a good box of its own class.
     """
-    other = table[row.CLASS, :, None] != found[row.FOUND_CLASS]
-    near = overlap > _NEAR
-    has_own = (near & ~other & (found[row.DOUBT] < _FAINT)).any(axis=1, keepdims=True)
-    return other, other & (has_own | ~near)
+    own = np.where(other, 0.0, overlap)
+    claims = (own > _NEAR) & (own == own.max(axis=0)) & (found[row.DOUBT] < _FAINT)
+    return (overlap > _NEAR) & ~claims.any(axis=1, keepdims=True)
 
 
 def _assign(cost: Floats, limit: float) -> tuple[Indices, Indices]:

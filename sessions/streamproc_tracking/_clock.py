@@ -11,19 +11,21 @@ class Clock:
     #: How far the camera's time is behind where it would be had it never jumped back.
     behind: float = 0.0
 
-    def step(self, time: float) -> float:
-        """Seconds since the last frame. Where time does not advance, one frame is taken to have passed."""
+    def step(self, time: float) -> tuple[float, float]:
+        """Seconds since the last frame, and by how many that may be wrong.
+
+        Where time does not advance, one frame is taken to have passed. But the frame may really be a late one.
+        """
         previous, self.last_time = self.last_time, time
         if previous is None:
-            return 0.0
-        seconds = time - previous
+            return 0.0, 0.0
+        seconds, frame = time - previous, self.interval or 1 / 30
         if seconds <= 0:
-            guess = self.interval or 1 / 30
-            self.behind += guess - seconds
-            seconds = guess
-        elif self.behind and seconds > 0.9 * self.behind:
+            self.behind += frame - seconds
+            return frame, min(frame - seconds, 3 * frame) if seconds else 0.0
+        if self.behind and seconds > 0.9 * self.behind:
             # The jump back was a glitch, not a reset, and this is the return from it.
-            seconds, self.behind = max(seconds - self.behind, 0.0), 0.0
-        else:
-            self.interval = seconds
-        return seconds
+            behind, self.behind = self.behind, 0.0
+            return max(seconds - behind, 0.0), min(behind, 3 * frame)
+        self.interval = seconds
+        return seconds, 0.0

@@ -9,7 +9,7 @@ from functools import lru_cache
 import numpy as np
 
 from streamproc_tracking import _table as row
-from streamproc_tracking._table import Floats
+from streamproc_tracking._table import Floats, Indices
 
 # Process noise per second at agility 1. A size drifts, but has no velocity.
 _DRIFT = (0.15, 0.15, 0.1, 0.1)
@@ -88,6 +88,20 @@ def follow_camera(table: Floats, warp: Floats) -> None:
     boxes[:2] = linear.dot(boxes[:2]) + warp[:, 2:]
     boxes[2:] *= np.hypot(linear[0], linear[1])[:, None]
     rates[:2] = linear.dot(rates[:2])
+
+
+def doubt_time(table: Floats, seconds: float) -> None:
+    """Allow for a step that may be wrong by `seconds`, so that the error is not taken for a new velocity."""
+    unit = row.NOISE_UNIT * table[row.NOISE] * table[[2, 3, 2, 3]]
+    table[row.BOX_VARIANCE] += (seconds * table[row.RATE] / unit) ** 2
+
+
+def doubt_velocity(table: Floats, tracks: Indices) -> None:
+    """Let these tracks learn their velocity anew, from where they were last seen."""
+    lost, variance = table[row.LOST, tracks], _NEW[row.RATE_VARIANCE]
+    table[row.BOX_VARIANCE, tracks] += variance * lost**2
+    table[row.COVARIANCE, tracks] += variance * lost
+    table[row.RATE_VARIANCE, tracks] += variance
 
 
 def correct(table: Floats, found: Floats) -> None:

@@ -19,10 +19,8 @@ _SNAPSHOT_VERSION = 1
 _FIRST_USUAL_SCORE, _MIN_USUAL_SCORE, _SCORES_REMEMBERED = 0.6, 0.5, 300
 _IGNORE_BELOW, _START_FROM, _SURE_FROM = 0.1, 0.8, 0.95
 _DOUBT_AT_ZERO = 3.5
-_LOWEST, _HIGHEST = (
-    0.35,
-    1.25,
-)  # limits for doubt; the first lets a faint box right on its track keep it going
+# Doubt stops changing at these. So a faint box right on its track still keeps it going.
+_LOWEST, _HIGHEST = 0.4, 1.25
 
 # A new box's overlap with a tracked one: from the first it needs a second sighting, from the others it is a
 # duplicate. A rider overlaps a bicycle, so another class has to overlap more.
@@ -88,7 +86,8 @@ class Tracker:
             mixed = len({*table[row.CLASS].tolist(), *found[row.FOUND_CLASS].tolist()}) > 1
             tracks, matches = _association.match(table, found, overlap, mixed)
             spare.difference_update(matches.tolist())
-            if spare and (more := _association.rematch(table, found, overlap, mixed, tracks, sorted(spare))):
+            if spare and (more := _association.rematch(table, found, overlap, tracks, sorted(spare))):
+                _kalman.doubt_velocity(table, more[0])
                 tracks, matches = np.concatenate([tracks, more[0]]), np.concatenate([matches, more[1]])
                 spare.difference_update(more[1].tolist())
             if len(tracks):
@@ -133,9 +132,11 @@ class Tracker:
     def _advance(self, time: float, warp: NDArray[Any] | None) -> list[int]:
         # A slow camera's frames may be further apart than `keep_lost`. Only a gap unusual for it ends all.
         longest_gap = 2 * self.keep_lost + 5 * (self._clock.interval or 1.0)
-        seconds, ended = self._clock.step(float(time)), []
+        (seconds, slack), ended = self._clock.step(float(time)), []
         if seconds > longest_gap:
             ended, self._shown, self._hurry = self._keep([]), [], True
+        if slack:
+            _kalman.doubt_time(self._table, slack)
         if warp is not None:
             _kalman.follow_camera(self._table, np.asarray(warp, np.float64))
         self._table = _kalman.predict(self._table, seconds)

@@ -19,6 +19,11 @@ _MAX_COLUMNS = 10
 # Every frame up to the last is yielded, so a timestamp in the first column would run for years.
 _MAX_FRAME = 100_000_000
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*(e[-+]?\d+)?", re.IGNORECASE)
+# The column where each name that a header might use belongs. Corners belong nowhere.
+_PLACES = {"frame": 0, "frame_id": 0, "width": 4, "bb_width": 4, "w": 4, "height": 5, "bb_height": 5, "h": 5}
+_PLACES |= dict.fromkeys(["score", "conf", "confidence"], 6) | dict.fromkeys(
+    ["x2", "xmax", "right", "cx"], -1
+)
 
 
 def read_detections(path: str | os.PathLike[str]) -> Iterator[NDArray[np.float64]]:
@@ -30,6 +35,8 @@ def read_detections(path: str | os.PathLike[str]) -> Iterator[NDArray[np.float64
     """
     rows = _read_rows(Path(path))
     rows = rows[np.argsort(rows[:, 0], kind="stable")]
+    if (rows[:, 5] == -1).all():  # the format's mark for a value that is not given
+        rows[:, 5] = 1
     detections = np.column_stack([rows[:, 1:3], rows[:, 1:3] + rows[:, 3:5], rows[:, 5], np.zeros(len(rows))])
     return _by_frame(rows[:, 0].copy(), detections)
 
@@ -55,23 +62,20 @@ def _by_frame(frames: NDArray[np.float64], detections: NDArray[np.float64]) -> I
 def _read_rows(path: Path) -> NDArray[np.float64]:
     """Frame, left, top, width, height and score of every row."""
     values = array("d")
-    first_text = 0
+    header: list[str] = []
     for number, line in _lines(path):
         fields = _split(line)
         if not fields or fields[0].startswith("#"):
             continue
         try:
-            if (
-                not values
-                and not any(_NUMBER.fullmatch(field) for field in fields[2:])
-                and _is_text(fields[0])
-            ):
-                first_text = first_text or number
-                _check_header(fields)
+            if not values and _is_heading(fields):
+                _check_header(header := fields)
             else:
                 values.extend(_parse(fields))
         except ValueError as error:
             raise SetupError(f"{path}, line {number}: {error}") from None
+    if header and not values and not len(_COLUMNS) <= len(header) <= _MAX_COLUMNS:
+        raise SetupError(f"{path} has text but no rows of {', '.join(_COLUMNS)}")
     return np.array(values).reshape(-1, 6)
 
 
@@ -92,24 +96,35 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
 def _split(line: str) -> list[str]:
     line = line.strip()
     separator = next((mark for mark in ";\t|," if mark in line), None)
+    if separator == "," and line.count(",") < 6 <= len(line.split()) - 1 and ", " not in line:
+        separator = None  # The commas are decimal marks.
     fields = [field.strip().strip("\"'") for field in line.split(separator)]
     while fields and not fields[-1]:
         fields.pop()
     return fields
 
 
-def _is_text(field: str) -> bool:
-    return not _NUMBER.fullmatch(field)
+def _is_heading(fields: list[str]) -> bool:
+    """Whether this is a title or a header. pandas numbers the columns that have no names."""
+    if len(fields) >= len(_COLUMNS) and fields == [str(column) for column in range(len(fields))]:
+        return True
+    return not any(_NUMBER.fullmatch(field) for field in (fields[0], *fields[2:]))
 
 
 def _check_header(fields: list[str]) -> None:
-    if {"x2", "xmax", "right"} & {field.lower() for field in fields}:
-        raise ValueError(f"the header names corners, but the columns must be {', '.join(_COLUMNS)}")
+    if len(fields) >= len(_COLUMNS):
+        for column, name in enumerate(fields):
+            if _PLACES.get(name.lower(), column) != column:
+                order = ", ".join(_COLUMNS)
+                raise ValueError(f"the header has {name} as column {column + 1}; the columns must be {order}")
 
 
 def _parse(fields: list[str]) -> list[float]:
     if not len(_COLUMNS) <= len(fields) <= _MAX_COLUMNS:
         raise ValueError(f"found {len(fields)} columns, need 7 to 10 that start with {', '.join(_COLUMNS)}")
+    numbers = "".join(fields)
+    if "," in numbers and "." in numbers:
+        raise ValueError("numbers have both commas and points; write them without thousands separators")
     row = []
     for column in (0, 2, 3, 4, 5, 6):
         try:
