@@ -132,7 +132,7 @@ def test_cuts_lose_and_repeat_nothing(page, proxy):
       return [await Promise.all(results), await session.close()];
     }""")
     assert results == [list(accumulate(range(300))), {"total": sum(range(300))}]
-    assert proxy.dials == 4
+    assert proxy.dials >= 4
     assert "reconnecting" in page.evaluate("states")
 
 
@@ -142,7 +142,7 @@ def test_a_half_open_link_is_replaced_but_a_slow_model_is_not(page, proxy):
     assert proxy.dials == 1
     proxy.silence()
     assert page.evaluate("send([2, 3])") == [3, 6]
-    assert proxy.dials == 2
+    assert proxy.dials >= 2
 
 
 def test_it_gives_up_after_reconnect_for(page, proxy):

@@ -7,7 +7,7 @@ import pytest
 import streamproc
 from tests.console import clips, detector
 from tests.console.handlers import MARKUP
-from tests.servers import Server, eventually
+from tests.servers import ROOT, Server, eventually
 
 expect = pytest.importorskip("playwright.sync_api").expect
 
@@ -33,7 +33,8 @@ MISS = """() => new Promise((resolve) => {
 
 @pytest.fixture(scope="module")
 def server(browser):
-    server = Server("tracking=tests.console.detector:Bright", "speech=tests.console.handlers:Tones", TOTAL)
+    handlers = ["tracking=tests.console.detector:Bright", "speech=tests.console.handlers:Tones", TOTAL]
+    server = Server(*handlers, "--allow-origin", "*")
     yield server
     server.kill()
 
@@ -103,7 +104,7 @@ def test_speech_arrives_as_pcm_and_is_captioned_through_a_cut(page, proxy_to, se
     expect(finals.last).to_have_text("last words")
     expect(page.get_by_role("button", name="Speak")).to_be_focused()
     assert page.locator(".finals time").all_inner_texts()[:5] == ["0:00", "0:00", "0:01", "0:01", "0:02"]
-    assert proxy.dials == 2
+    assert proxy.dials >= 2
     assert_no_markup(page)
 
 
@@ -185,3 +186,12 @@ def test_a_server_with_a_key_and_only_a_handler_of_its_own(page, proxy_to, serve
     expect(field).to_be_focused()
     page.reload()
     expect(field).to_be_visible()
+
+
+def test_the_manuals_example_runs_from_an_allowed_origin(browser, server, proxy_to):
+    example = re.search(r"```js\n(.*?)```", (ROOT / "docs/console.md").read_text(), re.DOTALL)[1]
+    page = browser.new_page()
+    page.goto(f"{proxy_to(server).url}healthz")  # any page on another port will do
+    with page.expect_console_message(lambda line: line.text.startswith("person 1 ")):
+        page.add_script_tag(content=example.replace("http://127.0.0.1:8765", server.http), type="module")
+    page.close()

@@ -114,12 +114,17 @@ class Sender {
     try {
       const [image, size] = await this.#jpeg();
       const result = await this.session.submit({ image, time });
-      const seconds = performance.now() / 1000 - now;
-      this.lag += (seconds - this.lag) * (this.lag ? 0.3 : 1);
+      this.#answered(now);
       this.listener.onResult(result, time, size);
     } catch (error) {
-      if (error.code !== "dropped") this.listener.onError(error);
+      if (error.code === "dropped") return;
+      this.#answered(now);
+      this.listener.onError(error);
     }
+  }
+
+  #answered(sentAt) {
+    this.lag += (performance.now() / 1000 - sentAt - this.lag) * (this.lag ? 0.3 : 1);
   }
 
   async #jpeg() {
