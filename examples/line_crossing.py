@@ -15,7 +15,7 @@ from streamproc_tracking import to_arrays
 
 def count_crossings(results, x1, y1, x2, y2):
     """How many tracks crossed the line each way."""
-    # Feet decide, and must stay across for three frames, so that a box that wobbles on the line does not count.
+    # Feet decide, and must stay across for three frames, so that a wobble on the line does not count.
     line = sv.LineZone(
         sv.Point(x1, y1),
         sv.Point(x2, y2),

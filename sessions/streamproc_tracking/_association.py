@@ -79,7 +79,8 @@ def _may_flicker(found: Floats, overlap: Floats, other: NDArray[np.bool_]) -> ND
     """
     own = np.where(other, 0.0, overlap)
     claims = (own > _NEAR) & (own == own.max(axis=0)) & (found[row.DOUBT] < _FAINT)
-    return (overlap > _NEAR) & ~claims.any(axis=1, keepdims=True)
+    allowed: NDArray[np.bool_] = (overlap > _NEAR) & ~claims.any(axis=1, keepdims=True)
+    return allowed
 
 
 def _assign(cost: Floats, limit: float) -> tuple[Indices, Indices]:

@@ -14,7 +14,7 @@ class Clock:
     def step(self, time: float) -> tuple[float, float]:
         """Seconds since the last frame, and by how many that may be wrong.
 
-        Where time does not advance, one frame is taken to have passed. But the frame may really be a late one.
+        Where time does not advance, one frame is taken to have passed. But it may be a late frame.
         """
         previous, self.last_time = self.last_time, time
         if previous is None:
