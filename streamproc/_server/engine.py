@@ -113,11 +113,11 @@ class Engine:
         ]
 
     def spec(self, slot: Slot) -> link.Spec:
-        """For a worker that starts now: its share of the cores follows `scale`."""
+        """For a worker that starts now. All handlers share the cores, as OpenMP collapses when crowded."""
         service, limits, cores = self._services[slot.pool.name], self.router.limits, self.placement.cores
         return link.Spec(
             *(service.name, service.target, service.settings, slot.device),
-            threads=cores and max(1, cores // self._wanted[service.name]),
+            threads=cores and max(1, cores // sum(self._wanted.values())),
             max_depth=limits.max_depth,
             max_elements=limits.max_elements,
             max_call_seconds=limits.max_call_seconds,
