@@ -24,8 +24,6 @@ class Tally(streamproc.Handler):
             case "where":
                 names = ("OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES")
                 return {"device": self.device} | {name: os.environ.get(name) for name in names}
-            case "crash":
-                os._exit(3)
             case {"hold_gil": seconds}:
                 return ctypes.PyDLL(None).sleep(seconds)
             case {"gate": gate}:

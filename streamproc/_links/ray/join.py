@@ -23,6 +23,8 @@ _CONNECT_SECONDS = 5.0
 _JOIN_SECONDS = 20.0
 _ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    # Otherwise a thread's call that comes after the shutdown starts a cluster of its own.
+    "RAY_ENABLE_AUTO_CONNECT": "0",
     # Its crash handler would also take SIGTERM.
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
 }
@@ -46,9 +48,12 @@ def joined(address: str) -> Iterator[None]:
             cause = getattr(error, "strerror", None) or error
             raise SetupError(f"cannot reach a Ray cluster at {address}: {cause}") from None
     _init(address)
+    from streamproc._links.ray.link import wait_for_threads
+
     try:
         yield
     finally:
+        wait_for_threads()
         ray.shutdown()
 
 

@@ -8,6 +8,7 @@ import queue
 import re
 import signal
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from pathlib import Path
@@ -25,9 +26,23 @@ from streamproc._protocol import link
 from streamproc.errors import SetupError
 
 #: Past this many calls in flight, batches wait and then share a call.
-_MAX_CALLS = 8
+_MAX_CALLS = 4
 #: For the actor alone. Loading the handler comes after, and has `--start-seconds`.
 _ACTOR_START_SECONDS = 60.0
+_THREAD_END_SECONDS = 2.0
+_THREAD_NAME = "streamproc-ray-link"
+
+
+def _start_thread(fn: Callable[..., None], *arguments: Any) -> None:
+    threading.Thread(target=fn, args=arguments, name=_THREAD_NAME, daemon=True).start()
+
+
+def wait_for_threads() -> None:
+    """Let the ended links kill their actors and leave Ray, before it is shut down under them."""
+    deadline = time.monotonic() + _THREAD_END_SECONDS
+    for thread in threading.enumerate():
+        if thread.name == _THREAD_NAME and thread.is_alive():
+            thread.join(max(0, deadline - time.monotonic()))
 
 
 class RayLink:
@@ -45,7 +60,7 @@ class RayLink:
         self._heard = self._started = False
         self._silent_seconds = 0.0
         self._watcher = self._loop.call_later(HEARTBEAT_SECONDS, self._watch)
-        threading.Thread(target=self._run, args=(spec,), name=f"ray-{spec.name}", daemon=True).start()
+        _start_thread(self._run, spec)
 
     # On the event loop
 
@@ -117,8 +132,7 @@ class RayLink:
             started = actor.start.remote(release, link.encode(spec), code, os.getcwd())
         except Exception as error:
             return self._on_loop(self._end, _cause(error), False)
-        arguments = (actor, started, claim.node.name)
-        threading.Thread(target=self._read, args=arguments, name=f"ray-{spec.name}", daemon=True).start()
+        _start_thread(self._read, actor, started, claim.node.name)
         try:
             self._write(actor)
         except Exception as error:

@@ -9,6 +9,8 @@ from streamproc.errors import SetupError
 
 #: Ray takes a moment to see that an actor has ended, and to offer its share again.
 _RELEASE_SECONDS = 3.0
+#: When the actor was ours, the share is known to be coming.
+_OWN_RELEASE_SECONDS = 15.0
 _POLL_SECONDS = 0.05
 #: Ray can take a minute to give up on a node, so one that lost an actor is a last resort for longer.
 _SUSPECT_SECONDS = 90.0
@@ -43,10 +45,11 @@ class Nodes:
         self._lock = threading.Lock()
         self._claims: set[Claim] = set()
         self._suspect_until: dict[str, float] = {}
+        self._released_by = 0.0
 
     def claim(self, handler: str) -> Claim:
         """Room on the node with the fewest of this handler's workers."""
-        deadline = time.monotonic() + _RELEASE_SECONDS
+        deadline = max(time.monotonic() + _RELEASE_SECONDS, self._released_by)
         while True:
             nodes = self._survey()
             with self._lock:
@@ -65,6 +68,8 @@ class Nodes:
             self._claims.discard(claim)
             if suspect:
                 self._suspect_until[claim.node.id] = time.monotonic() + _SUSPECT_SECONDS
+            else:
+                self._released_by = time.monotonic() + _OWN_RELEASE_SECONDS
 
     def _on(self, node: Node) -> list[Claim]:
         return [claim for claim in self._claims if claim.node.id == node.id]

@@ -20,7 +20,8 @@ def collect(path: Path) -> Sources:
         raise SetupError(f"there is no file {path}")
     folder = path.resolve().parent
     files = {path.name: path.read_bytes()}
-    unread, seen = [path.name], set()
+    unread = [path.name]
+    seen: set[str] = set()
     while unread:
         for name in set(_imports(files[unread.pop()])) - seen:
             seen.add(name)
