@@ -7,17 +7,23 @@ from typing import NamedTuple
 import numpy as np
 
 from streamproc_speech import _step
-from streamproc_speech._cutter import Window
+from streamproc_speech._cutter import BLOCK_S, Window
 from streamproc_speech._encoder import SAMPLES_PER_POSITION
 from streamproc_speech._pcm import RATE, Floats
 from streamproc_speech._segments import Word, timed_words
 from streamproc_speech._step import Mask, Predictions, Step
+from streamproc_speech._vad import BLOCK
 from streamproc_speech._vocabulary import Vocabulary
 
 # Fast speech in a script that costs several tokens a letter stays under this.
 _TOKENS_PER_SECOND, _TOKENS_ANYWAY = 30, 16
 # A text that is this far behind the best, in log probability, is not worth a beam.
 _HOPELESS = 4.0
+# Whisper learnt to leave out a sentence that its audio cuts short. So ending the text while this much speech
+# lies beyond anything it has looked at, more than any one word takes, costs this much log probability.
+_UNHEARD_S, _EARLY_END_COST = 1.0, 10.0
+# Whisper's own threshold on its probability that there is no speech.
+_NOISE = 0.6
 # A loop is a phrase said this often in a row, over this many tokens. People do say "no, no, no, no".
 _LOOP_REPEATS, _LOOP_TOKENS = 4, 24
 _LONGEST_PHRASE = 48
@@ -57,6 +63,8 @@ class _Text(NamedTuple):
     sees: Mask
     #: Where in the window the decoder looked for the last token.
     attention: Floats
+    #: The furthest block at which it has looked for any token.
+    reached: int = 0
 
     def lineage(self) -> list["_Text"]:
         """This text at each of its lengths, from none on."""
@@ -89,6 +97,7 @@ class Search:
         self._ended: list[_Text] = []
         self._banned: set[tuple[int, ...]] = set() if self._lead else {(vocabulary.end,)}
         self._no_speech = 0.0
+        self._pushed_on = False
         self._guess: list[int] = []
 
     def next_step(self, row: int) -> Step:
@@ -134,7 +143,8 @@ class Search:
         best = max(self._ended, key=lambda text: text.score / len(text.tokens))
         # Whisper's own test for noise, and a second for the word or two that it is sure of hearing in it.
         unsure, short = best.score < -len(best.tokens), len(best.tokens) <= 5
-        if (self._no_speech > 0.6 and unsure) or (self._no_speech > 0.9 and short):
+        doubtful = self._no_speech > _NOISE or (self._pushed_on and bool(self._lead))
+        if (doubtful and unsure) or (self._no_speech > 0.9 and short):
             return []
         written_in = "en" if self.request.task == "translate" else self.language
         words = self._vocabulary.words(best.tokens[:-1], written_in, continues=bool(self._lead))
@@ -147,11 +157,19 @@ class Search:
         """Make each beam a token longer in every way offered, and keep the best."""
         longer = []
         for text, line, seen in zip(self._beams, predictions, sees, strict=False):
-            attention = line[_step.ATTENTION][self._heard].copy()
-            offers = zip(line[_step.TOKENS].tolist(), line[_step.LOG_PROBABILITIES].tolist(), strict=True)
-            longer += [
-                _Text((*text.tokens, int(t)), text.score + p, text, seen, attention) for t, p in offers
-            ]
+            everywhere = line[_step.ATTENTION]
+            attention, reached = everywhere[self._heard].copy(), text.reached
+            if attention.sum() > everywhere.sum() / 2:
+                reached = max(reached, int(attention.argmax()) * SAMPLES_PER_POSITION // BLOCK)
+            early = self.request.window.voiced.count(1, reached) * BLOCK_S > _UNHEARD_S
+            tokens, scores = line[_step.TOKENS].astype(int).tolist(), line[_step.LOG_PROBABILITIES].tolist()
+            for token, score in zip(tokens, scores, strict=True):
+                if token == self._vocabulary.end and early and self._no_speech < _NOISE:
+                    score -= _EARLY_END_COST
+                    self._pushed_on |= token == tokens[0]
+                longer.append(
+                    _Text((*text.tokens, token), text.score + score, text, seen, attention, reached)
+                )
         longer = sorted((text for text in longer if text.tokens not in self._banned), key=lambda t: -t.score)
         best, end = longer[0], self._vocabulary.end
         kept = longer[: max(1, min(self.request.beams, self._spare()))]

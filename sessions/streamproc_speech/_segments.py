@@ -66,8 +66,8 @@ def _timed(text: str, start: float, end: float) -> dict[str, Any]:
 
 def _token_starts(attention: Floats) -> np.ndarray[Any, Any]:
     """Share the positions out among the tokens, in order, so that each gets those it attended to most."""
-    affinity = np.nan_to_num(attention.astype(np.float64))
-    affinity = (affinity - affinity.mean(axis=0)) / (affinity.std(axis=0) + 1e-9)
+    # The root lets a word's whole length count against its neighbour's one sharp peak.
+    affinity = np.sqrt(np.nan_to_num(attention.astype(np.float64)))
     totals = np.pad(affinity.cumsum(axis=1), ((0, 0), (1, 0)))
     best, gains = totals[0], []
     for total in totals[1:]:

@@ -1,0 +1,83 @@
+"""Streams that share batches and cache rows do not affect each other."""
+
+import pytest
+
+import streamproc
+from tests.speech import by_hand, clips
+from tests.speech.clips import SENTENCES, pcm, said, sentence, silence, transcribe
+
+
+async def speak(handler, speech):
+    stream = by_hand.open_stream(handler, interim=False)
+    return clips.finals([await handler.process(stream, speech), await handler.close(stream)])
+
+
+def test_segments_are_the_same_at_batch_sizes_1_4_and_8(handler):
+    def run(batch_size):
+        # Loud and quiet neighbours, of several lengths.
+        voices = [pcm(silence(0.03 * n), sentence(n % 3) * (1.5 if n % 2 else 0.1)) for n in range(8)]
+        seen = []
+        results = by_hand.finish_all([speak(handler, voice) for voice in voices], batch_size, seen)
+        for method in ("listen", "encode", "step"):
+            assert max(size for name, size in seen if name == method) == batch_size
+        return results
+
+    alone = run(1)
+    assert [said(segments) for segments in alone] == [SENTENCES[n % 3] for n in range(8)]
+    assert run(4) == alone
+    assert run(8) == alone
+
+
+def test_a_new_utterance_joins_a_running_batch(handler):
+    async def late():
+        for _ in range(4):
+            await handler.wait_for_row(None)
+        return await speak(handler, pcm(sentence(2)))
+
+    seen = []
+    first, second = by_hand.finish_all([speak(handler, pcm(sentence(1))), late()], seen=seen)
+    assert (said(first), said(second)) == (SENTENCES[1], SENTENCES[2])
+    steps = [size for name, size in seen if name == "step"]
+    assert steps[0] == 1
+    assert 2 in steps
+
+
+def test_a_frame_that_is_given_up_frees_its_row_and_its_place_in_the_queue(handler):
+    streams = [by_hand.open_stream(handler) for _ in range(handler._whisper.rows + 2)]
+    for stream in streams:
+        stream.backlog = 1
+        by_hand.finish(handler.process(stream, pcm(sentence(2))))
+    closing = [handler.close(stream) for stream in streams]
+    awaited = [coroutine.send(None).method.name for coroutine in closing]
+    assert awaited == ["encode"] * handler._whisper.rows + ["wait_for_row"] * 2
+    for coroutine in closing:
+        coroutine.close()
+    assert not handler._rows.held
+
+
+def test_a_failed_step_rolls_the_stream_back_and_frees_its_row(client, handler, monkeypatch):
+    speech = [pcm(sentence(1)), pcm(silence(1))]
+    with client.session("speech", options={"interim": False}) as session:
+        session.submit(speech[0]).result()
+        with monkeypatch.context() as patch:
+            patch.setattr(handler._whisper, "step", lambda steps: 1 / 0)
+            with pytest.raises(streamproc.Error, match="ZeroDivisionError"):
+                session.submit(speech[1]).result()
+        assert not handler._rows.held
+        assert session.submit(speech[1]).result()["final"] == transcribe(client, speech)
+
+
+def test_a_batch_that_fails_after_writing_its_cache_is_retried_to_the_same_text(client, handler, monkeypatch):
+    speech = [pcm(sentence(1), silence(3), sentence(2), silence(3))]
+    step, failed = handler._whisper.step, []
+
+    def short_of_memory(steps):
+        outputs = step(steps)
+        if len(steps) > 1:
+            failed.append(steps)
+            raise MemoryError
+        return outputs
+
+    monkeypatch.setattr(handler._whisper, "step", short_of_memory)
+    assert said(transcribe(client, speech, latency=28)) == " ".join(SENTENCES[1:])
+    assert failed

@@ -1,0 +1,97 @@
+"""`streamproc transcribe`, the demo and the examples, run as a user would."""
+
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+import streamproc
+from streamproc._cli import demo_speech, main
+from tests.servers import ROOT, cli
+from tests.speech import clips
+from tests.speech.clips import MODEL, SENTENCES, TEXT, plain, sentence
+
+
+@pytest.fixture
+def short(tmp_path):
+    return clips.write(tmp_path / "short.wav", sentence(2), "pcm_s16le")
+
+
+def example(name, *args):
+    command = [sys.executable, ROOT / "examples" / name, *args]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def test_eight_files_finish_on_batches_of_four_and_bad_ones_get_a_line_each(tmp_path):
+    good = [clips.write(tmp_path / f"{n}.flac", sentence(n % 3), "flac") for n in range(8)]
+    (empty := tmp_path / "empty.wav").touch()
+    mute = clips.write(tmp_path / "mute.mp4", None, None, picture=True)
+    cut = clips.write(tmp_path / "cut.wav", clips.samples(), "pcm_s16le")
+    cut.write_bytes(cut.read_bytes()[: 4 * 32000])
+    settings = [f"--set={s}" for s in (f"model={MODEL}", "rows=4", "encode.max_size=4", "step.max_size=4")]
+    done = cli("transcribe", empty, cut, *good, mute, "--out", tmp_path / "out", *settings)
+
+    assert done.returncode == 1
+    assert [line for line in done.stderr.splitlines() if " -> " not in line] == [
+        f"streamproc: {empty}: the file is empty",
+        f"streamproc: {mute}: there is no audio in it",
+        f"streamproc: {cut}: cut off after 4.0 s of 10.5 s",
+    ]
+    written = {path.stem: plain(path.read_text()) for path in (tmp_path / "out").iterdir()}
+    assert written == {str(n): SENTENCES[n % 3] for n in range(8)} | {"cut": SENTENCES[0]}
+
+
+def test_standard_input_to_subtitles(server):
+    with demo_speech.clip().open("rb") as file:
+        done = cli("transcribe", "-", "--format", "srt", "--server", server.url, stdin=file)
+    cues = [cue.split("\n", 2) for cue in done.stdout.strip().split("\n\n")]
+    assert [(number, plain(text)) for number, _, text in cues] == list(zip("123", SENTENCES, strict=True))
+    assert cues[1][1].startswith("00:00:04,")
+
+
+def test_json_lines_name_their_source_and_silence_is_no_failure(server, short, tmp_path, capsys):
+    quiet = clips.write(tmp_path / "quiet.wav", clips.silence(2), "pcm_s16le")
+    assert (
+        main(["transcribe", str(short), str(quiet), "--format=jsonl", "--words", "--server", server.url]) == 0
+    )
+    output = capsys.readouterr()
+    segment = json.loads(output.out)
+    assert (segment["source"], len(segment["words"])) == (str(short), len(SENTENCES[2].split()))
+    assert output.err == f"{quiet}: no speech\n"
+
+
+def test_a_bad_option_is_reported_once(server, short, capsys):
+    assert main(["transcribe", str(short), str(short), "--language", "xx", "--server", server.url]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "language 'xx' is not supported" in line
+
+
+def test_live_captions_update_in_place_on_a_terminal(server, short):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "streamproc", "transcribe", short, "--live", "--server", server.url]
+    final = subprocess.run(command, stdout=subprocess.PIPE, stderr=theirs, text=True, check=True).stdout
+    os.close(theirs)
+    with open(ours, "rb", buffering=0) as terminal:
+        screen = terminal.read(65536).decode()
+    assert plain(final) == SENTENCES[2]
+    assert screen.startswith("\x1b[2m")
+    assert screen.endswith("\x1b[1F\x1b[J")
+
+
+def test_the_demo_prints_the_clips_captions(server, capsys):
+    with streamproc.connect(server.url) as client:
+        demo_speech.run(client)
+    assert plain(" ".join(line.split(" s  ")[1] for line in capsys.readouterr().out.splitlines())) == TEXT
+
+
+def test_the_files_example(short):
+    lines = example("transcribe_files.py", short, "gone.wav", "--model", MODEL).splitlines()
+    assert plain(lines[1]).endswith(SENTENCES[2])
+    assert lines[3].startswith("  failed: gone.wav")
+
+
+def test_the_voice_client_example(server, short):
+    assert plain(example("voice_client.py", short, "--server", server.url)).endswith(f"heard {SENTENCES[2]}")

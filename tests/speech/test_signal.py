@@ -1,0 +1,88 @@
+"""From bytes to windows: conversion, voice activity and cutting."""
+
+import itertools
+import os
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from streamproc_speech._cutter import BLOCK_S, Cutter
+from streamproc_speech._pcm import Converter
+from streamproc_speech._vad import BLOCK, CONTEXT, MEMORY_SHAPE, Listen, Vad, model_folder
+from tests.speech import clips
+
+
+def tone(hertz, rate):
+    return 10000 * np.sin(2 * np.pi * hertz * np.arange(rate // 2) / rate)
+
+
+@pytest.mark.parametrize("rate", [8000, 11025, 22050, 44100, 48000, 96000])
+def test_resampling_keeps_a_tone_in_time_and_lets_nothing_fold_down(rate):
+    out = Converter(rate, 1, "s16le").convert(clips.pcm(tone(1000, rate)))
+    assert 7950 < len(out) <= 8000
+    np.testing.assert_allclose(out[100:], tone(1000, 16000)[100 : len(out)], atol=20)
+    if rate > 20000:
+        assert np.abs(Converter(rate, 1, "s16le").convert(clips.pcm(tone(9500, rate)))[100:]).max() < 30
+
+
+@settings(max_examples=40, deadline=None)
+@given(
+    st.sampled_from([8000, 16000, 44100, 48000]),
+    st.integers(1, 3),
+    st.sampled_from(["s16le", "f32le", "mulaw"]),
+    st.lists(st.integers(0, 8000), max_size=12),
+)
+def test_conversion_is_exactly_the_same_at_any_chunk_borders(rate, channels, encoding, cuts):
+    data = np.random.default_rng(0).uniform(-1, 1, 2000).astype("<f4").tobytes()
+    converter = Converter(rate, channels, encoding)
+    parts = [converter.convert(data[a:b]) for a, b in itertools.pairwise([0, *sorted(cuts), len(data)])]
+    assert np.array_equal(np.concatenate(parts), Converter(rate, channels, encoding).convert(data))
+
+
+def test_mulaw_undoes_ffmpegs_encoder():
+    wave = np.linspace(-32000, 32000, 4001).astype("<i2")
+    np.testing.assert_allclose(Converter(16000, 1, "mulaw").convert(clips.mulaw(wave)), wave, 0.04, 10)
+
+
+def test_batched_voice_activity_matches_sileros_own_graph():
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    onnxruntime = pytest.importorskip("onnxruntime")
+    theirs = onnxruntime.InferenceSession(model_folder() / "silero_vad_16k_sequence.onnx")
+    streams = [
+        clips.samples()[first:][: CONTEXT + BLOCK * n] for first, n in ((0, 30), (40000, 90), (9000, 2))
+    ]
+    vad, blank = Vad(), np.zeros(MEMORY_SHAPE, np.float32)
+    firsts = vad([Listen(stream[: CONTEXT + BLOCK], blank) for stream in streams])
+    rests = vad([Listen(stream[BLOCK:], first.memory) for stream, first in zip(streams, firsts, strict=True)])
+    for stream, first, rest in zip(streams, firsts, rests, strict=True):
+        blocks = np.lib.stride_tricks.sliding_window_view(stream / np.float32(32768), CONTEXT + BLOCK)[
+            ::BLOCK
+        ]
+        wanted = theirs.run(None, {"input": blocks.copy(), "h": blank[:1, None], "c": blank[1:, None]})[0]
+        np.testing.assert_allclose([*first.probabilities, *rest.probabilities], wanted, atol=1e-4)
+
+
+@settings(max_examples=40, deadline=None)
+@given(st.sampled_from([1, 6, 29]), st.lists(st.tuples(st.integers(12, 500), st.integers(0, 90)), max_size=6))
+def test_windows_are_bounded_never_overlap_and_cover_the_speech(latency, runs):
+    voiced = np.array([flag for on, off in runs for flag in [1] * on + [0] * off], np.float32)
+    audio = np.random.default_rng(0).integers(-9000, 9000, BLOCK * len(voiced)).astype("<i2")
+    cutter = Cutter(latency)
+    covered = np.zeros(len(voiced))
+    for window in cutter.push(audio.tobytes(), voiced) + cutter.flush(b""):
+        assert len(window.voiced) * BLOCK_S < latency + BLOCK_S
+        assert np.array_equal(window.samples, audio[window.start * BLOCK :][: BLOCK * len(window.voiced)])
+        covered[window.start : window.start + len(window.voiced)] += 1
+    assert covered.max(initial=0) <= 1
+    # A cut can leave a scrap too short to be a word on its own.
+    assert b"\1" * 4 not in ((voiced == 1) & (covered == 0)).tobytes()
+
+
+def test_a_forced_cut_falls_on_the_quiet_point():
+    audio = np.random.default_rng(0).integers(-9000, 9000, (200, BLOCK))
+    audio[148:153] //= 50
+    (window,) = Cutter(6).push(clips.pcm(audio.ravel()), np.ones(200, np.float32))
+    assert len(window.voiced) in (150, 151)
+    assert not window.paused
