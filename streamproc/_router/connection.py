@@ -172,8 +172,10 @@ class Connection:
     def lost(self, clean: bool) -> None:
         """The socket is gone. `clean` says that the client had read all that was sent."""
         self._detach()
-        if clean and self._finished is not None:
-            self._router.forget(self._finished)
+        # A connection and its peer refer to each other, and results must not wait for the collector.
+        finished, self._finished = self._finished, None
+        if clean and finished is not None:
+            self._router.forget(finished)
 
     def _detach(self) -> None:
         self._closed = True
