@@ -1,0 +1,232 @@
+"""Kills workers, connections and the server under load, and checks every result. Linux only.
+
+    python benchmarks/chaos.py [survive] [sessions] [pause] [--frames 1000000]
+
+It exits with 1 if a frame was lost, doubled or wrong. docs/testing.md explains the method.
+"""
+
+import argparse
+import asyncio
+import os
+import random
+import statistics
+import tempfile
+import time
+import zlib
+from collections import Counter
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import msgspec
+from chaos_rig import Relay, Server, resident_mib, until
+from websockets.asyncio.client import connect
+
+import streamproc
+from streamproc._runtime import new_event_loop
+
+STREAMS = 64
+FRAME_BYTES = 256
+ROUNDS = 100
+#: The server is killed in each of these first rounds. It and worker 0 then live on, so that growth shows.
+SERVER_KILL_ROUNDS = 5
+WORKER_KILL_ROUNDS = [number for number in range(ROUNDS) if number % 5 in (1, 2, 4)]
+CUTS_PER_ROUND = 10
+SESSIONS = 2000
+SESSIONS_AT_ONCE = 100
+PAUSE_KILLS = 20
+
+
+class Checked:
+    """One stream's frames, and what each result must be."""
+
+    def __init__(self, number: int, faults: Counter[str]) -> None:
+        self.id = f"stream-{number}"
+        self.answered = 0
+        self._faults = faults
+        self._checksum = 0
+
+    def frame(self, seq: int) -> bytes:
+        return f"{self.id}/{seq}".encode().ljust(FRAME_BYTES)
+
+    def check(self, result: list[int] | None) -> None:
+        self._checksum = zlib.crc32(self.frame(self.answered), self._checksum)
+        self.answered += 1
+        if result is None or result[0] < self.answered:
+            self._faults["lost"] += 1
+        elif result[0] > self.answered:
+            self._faults["doubled"] += 1
+        elif result[1] != self._checksum:
+            self._faults["wrong"] += 1
+
+
+class Traffic:
+    """Streams that send as fast as their windows allow, up to a limit that rises round by round."""
+
+    def __init__(self, length: int, faults: Counter[str]) -> None:
+        self.streams = [Checked(number, faults) for number in range(STREAMS)]
+        self._length = length
+        self._limit = 0
+        self._raised = asyncio.Event()
+
+    @property
+    def answered(self) -> int:
+        return sum(stream.answered for stream in self.streams)
+
+    def allow(self, frames_each: int) -> None:
+        self._limit = frames_each
+        self._raised.set()
+
+    async def reach(self, frames: int) -> None:
+        await until(lambda: self.answered >= frames)
+
+    async def run(self, client: streamproc.AsyncClient, stream: Checked) -> None:
+        async with client.session("tally", stream.id) as session:
+            async for outcome in session.outcomes(self._frames(stream)):
+                stream.check(outcome.result)
+        if not session.final == stream.answered == self._length:
+            raise SystemExit(f"{stream.id}: {stream.answered} outcomes, {session.final} frames applied")
+
+    async def _frames(self, stream: Checked) -> AsyncIterator[bytes]:
+        # The last wait keeps the session open while memory is read.
+        for seq in range(self._length + 1):
+            while seq >= self._limit:
+                self._raised.clear()
+                await self._raised.wait()
+            if seq < self._length:
+                yield stream.frame(seq)
+
+
+async def memory(server: Server) -> str:
+    worker = (await server.status())["workers"][0]["pid"]
+    pids = {"server": server.process.pid, "worker 0": worker, "SDK": os.getpid()}
+    return ", ".join(f"{name} {resident_mib(pid):.1f} MiB (pid {pid})" for name, pid in pids.items())
+
+
+async def survive(server: Server, faults: Counter[str], args: argparse.Namespace) -> None:
+    relay, traffic = Relay(server), Traffic(length := args.frames // STREAMS, faults)
+    done: Counter[str] = Counter()
+    async with streamproc.connect_async(await relay.listen()) as client, asyncio.TaskGroup() as group:
+        for stream in traffic.streams:
+            group.create_task(traffic.run(client, stream))
+        for number in range(ROUNDS):
+            workers = await server.share_out(STREAMS)
+            start, end = traffic.answered, length * (number + 1) // ROUNDS
+            events = ["closed connections"] * (CUTS_PER_ROUND - 2) + ["silenced connections"] * 2
+            events += ["worker kills"] * (number in WORKER_KILL_ROUNDS)
+            random.shuffle(events)
+            events += ["server kills"] * (number < SERVER_KILL_ROUNDS)
+            traffic.allow(end)
+            # Each fault comes at a random frame of the round's first half, so that it meets traffic.
+            marks = sorted(random.randint(start, (start + end * STREAMS) // 2) for _ in events)
+            for mark, event in zip(marks, events, strict=True):
+                await traffic.reach(mark)
+                done[event] += 1
+                if event == "server kills":
+                    await server.kill()
+                    await server.start()
+                elif event == "worker kills":
+                    await server.kill_worker(workers[0 if number < SERVER_KILL_ROUNDS else 1])
+                else:
+                    await relay.cut(silently=event == "silenced connections")
+            # A round does not wait for the few streams that have yet to notice their silent link.
+            await traffic.reach(end * STREAMS - (end * STREAMS - start) // 8)
+            if number % 10 == 9:
+                await traffic.reach(end * STREAMS)
+                print(f"{traffic.answered:>9,} frames: {await memory(server)}", flush=True)
+        traffic.allow(length + 1)
+    print(
+        f"{STREAMS} streams, {traffic.answered:,} frames;", ", ".join(f"{n:,} {e}" for e, n in done.items())
+    )
+
+
+async def sessions(server: Server, faults: Counter[str], args: argparse.Namespace) -> None:
+    async def finish(stream: Checked) -> None:
+        async with client.session("tally", stream.id) as session:
+            async for result in session.map([stream.frame(seq) for seq in range(10)]):
+                stream.check(result)
+
+    async def abandon(stream: Checked) -> None:
+        socket = await connect(f"{server.url}/v1/streams/tally/{stream.id}", proxy=None)
+        await socket.send(msgspec.msgpack.encode({"type": "open"}))
+        if (opened := msgspec.msgpack.decode(await socket.recv(decode=False)))["type"] != "opened":
+            raise SystemExit(f"{stream.id} did not open: {opened}")
+        for seq in range(10):
+            await socket.send(
+                msgspec.msgpack.encode({"type": "frame", "seq": seq, "data": stream.frame(seq)})
+            )
+        socket.transport.abort()
+
+    print(f"{0:>9,} sessions: {await memory(server)}")
+    async with streamproc.connect_async(server.url) as client:
+        # The first wave sets the allocator's high-water mark. A leak would show in each of the next.
+        for wave in range(3):
+            for first in range(wave * SESSIONS, (wave + 1) * SESSIONS, SESSIONS_AT_ONCE):
+                streams = [Checked(first + number, faults) for number in range(SESSIONS_AT_ONCE)]
+                await asyncio.gather(*map(finish, streams[::2]), *map(abandon, streams[1::2]))
+                await server.status(lambda status: not status["handlers"]["tally"]["streams"])
+            print(f"{(wave + 1) * SESSIONS:>9,} sessions: {await memory(server)}", flush=True)
+
+
+async def pause(server: Server, faults: Counter[str], args: argparse.Namespace) -> None:
+    streams, waits, running = [Checked(number, faults) for number in range(STREAMS)], [0.0], True
+
+    async def run(stream: Checked) -> None:
+        async with client.session("tally", stream.id) as session:
+            while running:
+                started = time.perf_counter()
+                stream.check(await (await session.submit(stream.frame(stream.answered))))
+                waits[-1] = max(waits[-1], time.perf_counter() - started)
+
+    async def longest_wait(frames_each: int) -> float:
+        marks = [stream.answered + frames_each for stream in streams]
+        await until(lambda: all(stream.answered >= mark for stream, mark in zip(streams, marks, strict=True)))
+        waits.append(0.0)
+        return 1000 * waits[-2]
+
+    calm, killed = [], []
+    async with streamproc.connect_async(server.url) as client, asyncio.TaskGroup() as group:
+        for stream in streams:
+            group.create_task(run(stream))
+        for kill in range(PAUSE_KILLS):
+            workers = await server.share_out(STREAMS)
+            await longest_wait(2)
+            # A stream that has just moved has an empty log. The kills meet logs of all lengths up to full.
+            calm.append(await longest_wait(240 * (kill + 1) // PAUSE_KILLS))
+            await server.kill_worker(workers[1])
+            killed.append(await longest_wait(2))
+        running = False
+    for name, each in (("with no kill", calm), ("across a kill", killed)):
+        median = statistics.median(each)
+        print(f"longest wait of any stream {name}: median {median:.0f} ms, most {max(each):.0f} ms")
+
+
+PARTS = {"survive": survive, "sessions": sessions, "pause": pause}
+
+
+async def main(args: argparse.Namespace) -> int:
+    faults: Counter[str] = Counter()
+    for name in args.parts or PARTS:
+        print(f"== {name}", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            server = Server(Path(folder), detached_seconds=0.5 if name == "sessions" else 60)
+            await server.start()
+            try:
+                await PARTS[name](server, faults, args)
+            except Exception:
+                print(server.log.read_text()[-4000:])
+                raise
+            finally:
+                await server.kill()
+    print(f"lost {faults['lost']}, doubled {faults['doubled']}, wrong {faults['wrong']}")
+    return int(faults.total() > 0)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}; all by default")
+    parser.add_argument("--frames", type=int, default=1_000_000, help="in all, for `survive`")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(PARTS):
+        parser.error(f"no part {unknown.pop()!r}; there are: {', '.join(PARTS)}")
+    with asyncio.Runner(loop_factory=new_event_loop) as runner:
+        raise SystemExit(runner.run(main(arguments)))
