@@ -137,6 +137,16 @@ class Machine(RuleBasedStateMachine):
                 self.world.cut(link, noticed_by)
             self._then(steps // 2)
 
+    @rule(noticed_by=st.sampled_from(["client", "server"]), steps=steps)
+    def cut_during_close(self, noticed_by, steps):
+        for client in self._some(self.world.active()):
+            client.script.clear()
+            client.wants_to_end = True
+            self._then(steps)
+            if client.link is not None:
+                self.world.cut(client.link, noticed_by)
+        self._then(steps)
+
     @rule(steps=steps)
     def stop_reading(self, steps):
         for link in self._some(self.world.links):
@@ -220,11 +230,14 @@ class Machine(RuleBasedStateMachine):
         self._then(steps)
 
 
-def simulate(examples, events=40, shrink=True, seeded=True):
-    """Raises the first broken promise. Returns how often each path was reached."""
-    reached = Counter()
+def simulate(examples, events=40, shrink=True, seeded=True, only=None):
+    """Raises the first broken promise. Returns how often each path was reached. `only` names one rule."""
+    reached, machine = Counter(), Machine
+    if only is not None:
+        methods = [name for name in vars(Machine) if name[0] != "_" and name not in ("start", "teardown")]
+        machine = type("Machine", (Machine,), dict.fromkeys(set(methods) - {only}))
     run_state_machine_as_test(
-        lambda: Machine(reached),
+        lambda: machine(reached),
         settings=settings(
             max_examples=examples,
             stateful_step_count=events,

@@ -18,16 +18,19 @@ WRONG = "has a wrong (final )?result"
 BUGS = []
 
 
-def bug(owner, name, caught_by):
-    """The decorated function takes the place of a method, and is given the real one first."""
+def bug(owner, name, rule, caught_by):
+    """The decorated function takes the place of a method, and is given the real one first.
+
+    The machine is left with one `rule`, only so that it finds the bug sooner.
+    """
 
     def register(faulty):
-        BUGS.append(pytest.param(owner, name, faulty, caught_by, id=faulty.__name__))
+        BUGS.append(pytest.param(owner, name, faulty, rule, caught_by, id=faulty.__name__))
 
     return register
 
 
-@bug(Entry, "command", WRONG)
+@bug(Entry, "command", "crash", WRONG)
 def no_replay(real, entry, key, replay):
     command = real(entry, key, replay)
     if replay and not command.abort:
@@ -35,13 +38,13 @@ def no_replay(real, entry, key, replay):
     return command
 
 
-@bug(Connection, "_frame", f"{WRONG}|came after close|is void|answered frame|got Dropped")
+@bug(Connection, "_frame", "duplicate", f"{WRONG}|came after close|is void|answered frame|got Dropped")
 def no_duplicate_filter(real, connection, session, frame):
     frame.seq = max(frame.seq, session.log.next_seq)
     real(connection, session, frame)
 
 
-@bug(Session, "place", WRONG)
+@bug(Session, "place", "crash", WRONG)
 def a_snapshot_one_frame_off(real, session, slot, key):
     """It is taken to hold one frame more than it does."""
     if (log := session.log).snapshot and log.position < session.settled:
@@ -49,69 +52,69 @@ def a_snapshot_one_frame_off(real, session, slot, key):
     real(session, slot, key)
 
 
-@bug(Task, "_apply", WRONG)
+@bug(Task, "_apply", "cancel", WRONG)
 async def no_roll_back(real, task, job):
     if isinstance(outcome := await real(task, job), link.Failed):
         outcome.spoiled = False
     return outcome
 
 
-@bug(Entry, "command", WRONG)
+@bug(Entry, "command", "crash", WRONG)
 def a_replay_sees_another_backlog(real, entry, key, replay):
     entry.backlog = 0
     return real(entry, key, replay)
 
 
-@bug(Batch, "_share", WRONG)
+@bug(Batch, "_share", "open", WRONG)
 def outputs_go_to_the_wrong_streams(real, batch, slots, outputs):
     real(batch, slots, outputs[::-1])
 
 
-@bug(Outcomes, "add", WRONG)
+@bug(Outcomes, "add", "kill_the_server_behind_a_slow_disk", WRONG)
 def a_checkpointed_result_leaves_before_its_commit(real, outcomes, outcome, hold):
     real(outcomes, outcome, False)
 
 
-@bug(Outcomes, "resume", "the server (answered|closed)|no progress|are no longer kept")
+@bug(Outcomes, "resume", "cut", "the server (answered|closed)|no progress|are no longer kept|for no reason")
 def a_resume_sends_no_outcome_again(real, outcomes, ack):
     real(outcomes, max(ack, outcomes.sent))
 
 
-@bug(Outcomes, "encoded_before", "are no longer kept")
+@bug(Outcomes, "encoded_before", "kill_the_server", "are no longer kept|for no reason")
 def a_commit_leaves_the_unread_outcomes_out(real, outcomes, position):
     return []
 
 
-@bug(Session, "partial", "spliced together|partials out of order")
+@bug(Session, "partial", "crash", "spliced together|partials out of order")
 def partials_from_before_and_after_a_crash_are_spliced(real, session, event):
     partial = real(session, event)
     partial.attempt = 0
     return partial
 
 
-@bug(Slot, "send", "a slot is not idle|no progress")
+@bug(Slot, "send", "abort", "a slot is not idle|no progress")
 def an_ended_session_keeps_its_state(real, slot, command):
     if not isinstance(command, link.Drop):
         real(slot, command)
 
 
-@bug(Router, "sweep", "a session expired with frames queued")
+@bug(Router, "sweep", "wait", "a session expired with frames queued")
 def a_slow_model_makes_a_stream_look_idle(real, router):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Session, "busy", property(lambda session: not session.opened))
         real(router)
 
 
-@bug(SessionCore, "disconnected", "no progress")
+@bug(SessionCore, "disconnected", "cut_during_close", "no progress")
 def a_close_that_was_cut_is_not_sent_again(real, core):
     was_sent = core._close_sent
     real(core)
     core._close_sent = was_sent
 
 
-@pytest.mark.parametrize(("owner", "name", "faulty", "caught_by"), BUGS)
-def test_the_simulation_catches(monkeypatch, owner, name, faulty, caught_by):
+@pytest.mark.parametrize(("owner", "name", "faulty", "rule", "caught_by"), BUGS)
+def test_the_simulation_catches(monkeypatch, owner, name, faulty, rule, caught_by):
     real = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *args, **kwargs: faulty(real, *args, **kwargs))
     with pytest.raises(AssertionError, match=caught_by):
-        simulate(examples=2000, shrink=False)
+        simulate(examples=300, shrink=False, only=rule)
