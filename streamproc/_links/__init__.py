@@ -39,5 +39,5 @@ class Placement(NamedTuple):
     #: May raise SetupError or OSError, which counts as a failed start.
     launch: Launch
     devices: list[str]
-    #: Shared out among a handler's workers; None leaves their thread counts alone.
+    #: Shared out among all the workers; None leaves their thread counts alone.
     cores: int | None = None

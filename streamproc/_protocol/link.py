@@ -166,6 +166,8 @@ class Lost(_Message):
 
 
 class Left(_Message):
+    """The last event of every stay: the state has been released."""
+
     key: int
 
 

@@ -84,7 +84,9 @@ class Database:
     def _open(self) -> None:
         # It holds the sessions' tokens.
         os.close(os.open(self.path, os.O_CREAT | os.O_RDWR, 0o600))
-        db = self._db = sqlite3.connect(self.path, isolation_level=None, check_same_thread=False)
+        # A cached statement would keep copies of the snapshots that it last wrote.
+        db = sqlite3.connect(self.path, isolation_level=None, check_same_thread=False, cached_statements=0)
+        self._db = db
         self._resources.callback(db.close)
         if not db.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
             db.executescript(_SCHEMA)
