@@ -1,12 +1,11 @@
 """Which detection belongs to which track. Matrices have a row for each track, a column for each detection."""
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
 
 from streamproc_tracking import _kalman
 from streamproc_tracking import _table as row
-from streamproc_tracking._table import Floats, Indices
+from streamproc_tracking._table import Floats, Indices, Mask
 
 # The weight of each row of LOOKS. Height tells near from far and changes least with pose; width changes most.
 # Of two objects that overlap, the one behind keeps scoring lower, so doubt tells them apart too.
@@ -16,7 +15,7 @@ _VAGUENESS = np.array(0.55)
 _MAX_COST = 3.25
 _ZERO = np.array(0.0)
 
-_TOUCHING = 0.05  # the overlap at which the second stage looks
+_TOUCHING = 0.1  # the overlap at which the second stage looks
 _SAME_OBJECT = 0.4  # the overlap at which it matches
 _OTHER_CLASS = 0.4  # scales an overlap, so that a track's own class comes first
 _NEAR = 0.2  # the overlap that a box of another class needs
@@ -32,8 +31,11 @@ def overlaps(boxes: Floats, edges: Floats, found: Floats) -> Floats:
     return ratio
 
 
-def match(table: Floats, found: Floats, overlap: Floats, mixed: bool) -> tuple[Indices, Indices]:
-    """The first stage: all tracks and detections, by motion, shape and score. `mixed`: classes differ."""
+def match(table: Floats, found: Floats, overlap: Floats, in_view: Mask | None) -> tuple[Indices, Indices]:
+    """The first stage: all tracks and detections, by motion, shape and score.
+
+    Only tracks `in_view` may take a box of another class. It is None when there is only one class.
+    """
     expected = _kalman.expect(table)
     errors = found[row.LOOKS, None] - table[row.LOOKS, :, None]
     errors /= table[row.LOOKS_SPREAD, :, None]
@@ -43,15 +45,15 @@ def match(table: Floats, found: Floats, overlap: Floats, mixed: bool) -> tuple[I
     cost -= overlap
     cost += found[row.DOUBT] + (_VAGUENESS * np.log(expected[0]))[:, None]
     cost = np.minimum(cost, _MAX_COST)
-    if mixed:
+    if in_view is not None:
         other = table[row.CLASS, :, None] != found[row.FOUND_CLASS]
-        barred = other & ~_may_flicker(found, overlap, other)
+        barred = other & ~(in_view & _may_flicker(found, overlap, other))
         cost = np.where(barred, _MAX_COST, np.where(other, (cost + _MAX_COST) / 2, cost))
     return _assign(cost, _MAX_COST)
 
 
 def rematch(
-    table: Floats, found: Floats, overlap: Floats, taken: Indices, spare: list[int]
+    table: Floats, found: Floats, overlap: Floats, in_view: Mask | None, taken: Indices, spare: list[int]
 ) -> tuple[Indices, Indices] | None:
     """The second stage: confident `spare` detections and the tracks not `taken`, by overlap alone.
 
@@ -67,19 +69,20 @@ def rematch(
     near = np.maximum(near, overlaps(last, row.TO_EDGES.dot(last), found))
     near[taken] = 0.0
     near *= near > _SAME_OBJECT
-    near[table[row.CLASS, :, None] != found[row.FOUND_CLASS]] *= _OTHER_CLASS
+    if in_view is not None:
+        near *= np.where(table[row.CLASS, :, None] == found[row.FOUND_CLASS], 1.0, _OTHER_CLASS * in_view)
     tracks, detections = _assign(-near, 0.0)
     return (tracks, np.array(spare).take(detections)) if len(tracks) else None
 
 
-def _may_flicker(found: Floats, overlap: Floats, other: NDArray[np.bool_]) -> NDArray[np.bool_]:
+def _may_flicker(found: Floats, overlap: Floats, other: Mask) -> Mask:
     """Where a box of another class could be the track's own object, wrongly labelled.
 
     It must lie on the track, and the track must not be the best one for a good box of its own class.
     """
     own = np.where(other, 0.0, overlap)
     claims = (own > _NEAR) & (own == own.max(axis=0)) & (found[row.DOUBT] < _FAINT)
-    allowed: NDArray[np.bool_] = (overlap > _NEAR) & ~claims.any(axis=1, keepdims=True)
+    allowed: Mask = (overlap > _NEAR) & ~claims.any(axis=1, keepdims=True)
     return allowed
 
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
+Mask = NDArray[np.bool_]
 
 # A frame's detections are held the same way, a column each, and share these first rows.
 BOX = slice(0, 4)  # centre x, centre y, width and height, in pixels

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from streamproc_tracking import _association, _kalman
 from streamproc_tracking import _table as row
 from streamproc_tracking._clock import Clock
-from streamproc_tracking._table import Floats, Indices
+from streamproc_tracking._table import Floats, Indices, Mask
 
 _SNAPSHOT_VERSION = 1
 
@@ -27,6 +27,7 @@ _LOWEST, _HIGHEST = 0.4, 1.25
 _CROWDED, _DUPLICATE, _DUPLICATE_OF_OTHER_CLASS = 0.3, 0.5, 0.8
 
 _COAST_SECONDS, _COAST_FROM_AGE = 0.11, 0.27
+_IN_VIEW_SECONDS = 0.21
 _MAX_LEAD = 10  # a label gives way after about this many frames of another
 _MAX_LOST = 1000
 _MIN_BOX = np.array([[-np.inf], [-np.inf], [1e-6], [1e-6]])  # errors are divided by a track's size
@@ -84,9 +85,10 @@ class Tracker:
         if table.size and found.size:
             overlap = _association.overlaps(table, table[row.EDGES], found)
             mixed = len({*table[row.CLASS].tolist(), *found[row.FOUND_CLASS].tolist()}) > 1
-            tracks, matches = _association.match(table, found, overlap, mixed)
+            in_view = self._in_view() if mixed else None
+            tracks, matches = _association.match(table, found, overlap, in_view)
             spare.difference_update(matches.tolist())
-            if spare and (more := _association.rematch(table, found, overlap, tracks, sorted(spare))):
+            if spare and (more := _association.rematch(table, found, overlap, in_view, tracks, [*spare])):
                 _kalman.doubt_velocity(table, more[0])
                 tracks, matches = np.concatenate([tracks, more[0]]), np.concatenate([matches, more[1]])
                 spare.difference_update(more[1].tolist())
@@ -158,6 +160,12 @@ class Tracker:
         found[row.DOUBT] = [_DOUBT_AT_ZERO * (1.0 - score / usual) for score in rated]
         return found, {index for index, score in enumerate(scores) if score >= start_score}
 
+    def _in_view(self) -> Mask:
+        """A column that marks the tracks just seen. Another class where one was lost is another object."""
+        in_view: Mask = self._table[row.LOST, :, None] < _IN_VIEW_SECONDS
+        in_view[self._shown] = True
+        return in_view
+
     def _correct(self, tracks: Indices, found: Floats, mixed: bool) -> None:
         table = self._table.take(tracks, 1)
         _kalman.correct(table, found)
@@ -171,9 +179,7 @@ class Tracker:
 
         scores = found[row.SCORE].tolist()
         self._scores_seen += len(scores)
-        memory = (
-            self._scores_seen if self._scores_seen < _SCORES_REMEMBERED else _SCORES_REMEMBERED + len(scores)
-        )
+        memory = min(self._scores_seen, _SCORES_REMEMBERED + len(scores))
         usual = self._usual_score + (sum(scores) - len(scores) * self._usual_score) / memory
         self._usual_score = usual if usual > _MIN_USUAL_SCORE else _MIN_USUAL_SCORE
 
@@ -223,11 +229,9 @@ class Tracker:
         """The longest that tracks can be kept with no more than `_MAX_LOST` of them lost."""
         lost = np.sort(self._table[row.LOST])
         lost = lost[lost > 0]
-        return (
-            self.keep_lost
-            if len(lost) <= _MAX_LOST
-            else min(self.keep_lost, math.nextafter(lost[_MAX_LOST], 0))
-        )
+        if len(lost) <= _MAX_LOST:
+            return self.keep_lost
+        return min(self.keep_lost, math.nextafter(lost[_MAX_LOST], 0))
 
     def _keep(self, tracks: list[int]) -> list[int]:
         """End all other tracks, and give their IDs."""
@@ -255,7 +259,7 @@ def _pick(found: Floats, crowding: list[float], which: list[int]) -> tuple[Float
     return found.take(which, 1), [crowding[index] for index in which]
 
 
-def _duplicates(overlap: Floats, classes: Floats, other_classes: Floats) -> NDArray[np.bool_]:
+def _duplicates(overlap: Floats, classes: Floats, other_classes: Floats) -> Mask:
     return overlap > np.where(classes[:, None] == other_classes, _DUPLICATE, _DUPLICATE_OF_OTHER_CLASS)
 
 

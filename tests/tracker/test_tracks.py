@@ -97,10 +97,14 @@ def test_classes_that_meet_do_not_swap_ids(turn_back):
     assert last.boxes == pytest.approx(np.array(frames[-1])[:, :4], abs=2)
 
 
-def test_a_lost_track_does_not_go_to_another_class_nearby():
+def test_a_lost_track_does_not_go_to_another_class():
     frames = [[box(100)]] * 10 + [[]] * 20
-    assert run([*frames, [box(135, kind=0)]])[-1].ids.tolist() == [1]
-    assert run([*frames, [box(135, kind=1)]])[-1].ids.tolist() == [2]
+    assert run([*frames, [box(105, kind=0)]])[-1].ids.tolist() == [1]
+    assert run([*frames, [box(105, kind=1)]])[-1].ids.tolist() == [2]
+
+
+def test_a_label_may_flicker_on_a_slow_camera():
+    assert all_ids(run([[box(100 + n, kind=n % 2)] for n in range(10)], np.arange(10.0))) == {1}
 
 
 def test_a_flickering_label_neither_splits_a_track_nor_shows():
