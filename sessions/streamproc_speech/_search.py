@@ -18,7 +18,9 @@ from streamproc_speech._vocabulary import Vocabulary
 # Fast speech in a script that costs several tokens a letter stays under this.
 _TOKENS_PER_SECOND, _TOKENS_ANYWAY = 30, 16
 # A text that is this far behind the best, in log probability, is not worth a beam.
-_HOPELESS = 4.0
+_HOPELESS = 2.0
+# Texts that end in this many equal tokens go on alike, so only the better one keeps its beam.
+_REJOINED = 2
 # Whisper learnt to leave out a sentence that its audio cuts short. So ending the text while this much speech
 # lies beyond anything it has looked at, more than any one word takes, costs this much log probability.
 _UNHEARD_S, _EARLY_END_COST = 1.0, 10.0
@@ -172,8 +174,11 @@ class Search:
                 )
         longer = sorted((text for text in longer if text.tokens not in self._banned), key=lambda t: -t.score)
         best, end = longer[0], self._vocabulary.end
-        kept = longer[: max(1, min(self.request.beams, self._spare()))]
-        kept = [best] + [text for text in kept[1:] if text.score > best.score - _HOPELESS]
+        distinct: dict[tuple[int, ...], _Text] = {}
+        for text in longer:
+            if text is best or text.score > best.score - _HOPELESS:
+                distinct.setdefault(text.tokens[-_REJOINED:], text)
+        kept = list(distinct.values())[: max(1, min(self.request.beams, self._spare()))]
         self._ended += [text for text in kept if text.tokens[-1] == end]
         self._beams = [text for text in kept if text.tokens[-1] != end]
         self.done = best.tokens[-1] == end
