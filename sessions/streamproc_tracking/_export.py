@@ -17,7 +17,7 @@ from streamproc import SetupError
 from streamproc_tracking._checkpoint import Checkpoint, find
 
 # Raise this when the exported graph changes, so that older files are not used.
-_FORMAT = 1
+_FORMAT = 2
 _BAD_CHECKPOINT = 3
 
 
@@ -37,18 +37,10 @@ def exported(checkpoint: Checkpoint, int8: bool) -> Path:
         raise SetupError(
             f"cannot write to {path.parent}: {error.strerror}; set STREAMPROC_CACHE to another folder"
         ) from None
-    source = str(exported(checkpoint, int8=False)) if int8 else ""
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        __name__,
-        checkpoint.name,
-        str(checkpoint.side or 0),
-        source,
-        str(path),
-    ]
-    doing = f"Quantising {checkpoint.name}" if int8 else f"Exporting {checkpoint.name} to ONNX"
+    precision = "int8" if int8 else "float"
+    arguments = checkpoint.name, str(checkpoint.side or 0), precision, str(path)
+    command = [sys.executable, "-P", "-m", __name__, *arguments]
+    doing = f"Exporting {checkpoint.name} to ONNX{' in int8' if int8 else ''}"
     code, last_line = _run_showing_time(command, f"{doing} (first use only)")
     if code == _BAD_CHECKPOINT:
         raise SetupError(last_line)
@@ -85,12 +77,13 @@ def _run_showing_time(command: list[str], doing: str) -> tuple[int, str]:
                 print(file=sys.stderr)
 
 
-def export(checkpoint: Checkpoint, path: Path) -> None:
+def _export(checkpoint: Checkpoint, path: Path, int8: bool) -> None:
     """Write the ONNX file, and check it against torch at a size other than the one traced."""
     import torch
 
     from streamproc_tracking._network import Network
     from streamproc_tracking._onnx import open_session
+    from streamproc_tracking._winograd import use_winograd
 
     network = Network(checkpoint)
     rng = np.random.default_rng(0)
@@ -100,6 +93,8 @@ def export(checkpoint: Checkpoint, path: Path) -> None:
     )
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
         expected = network(torch.from_numpy(other)).numpy()
+        if not int8:
+            use_winograd(network)
         # The tracing exporter takes seconds where the dynamo one takes minutes.
         torch.onnx.export(
             network,
@@ -116,9 +111,13 @@ def export(checkpoint: Checkpoint, path: Path) -> None:
     distances = np.abs(got[0, :, None, :5] - expected[0, None, :, :5]).max(-1).min(-1)
     if not np.median(distances) < 1e-3:
         raise ValueError("its boxes differ from torch's")
+    if int8:
+        from streamproc_tracking._quantise import quantise
+
+        quantise(checkpoint, path)
 
 
-def _main(name: str, side: str, source: str, target: str) -> int:
+def _main(name: str, side: str, precision: str, target: str) -> int:
     from filelock import FileLock
 
     path = Path(target)
@@ -128,13 +127,7 @@ def _main(name: str, side: str, source: str, target: str) -> int:
         try:
             if path.exists():
                 return 0
-            checkpoint = find(name, int(side) or None)
-            if source:
-                from streamproc_tracking._quantise import quantise
-
-                quantise(checkpoint, Path(source), partial)
-            else:
-                export(checkpoint, partial)
+            _export(find(name, int(side) or None), partial, precision == "int8")
             with partial.open("rb+") as file:
                 os.fsync(file.fileno())
             partial.replace(path)

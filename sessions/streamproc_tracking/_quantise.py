@@ -19,8 +19,9 @@ from streamproc_tracking._checkpoint import Checkpoint
 _PICTURES = 8
 
 
-def quantise(checkpoint: Checkpoint, source: Path, target: Path) -> None:
-    model = onnx.load(source)
+def quantise(checkpoint: Checkpoint, path: Path) -> None:
+    """Rewrite the exported file."""
+    model = onnx.load(path)
     # The first layer stays exact: it is cheap, and its errors reach everything after it.
     backbone = [
         node for node in model.graph.node if "/backbone/" in node.name and "/embedder/" not in node.name
@@ -30,7 +31,7 @@ def quantise(checkpoint: Checkpoint, source: Path, target: Path) -> None:
     kinds = ["Conv", "Add", "Relu", "MaxPool"]
     quantization.quantize_static(
         model,
-        target,
+        path,
         _Pictures(checkpoint.fixed or (256, 320)),
         op_types_to_quantize=kinds,
         nodes_to_quantize=[node.name for node in backbone if node.op_type in kinds],

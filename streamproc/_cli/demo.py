@@ -18,6 +18,7 @@ import streamproc
 from streamproc._cli import demo_speech
 from streamproc._cli.track_jobs import Job, Source, run_jobs
 from streamproc._extras import needs_extra
+from streamproc._server.devices import cores
 from streamproc.errors import SetupError
 from streamproc.media import video
 
@@ -88,6 +89,8 @@ def _server() -> Iterator[str]:
         for name, value in os.environ.items()
         if name == "STREAMPROC_CACHE" or not name.startswith("STREAMPROC_")
     }
+    # The two handlers work one after the other, so each may have all the cores.
+    environment.setdefault("OMP_NUM_THREADS", str(cores()))
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as server:
         try:
             assert server.stdout is not None

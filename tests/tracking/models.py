@@ -88,11 +88,11 @@ def save_yolo(path, table, names=None, batch=1, size=(64, 64), **metadata):
     return str(path)
 
 
-def export_in_process(folder):
+def export_in_process(folder, int8=False):
     """Fills the cache without the seconds that a child takes to import torch."""
     from streamproc_tracking import _checkpoint, _export
 
-    path = _export._cache_path(_checkpoint.find(str(folder)), int8=False)
+    path = _export._cache_path(_checkpoint.find(str(folder)), int8)
     path.parent.mkdir(parents=True, exist_ok=True)
-    assert _export._main(str(folder), "0", "", str(path)) == 0
+    assert _export._main(str(folder), "0", "int8" if int8 else "float", str(path)) == 0
     return path

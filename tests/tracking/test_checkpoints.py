@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ from streamproc_tracking import Tracking, _checkpoint, _export
 from streamproc_tracking._detector import load_detector
 from streamproc_tracking._network import Network
 from streamproc_tracking._torch import _CAPTURABLE
+from streamproc_tracking._winograd import use_winograd
 from tests.tracking.models import export_in_process
 from tests.tracking.scenes import photo
 
@@ -92,6 +94,19 @@ def test_graphed_models_neither_wait_for_the_device_nor_copy_to_it(checkpoint, m
     assert from_host == []
 
 
+def test_winograd_equals_direct_convolution_at_any_size():
+    torch.manual_seed(0)
+    direct = torch.nn.Sequential(
+        torch.nn.Conv2d(128, 130, 3, padding=1), torch.nn.Conv2d(130, 8, 3, stride=2, padding=1)
+    ).requires_grad_(False)
+    fast = copy.deepcopy(direct)
+    use_winograd(fast)
+    assert [type(layer) is torch.nn.Conv2d for layer in fast] == [False, True]
+    for size in (1, 1), (4, 8), (7, 5), (10, 13):
+        features = torch.randn(1, 128, *size)
+        np.testing.assert_allclose(fast(features), direct(features), atol=1e-5)
+
+
 def test_workers_that_start_together_export_once_and_never_import_torch(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setenv("STREAMPROC_CACHE", str(tmp_path))
     code = (
@@ -156,9 +171,8 @@ def test_bad_settings(checkpoint, settings, reason):
 
 def test_int8_is_close_and_a_neighbour_changes_nothing(checkpoint, cache):
     folder = checkpoint("detr")[0]
-    source = export_in_process(folder)
-    target = _export._cache_path(_checkpoint.find(str(folder)), int8=True)
-    assert _export._main(str(folder), "0", str(source), str(target)) == 0
+    export_in_process(folder)
+    export_in_process(folder, int8=True)
     exact, quantised = (load_detector(str(folder), "cpu", "onnx", None, int8) for int8 in (False, True))
     dim, glaring = photo() // 2, np.full_like(photo(), 255)
     (alone,) = detect(quantised, dim)
