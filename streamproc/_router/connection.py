@@ -105,9 +105,11 @@ class Connection:
             pass
         elif isinstance(message, wire.Cancel):
             session.cancel(message.seq, "cancelled")
+        elif self._router.stopping:
+            pass  # frames before this close may have been ignored too
         elif session.log.next_seq < session.outcomes.count:
             raise errors.OutOfOrder(f"close came where frame {session.log.next_seq} was expected")
-        elif not self._router.stopping:
+        else:
             session.close()
 
     def deliver(self) -> None:

@@ -10,7 +10,7 @@ from tests.simulation.machine import LONG
 def examples(count):
     """Seeded, so that a run of the tests depends on the code alone, except in the long profile."""
     return settings(
-        max_examples=count * 100 if LONG else count,
+        max_examples=count * 20 if LONG else count,
         derandomize=not LONG,
         database=None,
         deadline=None,

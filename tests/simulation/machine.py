@@ -36,7 +36,7 @@ steps = st.sampled_from([30, 0, 3, 10, 100])
 class Machine(RuleBasedStateMachine):
     """Hypothesis picks the events. Whom they befall is left to the world's seeded generator."""
 
-    def __init__(self, reached):
+    def __init__(self, reached=None):
         super().__init__()
         self.reached = reached
         self._exits = contextlib.ExitStack()

@@ -175,3 +175,16 @@ def test_a_new_stream_waits_until_the_state_whose_place_it_takes_is_released(see
         process.threads.jobs.append(slow)
         world.finish()
     assert (new.outcomes, new.core.error) == (["result"], None)
+
+
+def test_a_close_survives_a_shutdown_in_the_middle_of_a_replay(seed):
+    with World(Setup(seed)) as world:
+        client = started(world)
+        client.wants_to_end = True
+        world.restart(lands=True)
+        world.run_until(lambda: client.core.ending and client.link and client.link.connection.greeted)
+        world.server.router.stopping = True
+        world.run_until(lambda: not world.step())
+        world.terminate(patience=100)
+        world.finish()
+    assert client.core.final is not None and client.core.error is None

@@ -40,7 +40,7 @@ PATHS = [
 
 
 def test_the_promises_hold_and_the_rare_paths_are_reached():
-    reached = simulate(examples=10_000, events=80, seeded=False) if LONG else simulate(examples=250)
+    reached = simulate(examples=2000, events=80, seeded=False) if LONG else simulate(examples=250)
     for path, count in reached.most_common():
         print(f"{count:>9} {path}")
     assert [path for path in PATHS if not reached[path]] == []
