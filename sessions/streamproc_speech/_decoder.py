@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from streamproc.tensors import Graphed, Uploader
+from streamproc_speech._encoder import Memory
 from streamproc_speech._layers import SelfAttention, Weights
 from streamproc_speech._step import CHOICES, Mask, Predictions, Step
 from streamproc_speech._vocabulary import Vocabulary
@@ -24,6 +25,8 @@ class _Span(NamedTuple):
     tokens: slice
     #: [rows, 1, tokens of a row, slots]
     sees: Tensor
+    #: How many positions of the audio they read.
+    length: int
 
 
 class _Block:
@@ -58,9 +61,9 @@ class Decoder:
         width = config["d_model"] // self._heads
         # Padding is written to one more slot, which only padding sees.
         self._written = self._places.new_zeros(layers, 2, rows, self._heads, self.slots + 1, width)
-        self.heard = self._places.new_zeros(
-            layers, 2, rows, self._heads, config["max_source_positions"], width
-        )
+        self._heard: int = config["max_source_positions"]
+        pairs = self._places.new_zeros(layers, 2, rows, self._heads, self._heard, width)
+        self.memory = Memory(pairs, self._places.new_zeros(rows, self._heard), [self._heard] * rows)
         self._graph_rows = torch.arange(rows, device=weights.device).repeat_interleave(CHOICES)
         self._graph = None
         if graphs:
@@ -74,6 +77,7 @@ class Decoder:
         """A padded step reads the whole row, and a mask does not hide another window's infinities."""
         if self._graph is not None:
             self._written[:, :, row].zero_()
+            self.memory.pairs[:, :, row, :, self.memory.lengths[row] :].zero_()
 
     def __call__(self, steps: Sequence[Step]) -> list[Predictions]:
         if self._graph is None:
@@ -101,11 +105,15 @@ class Decoder:
         spans, wanted, first = [], [], 0
         for step in steps:
             stop = first + len(step.tokens)
-            sees = torch.from_numpy(step.sees)[None, None].to(self.heard.device)
-            spans.append(_Span(slice(step.row, step.row + 1), slice(first, stop), sees))
+            sees = torch.from_numpy(step.sees)[None, None].to(self._places.device)
+            spans.append(
+                _Span(slice(step.row, step.row + 1), slice(first, stop), sees, self.memory.lengths[step.row])
+            )
             wanted += range(stop - step.wanted, stop)
             first = stop
-        x, attention = self._forward(*torch.tensor(numbers, device=self.heard.device).unbind(1), spans=spans)
+        x, attention = self._forward(
+            *torch.tensor(numbers, device=self._places.device).unbind(1), spans=spans
+        )
         return self._predict(x[wanted], attention[wanted])
 
     def _gathered(self, steps: Sequence[Step]) -> Tensor:
@@ -113,7 +121,7 @@ class Decoder:
         places, width = range(len(steps)), max(len(step.tokens) for step in steps)
         numbers, sees = map(self._upload, self._padded(steps, places, len(steps), width))
         rows = self._upload(np.repeat([step.row for step in steps], width))
-        span = _Span(rows[::width], slice(None), sees[:, None])
+        span = _Span(rows[::width], slice(None), sees[:, None], self._heard)
         x, attention = self._forward(*numbers.flatten(0, 1).unbind(1), rows, spans=[span])
         wanted = self._upload(_wanted(steps, places, width))
         return self._predict(x[wanted], attention[wanted])
@@ -127,7 +135,7 @@ class Decoder:
 
     def _first_rows(self, numbers: Tensor, sees: Tensor) -> Tensor:
         count = len(numbers)
-        span = _Span(slice(count), slice(None), sees[:, None])
+        span = _Span(slice(count), slice(None), sees[:, None], self._heard)
         rows = self._graph_rows[: count * CHOICES]
         x, attention = self._forward(*numbers.flatten(0, 1).unbind(1), rows, spans=[span])
         return self._predict(x, attention).view(count, CHOICES, -1)
@@ -152,8 +160,9 @@ class Decoder:
         """Return, for each token, the last block's output and its attention over the audio."""
         tokens, slots, positions, rows = numbers
         x = self._embeddings[tokens] + self._places[positions]
-        attention = x.new_zeros(len(x), self.heard.shape[4])
-        for block, written, heard in zip(self._blocks, self._written, self.heard, strict=True):
+        attention = x.new_zeros(len(x), self._heard)
+        biases = [self.memory.bias[span.rows, None, None, : span.length] for span in spans]
+        for block, written, heard in zip(self._blocks, self._written, self.memory.pairs, strict=True):
             query, key, value = (
                 block.own.project(block.own.norm(x)).view(len(x), 3, self._heads, -1).unbind(1)
             )
@@ -169,13 +178,14 @@ class Decoder:
 
             query = block.query(block.norm(x)).view_as(query) * query.shape[-1] ** -0.5
             mixed = []
-            for span in spans:
-                keys, values = heard[:, span.rows]
+            for span, bias in zip(spans, biases, strict=True):
+                keys, values = heard[:, span.rows, :, : span.length]
                 # With so few queries this order of operands beats the fused kernel on a CPU.
-                shares = (keys @ _of(span, query).mT).mT.softmax(-1)
+                shares = ((keys @ _of(span, query).mT).mT + bias).softmax(-1)
                 mixed.append(shares @ values)
                 if block.aligning is not None:
-                    attention[span.tokens] += shares.index_select(1, block.aligning).sum(1).flatten(0, 1)
+                    aligned = shares.index_select(1, block.aligning).sum(1)
+                    attention[span.tokens, : span.length] += aligned.flatten(0, 1)
             x = block.feed_forward(block.merge(_joined(mixed)).add_(x))
         return x, attention
 

@@ -3,10 +3,12 @@
 Whisper was trained on windows padded to 30 s, and stutters when the padding is cut off. But what each layer
 makes of the padding hardly depends on the words before it. So the padding is encoded once, at start-up, and a
 window computes only its own positions, which attend to themselves and to those stored keys and values.
+Neighbours in the padding are nearly alike, so each run of them is stored as one, weighted by its length.
 """
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -22,9 +24,21 @@ from streamproc_speech._pcm import RATE, Samples
 SAMPLES_PER_POSITION = 320
 # Padding just after the speech does depend on it, so about a second is the window's own.
 _OWN_PADDING = 40
-_GRANULE = 20
+# Positions in one run of padding. A window's own come in whole runs too.
+_RUN = 20
 # Enough to cover the sound in the stored window, and the padding that follows it closely.
 _FEWEST_POSITIONS = 120
+
+
+@dataclass
+class Memory:
+    """What the decoder attends to, for each row of its cache."""
+
+    #: [layers, key or value, rows, heads, positions, width]
+    pairs: Tensor
+    #: [rows, positions], added to the attention scores: a run's log length, or -inf past a row's length.
+    bias: Tensor
+    lengths: list[int]
 
 
 class Encoder:
@@ -47,35 +61,57 @@ class Encoder:
         ]
         self.size = len(self._places)
         self._fewest = self.size
-        # Keys and values of the stored window, [2, 1, heads, size, width]: each block's, then the decoder's.
+        # The stored keys and values, [2, 1, heads, runs, width]: each block's, then each decoder layer's.
         self._padding: list[Tensor] = []
-        if reuse_padding:
-            self._padding = [pair.contiguous() for pair in self._run([_hum()], keep_blocks=True)]
+        # For each stored key, the position that it starts at and its bias.
+        self._starts = np.zeros(0, int)
+        self._weights = np.zeros(0, np.float32)
+        if reuse_padding and self.size % _RUN == 0 and self.size > _FEWEST_POSITIONS:
+            # Whisper parks its attention on the very last positions, so those are kept as they are.
+            last = self.size - _RUN
+            self._padding = [
+                torch.cat([pair[..., :last, :].unflatten(3, (-1, _RUN)).mean(4), pair[..., last:, :]], dim=3)
+                for pair in self._run([_hum()], keep_blocks=True)
+            ]
+            self._starts = np.append(np.arange(0, last, _RUN), np.arange(last, self.size))
+            self._weights = np.log(np.diff(self._starts, append=self.size), dtype=np.float32)
             self._fewest = _FEWEST_POSITIONS
 
     def positions(self, samples: Samples) -> int:
         """How many positions a window computes. It depends on nothing else in the batch."""
-        wanted = math.ceil((len(samples) / SAMPLES_PER_POSITION + _OWN_PADDING) / _GRANULE) * _GRANULE
+        wanted = math.ceil((len(samples) / SAMPLES_PER_POSITION + _OWN_PADDING) / _RUN) * _RUN
         return min(self.size, max(self._fewest, wanted))
 
-    def __call__(self, windows: Sequence[Samples], rows: Sequence[int], table: Tensor) -> None:
-        """Write what the decoder attends to into `table[layer, :, row]`, for each window's row."""
-        for layer, pair in enumerate(self._run(windows)):
-            for index, (row, window) in enumerate(zip(rows, windows, strict=True)):
-                own = self.positions(window)
-                table[layer, :, row, :, :own] = pair[:, index, :, :own]
-                if own < self.size:
-                    table[layer, :, row, :, own:] = self._padding[len(self._blocks) + layer][:, 0, :, own:]
+    def __call__(self, windows: Sequence[Samples], rows: Sequence[int], memory: Memory) -> None:
+        """Fill each window's row: its own positions, then the padding that follows them."""
+        pairs = self._run(windows)
+        bias = np.full((len(windows), self.size), -np.inf, np.float32)
+        for index, (row, window) in enumerate(zip(rows, windows, strict=True)):
+            own = self.positions(window)
+            first = self._first_run(own)
+            memory.lengths[row] = length = own + len(self._starts) - first
+            bias[index, :own], bias[index, own:length] = 0, self._weights[first:]
+            for layer, pair in enumerate(pairs):
+                memory.pairs[layer, :, row, :, :own] = pair[:, index, :, :own]
+            for layer, padding in enumerate(self._padding[len(self._blocks) :]):
+                memory.pairs[layer, :, row, :, own:length] = padding[:, 0, :, first:]
+        for row, line in zip(rows, self._uploader.upload(bias).tensor(), strict=True):
+            memory.bias[row] = line
+
+    def _first_run(self, own: int) -> int:
+        return int(self._starts.searchsorted(own))
 
     def _run(self, windows: Sequence[Samples], keep_blocks: bool = False) -> list[Tensor]:
-        lengths = [self.positions(window) for window in windows]
-        count, longest = len(windows), max(lengths)
+        lengths = np.array([self.positions(window) for window in windows])[:, None]
+        count, longest, first = len(windows), int(lengths.max()), self._first_run(lengths.min())
         # One position over, so that the last one has padding to its right as it would in a full window.
         x = self._embed(windows, min(longest + 1, self.size))[:, :longest] + self._places[:longest]
-        own = None
-        if min(lengths) < longest:
-            limits = self._uploader.upload(np.array(lengths)).tensor()
-            own = torch.arange(longest, device=x.device)[:, None] < limits[:, None, None, None]
+        bias = None
+        if self._padding:
+            # A window sees its own positions and the stored ones after them, whatever the batch is padded to.
+            own = np.where(np.arange(longest) < lengths, 0, -np.inf)
+            stored = np.where(self._starts[first:] >= lengths, self._weights[first:], -np.inf)
+            bias = self._uploader.upload(np.hstack([own, stored])).tensor().to(x.dtype)[:, None, None]
 
         kept = []
         for index, (attention, feed_forward) in enumerate(self._blocks):
@@ -85,11 +121,10 @@ class Encoder:
             if keep_blocks:
                 kept.append(pair)
             if self._padding:
-                padding = self._padding[index].expand(-1, count, -1, -1, -1)
-                if own is not None:
-                    pair = torch.where(own, pair, padding[..., :longest, :])
-                pair = torch.cat([pair, padding[..., longest:, :]], dim=3)
-            mixed = functional.scaled_dot_product_attention(projected[0], pair[0], pair[1])
+                pair = torch.cat(
+                    [pair, self._padding[index][..., first:, :].expand(-1, count, -1, -1, -1)], 3
+                )
+            mixed = functional.scaled_dot_product_attention(projected[0], pair[0], pair[1], bias)
             x = feed_forward(attention.merge(mixed.transpose(1, 2).flatten(2)).add_(x))
 
         x = self._norm(x)

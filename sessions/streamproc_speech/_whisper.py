@@ -40,7 +40,7 @@ class Whisper:
     def encode(self, windows: Sequence[Samples], rows: Sequence[int]) -> None:
         """Make each row ready to decode its window."""
         for group in self._passes(windows):
-            self._encoder([windows[i] for i in group], [rows[i] for i in group], self._decoder.heard)
+            self._encoder([windows[i] for i in group], [rows[i] for i in group], self._decoder.memory)
         for row in rows:
             self._decoder.clear(row)
 

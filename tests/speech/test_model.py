@@ -35,6 +35,7 @@ def test_the_fixed_shapes_of_cuda_graphs_give_the_cpu_layouts_results(toy):
     fixed = Whisper(str(toy), "cpu", 6, True, graphs=True)
     # What an earlier window left in a row must not show.
     fixed._decoder._written.fill_(torch.inf)
+    fixed._decoder.memory.pairs.fill_(torch.inf)
     np.testing.assert_allclose(predictions(fixed, windows, [4, 0, 2]), ragged, atol=2e-3)
 
 
