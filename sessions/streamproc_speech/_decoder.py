@@ -14,6 +14,7 @@ from torch.nn import functional
 from streamproc.tensors import Graphed, Uploader
 from streamproc_speech._encoder import Memory
 from streamproc_speech._layers import SelfAttention, Weights
+from streamproc_speech._logits import Logits
 from streamproc_speech._step import CHOICES, Mask, Predictions, Step
 from streamproc_speech._vocabulary import Vocabulary
 
@@ -44,16 +45,13 @@ class Decoder:
     def __init__(
         self, weights: Weights, config: dict[str, Any], vocabulary: Vocabulary, rows: int, graphs: bool
     ) -> None:
-        self._vocabulary = vocabulary
         self._heads, layers = config["decoder_attention_heads"], config["decoder_layers"]
         self._embeddings = weights.tensor("decoder.embed_tokens.weight")
         self._places = weights.tensor("decoder.embed_positions.weight")
         aligning = _aligning_heads(config)
         self._blocks = [_Block(weights, f"decoder.layers.{i}", aligning[i]) for i in range(layers)]
         self._norm = weights.norm("decoder.layer_norm")
-        tied = "proj_out.weight" not in weights.tensors
-        self._logits = weights.linear("decoder.embed_tokens" if tied else "proj_out")
-        self._suppressed = torch.tensor(vocabulary.suppressed, dtype=torch.long, device=weights.device)
+        self._logits = Logits(weights, vocabulary, self._embeddings)
         self._uploader = Uploader(weights.device, buffers=8)
 
         #: The longest text, and the tokens that a row holds for all its beams together.
@@ -190,16 +188,11 @@ class Decoder:
         return x, attention
 
     def _predict(self, x: Tensor, attention: Tensor) -> Tensor:
-        vocabulary = self._vocabulary
-        logits = self._logits(self._norm(x)).float().index_fill_(1, self._suppressed, -torch.inf)
-        text, controls = logits[:, : vocabulary.end + 1], logits[:, vocabulary.end + 1 :]
-        best, tokens = text.topk(CHOICES)
-        text_total = text.sub_(best[:, :1]).exp_().sum(-1).log_() + best[:, 0]
-        no_speech = (logits[:, vocabulary.no_speech] - text_total.logaddexp(controls.logsumexp(-1))).exp()
-        languages = vocabulary.language_tokens
-        share, language = logits[:, languages.start : languages.stop].softmax(-1).max(-1)
-        first = torch.stack([no_speech, language.float() + languages.start, share], dim=1)
-        return torch.cat([first, tokens.float(), best - text_total[:, None], attention.float()], dim=1)
+        choices = self._logits(self._norm(x))
+        first = torch.stack(
+            [choices.no_speech, choices.language.float(), choices.language_probability], dim=1
+        )
+        return torch.cat([first, choices.tokens.float(), choices.log_probabilities, attention.float()], dim=1)
 
 
 def slots(config: dict[str, Any]) -> int:

@@ -56,40 +56,29 @@ class Vad:
             responses = functional.conv1d(impulses, weight, None, stride, padding=1).mT
             steps = responses.shape[1]
             self._layers.append((responses.flatten(1).T.contiguous(), bias.repeat(steps)))
-        self._gates = (
-            weights["lstm_cell.weight_ih"],
-            weights["lstm_cell.bias_ih"] + weights["lstm_cell.bias_hh"],
-        )
-        self._recurrent = weights["lstm_cell.weight_hh"].T.contiguous().numpy()
-        self._output = weights["final_conv.weight"].flatten().numpy()
-        self._output_bias = weights["final_conv.bias"].numpy()
-
-    def __call__(self, items: Sequence[Listen]) -> list[Heard]:
-        # Longest first, so that the streams still running at any step are the leading ones.
-        order = sorted(range(len(items)), key=lambda index: -len(items[index].samples))
-        counts = np.array([len(items[index].samples) // BLOCK for index in order])
-        firsts = np.cumsum(counts) - counts
-        inputs = self._gate_inputs([items[index].samples for index in order])
-        memory = np.stack([items[index].memory for index in order], axis=1)
-        outputs = np.empty((len(inputs), MEMORY_SHAPE[1]), np.float32)
-        for step, running in enumerate((counts > np.arange(counts[0])[:, None]).sum(axis=1).tolist()):
-            hidden, cell = memory[:, :running]
-            blocks = firsts[:running] + step
-            # einsum, unlike a BLAS product, rounds alike for any batch and starts no threads.
-            gates = inputs[blocks] + np.einsum("sh,hg->sg", hidden, self._recurrent)
-            gates = gates.reshape(running, 4, -1).swapaxes(0, 1)
-            keep_new, keep_old, _, reveal = _sigmoid(gates)
-            cell[:] = keep_old * cell + keep_new * np.tanh(gates[2])
-            hidden[:] = outputs[blocks] = reveal * np.tanh(cell)
-        probabilities = _sigmoid((outputs.clip(min=0) * self._output).sum(axis=1) + self._output_bias)
-        heard = {
-            index: Heard(probabilities[first : first + count], memory[:, place].copy())
-            for place, (index, first, count) in enumerate(zip(order, firsts, counts, strict=True))
-        }
-        return [heard[index] for index in range(len(items))]
+        self._lstm = torch.nn.LSTM(MEMORY_SHAPE[1], MEMORY_SHAPE[1], batch_first=True)
+        names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+        self._lstm.load_state_dict({f"{name}_l0": weights[f"lstm_cell.{name}"] for name in names})
+        self._output = weights["final_conv.weight"][..., 0], weights["final_conv.bias"]
 
     @torch.no_grad()
-    def _gate_inputs(self, streams: Sequence[Samples]) -> Floats:
+    def __call__(self, items: Sequence[Listen]) -> list[Heard]:
+        counts = [len(item.samples) // BLOCK for item in items]
+        features = torch.split(self._features([item.samples for item in items]), counts)
+        heard = {}
+        # Padding would run on into a stream's memory, so only streams of equal length recur together.
+        for count in set(counts):
+            alike = [index for index in range(len(items)) if counts[index] == count]
+            before = torch.from_numpy(np.stack([items[index].memory for index in alike], axis=1))
+            inputs = torch.stack([features[index] for index in alike])
+            outputs, after = self._lstm(inputs, (before[:1], before[1:]))
+            probabilities = functional.linear(outputs.relu(), *self._output).sigmoid()[..., 0].numpy()
+            memories = torch.cat(after).numpy()
+            for place, index in enumerate(alike):
+                heard[index] = Heard(probabilities[place], memories[:, place].copy())
+        return [heard[index] for index in range(len(items))]
+
+    def _features(self, streams: Sequence[Samples]) -> torch.Tensor:
         views = [np.lib.stride_tricks.sliding_window_view(s, CONTEXT + BLOCK)[::BLOCK] for s in streams]
         blocks = np.concatenate(views)
         mirrored = np.concatenate([blocks, blocks[:, -2 : -2 - CONTEXT : -1]], axis=1)
@@ -98,9 +87,4 @@ class Vad:
         x = torch.hypot(real, imaginary).flatten(1)
         for weight, bias in self._layers:
             x = functional.linear(x, weight, bias).relu_()
-        return functional.linear(x, *self._gates).numpy()
-
-
-def _sigmoid(x: Floats) -> Floats:
-    squashed: Floats = 0.5 + 0.5 * np.tanh(0.5 * x)
-    return squashed
+        return x

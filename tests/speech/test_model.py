@@ -69,7 +69,7 @@ def test_the_network_agrees_with_transformers(tmp_path, bands):
         logits = model(features.input_features, decoder_input_ids=torch.tensor([tokens])).logits[0]
     score, token = logits[:, : whisper.vocabulary.end + 1].log_softmax(-1).topk(_step.CHOICES)
     assert ours[:, _step.TOKENS].tolist() == token.tolist()
-    np.testing.assert_allclose(ours[:, _step.LOG_PROBABILITIES], score, atol=2e-3)
+    np.testing.assert_allclose(ours[:, _step.LOG_PROBABILITIES], score, atol=0.02)
 
 
 def test_reused_padding_gives_the_text_of_a_full_window(handler):
@@ -81,13 +81,14 @@ def test_reused_padding_gives_the_text_of_a_full_window(handler):
     assert run(handler) == run(Speech(model=clips.MODEL, rows=1, reuse_padding=False, graphs=True)) != []
 
 
-def test_without_the_half_weight_kernel_the_results_are_the_same(toy, monkeypatch):
+def test_without_the_x86_kernels_the_results_are_the_same(toy, monkeypatch):
     def run():
         return predictions(Whisper(str(toy), "cpu", 3, True, False), [sentence(2)] * 3, [0, 1, 2])
 
     packed = run()
     monkeypatch.setattr("streamproc_speech._layers._has_half_weight_kernel", lambda: False)
-    np.testing.assert_allclose(run(), packed, atol=2e-3)
+    monkeypatch.setattr("streamproc_speech._logits._has_int8_kernel", lambda: False)
+    np.testing.assert_allclose(run(), packed, atol=0.02)
 
 
 def test_an_english_only_checkpoint_in_pickled_weights(toy, tmp_path):
