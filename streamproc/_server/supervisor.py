@@ -109,7 +109,9 @@ class Supervisor:
             self._retry(self._failure or link.StartFailed(reason, ""))
 
     def _retry(self, failure: link.StartFailed) -> None:
-        if self._engine.started.done():
+        # A failure at the server's own start ends it, and is reported once, not by every worker.
+        started = self._engine.started
+        if started.done() and not started.cancelled() and started.exception() is None:
             self._log(
                 logging.ERROR, f"cannot start, next try in {self._backoff:g} s: {one_line(failure.message)}"
             )

@@ -119,8 +119,7 @@ def test_a_cluster_that_is_missing_or_too_small_gets_one_line(cluster):
         f"--ray={cluster.address} --cpus-per-worker=2.5": "has 2.5 CPU and 1 GPU free",
     }.items():
         ran = cli("serve", TALLY, "--port=0", *flags.split())
-        (line,) = ran.stderr.splitlines()
-        assert ran.returncode == 1 and cause in line
+        assert ran.returncode == 1 and cause in ran.stderr and ran.stderr.count("\n") == 1, ran.stderr
 
 
 def test_a_file_reaches_nodes_that_lack_it_and_a_drain_brings_its_current_code(cluster, private, serve):
