@@ -6,6 +6,7 @@ frame that is a whole message goes around it, which spares a large one three cop
 """
 
 import asyncio
+import threading
 from collections.abc import Callable
 from typing import Protocol, cast
 
@@ -20,13 +21,23 @@ _OPEN = protocol.State.OPEN
 LARGE_BYTES = 2**16
 
 
+class _Scratch(threading.local):
+    """One read buffer serves all the sockets of an event loop."""
+
+    def __init__(self) -> None:
+        self.buffer = memoryview(bytearray(LARGE_BYTES))
+
+
+_scratch = _Scratch()
+
+
 class Listener(Protocol):
     def on_message(self, data: bytes | bytearray, text: bool) -> None: ...
     def on_writable(self) -> None: ...
     def on_closed(self, clean: bool) -> None: ...
 
 
-class WebSocket(asyncio.Protocol):
+class WebSocket(asyncio.BufferedProtocol):
     transport: asyncio.Transport
 
     def __init__(self, core: protocol.Protocol) -> None:
@@ -38,6 +49,7 @@ class WebSocket(asyncio.Protocol):
         self.heard = False
         #: Where large binary messages are put. The listener then gets that very buffer in place of bytes.
         self.allocate: Callable[[int], memoryview] | None = None
+        self._scratch = _scratch.buffer
         self._is_client = core.side is protocol.Side.CLIENT
         #: A header that is not whole, or what arrived while not reading.
         self._unread = b""
@@ -114,16 +126,26 @@ class WebSocket(asyncio.Protocol):
 
     def _read_on(self) -> None:
         if self._unread and not self.transport.is_closing():
-            self.data_received(b"")
+            self._read(b"")
         if self.reading and not self.transport.is_closing():
             self.transport.resume_reading()
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        # The rest of a body is read straight into its place.
+        return self._scratch if self._body is None else self._body[-self._missing :]
+
+    def buffer_updated(self, nbytes: int) -> None:
         self.heard = True
+        if self._body is None:
+            self._read(self._scratch[:nbytes].tobytes())
+        else:
+            self._filled(self._body, nbytes)
+
+    def _read(self, data: bytes) -> None:
         if self._unread:
             data = self._unread + data
         at, core = 0, self.core
-        while at < len(data) and self.reading:
+        while at < len(data) and (self.reading or self._missing):
             if self._missing:
                 at = self._continue_frame(data, at)
             elif core.state is not _OPEN:
@@ -166,20 +188,24 @@ class WebSocket(asyncio.Protocol):
     def _continue_frame(self, data: bytes, at: int) -> int:
         body, missing = self._body, self._missing
         size = min(missing, len(data) - at)
-        self._missing -= size
         if body is None:
+            self._missing -= size
             self._feed_library(data[at : at + size])
-            return at + size
-        filled = len(body) - missing
-        body[filled : filled + size] = memoryview(data)[at : at + size]
-        if not self._missing:
-            self._body = None
-            if self._mask:
-                framing.unmask_in_place(body, self._mask)
-            if self.listener is not None:
-                as_is = self.allocate and len(body) >= LARGE_BYTES and not self._text
-                self.listener.on_message(cast(bytes, body) if as_is else bytes(body), self._text)
+        else:
+            body[-missing:][:size] = memoryview(data)[at : at + size]
+            self._filled(body, size)
         return at + size
+
+    def _filled(self, body: memoryview, size: int) -> None:
+        self._missing -= size
+        if self._missing:
+            return
+        self._body = None
+        if self._mask:
+            framing.unmask_in_place(body, self._mask)
+        if self.listener is not None:
+            as_is = self.allocate and len(body) >= LARGE_BYTES and not self._text
+            self.listener.on_message(cast(bytes, body) if as_is else bytes(body), self._text)
 
     def _feed_library(self, data: bytes) -> None:
         core, intact = self.core, self.core.parser_exc is None

@@ -22,7 +22,7 @@ class Handler:
     #: A snapshot is taken once the log has grown by this many frames, bytes or seconds of model time.
     #: Lower means shorter replays and more time spent saving.
     snapshot_frames: int = 256
-    snapshot_bytes: int = 16 * 2**20
+    snapshot_bytes: int = 2 * 2**20
     snapshot_seconds: float = 1.0
     #: True refuses live mode.
     lossless: bool = False

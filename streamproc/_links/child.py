@@ -6,6 +6,7 @@ import faulthandler
 import functools
 import mmap
 import os
+import select
 import signal
 import socket
 import sys
@@ -19,8 +20,10 @@ from streamproc._links.process import LENGTH
 from streamproc._protocol import link
 from streamproc._runtime import keep_large_buffers
 from streamproc._worker.runner import Runner
+from streamproc._worker.sources import Message
 
 _PR_SET_PDEATHSIG = 1
+_READ_BYTES = 2**20
 
 
 class Channel:
@@ -31,17 +34,58 @@ class Channel:
             self._shared = mmap.mmap(arena_fd, 0, access=mmap.ACCESS_READ)
             os.close(arena_fd)
         self._returned: deque[int] = deque()
-        self._socket = socket.socket(fileno=fd)
-        self._socket.set_inheritable(False)
-        self._reader = open(fd, "rb", buffering=2**17, closefd=False)  # noqa: SIM115
+        # `select` takes only low numbers, and unlike `poll` it can wait for less than a millisecond.
+        self._socket = socket.socket(fileno=os.dup(fd))
+        os.close(fd)
+        self._fd = self._socket.fileno()
         self._sending = threading.Lock()
+        self._bell, self._ring = os.pipe()
+        os.set_blocking(self._ring, False)
         # A handler's forked child must not keep the socket open after the worker has died.
-        os.register_at_fork(after_in_child=lambda: os.dup2(os.open(os.devnull, os.O_RDWR), fd))
+        os.register_at_fork(after_in_child=lambda: os.dup2(os.open(os.devnull, os.O_RDWR), self._fd))
+        threading.Thread(target=self._watch, name="watch", daemon=True).start()
 
-    def receive(self) -> bytes:
-        return self._read(LENGTH.unpack(self._read(LENGTH.size))[0])
+    def _watch(self) -> None:
+        """Nobody reads the socket while a handler loads or a model runs."""
+        hung_up = select.poll()
+        hung_up.register(self._socket, select.POLLHUP)
+        hung_up.poll()
+        _exit(1)
 
-    def commands(self, message: bytes) -> list[link.Command]:
+    def wake(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._ring, b"!")
+
+    def receive(self, seconds: float | None) -> list[Message]:
+        ready, _, _ = select.select((self._fd, self._bell), (), (), seconds and min(seconds, 3600))
+        if self._bell in ready:
+            os.read(self._bell, 4096)
+        if self._fd not in ready:
+            return []
+        return [self._commands(message) if message else None for message in self.read()]
+
+    def read(self) -> list[memoryview]:
+        """The messages that have begun to arrive; at least one."""
+        data, at, messages = memoryview(self._read(_READ_BYTES, 0)), 0, []
+
+        def take(size: int) -> memoryview:
+            nonlocal at
+            part, at = data[at : at + size], at + size
+            while len(part) < size:
+                part = memoryview(b"".join((part, self._read(size - len(part), socket.MSG_WAITALL))))
+            return part
+
+        while at < len(data):
+            messages.append(take(LENGTH.unpack(take(LENGTH.size))[0]))
+        return messages
+
+    def _read(self, size: int, flags: int) -> bytes:
+        with contextlib.suppress(OSError):
+            if data := self._socket.recv(size, flags):
+                return data
+        _exit(1)
+
+    def _commands(self, message: memoryview) -> list[link.Command]:
         commands: list[link.Command] = link.decode_commands(message)
         for command in commands:
             if type(command) is link.Frame and command.loan is not None:
@@ -49,12 +93,6 @@ class Channel:
                 give_back = functools.partial(self._returned.append, number)
                 command.data = arena.view(self._shared, offset, length, give_back)
         return commands
-
-    def _read(self, size: int) -> bytes:
-        with contextlib.suppress(OSError):
-            if len(data := self._reader.read(size)) == size:
-                return data
-        _exit(1)
 
     def send(self, report: link.Report) -> None:
         try:
@@ -67,14 +105,6 @@ class Channel:
             _exit(1)
 
 
-def _listen(channel: Channel, runner: Runner) -> None:
-    while True:
-        if message := channel.receive():
-            runner.deliver(channel.commands(message))
-        else:
-            runner.stop()
-
-
 def _exit(status: int) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError, RuntimeError):
@@ -85,15 +115,15 @@ def _exit(status: int) -> NoReturn:
 
 def main() -> None:
     if sys.platform == "linux":
-        # The listener sees the server go too, but not while a model call holds the GIL.
+        # The watcher sees the server go too, but not while a model call holds the GIL.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     faulthandler.enable()
     keep_large_buffers()
     # Last, so that a handler's module is found there but shadows no library.
     sys.path.append(os.getcwd())
     channel = Channel(*map(int, sys.argv[1:]))
-    runner = Runner(link.decode_spec(channel.receive()), channel.send)
-    threading.Thread(target=_listen, args=(channel, runner), name="link", daemon=True).start()
+    # Nothing follows the spec until the worker has said that it is ready.
+    runner = Runner(link.decode_spec(channel.read()[0]), channel, channel.send)
     try:
         runner.run()
     except BaseException:

@@ -10,6 +10,7 @@ from streamproc._links import Owner
 from streamproc._protocol import link
 from streamproc._worker.faults import describe
 from streamproc._worker.runner import Runner
+from streamproc._worker.sources import Mailbox
 
 
 class ThreadLink:
@@ -18,18 +19,19 @@ class ThreadLink:
     def __init__(self, spec: link.Spec, owner: Owner) -> None:
         self._loop = asyncio.get_running_loop()
         self._owner: Owner | None = owner
-        self._runner = Runner(spec, lambda report: self._call(self._report, report))
+        self._mailbox = Mailbox()
+        self._runner = Runner(spec, self._mailbox, lambda report: self._call(self._report, report))
         threading.Thread(target=self._run, name=f"streamproc-{spec.name}", daemon=True).start()
 
     def send(self, commands: list[link.Command]) -> None:
-        self._runner.deliver(commands)
+        self._mailbox.put([commands])
 
     def stop(self) -> None:
-        self._runner.stop()
+        self._mailbox.put([None])
 
     def kill(self) -> None:
         """A thread cannot be killed, so it is told to stop and no longer listened to."""
-        self._runner.stop()
+        self._mailbox.put([None])
         self._call(self._gone, "it was abandoned")
 
     def _run(self) -> None:
@@ -38,6 +40,7 @@ class ThreadLink:
             self._runner.run()
         except BaseException as error:
             reason = describe(error)
+        self.stop()  # ends the thread that reads ahead
         self._call(self._gone, reason)
 
     def _call(self, fn: Callable[[Any], None], argument: Any) -> None:

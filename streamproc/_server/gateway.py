@@ -142,8 +142,8 @@ class ClientSocket(WebSocket):
         self.respond(response)
         return self.core.state is protocol.State.OPEN
 
-    def data_received(self, data: bytes) -> None:
-        super().data_received(data)
+    def buffer_updated(self, nbytes: int) -> None:
+        super().buffer_updated(nbytes)
         if not self.writable:
             # It sends without reading, so even pongs would pile up.
             self.transport.pause_reading()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Generic, TypeVar
 
@@ -80,25 +80,28 @@ class Batch(Generic[Owner]):
             call.missing -= 1
 
 
+def _due_at(method: Method, queue: deque[tuple[Call[Owner], int]]) -> float:
+    return queue[0][0].since + (0 if len(queue) >= method.max_size else method.max_wait)
+
+
 class Batcher(Generic[Owner]):
     def __init__(self) -> None:
         # One queue per method, key and suspect; an empty one is removed.
-        self._queues: dict[tuple[Method, Hashable, Owner | None], deque[tuple[Call[Owner], int]]] = {}
+        self._queues: dict[tuple[Method, Hashable, Owner | None], deque[tuple[Call[Owner], int]]]
+        self._queues = defaultdict(deque)
         self._tickets = itertools.count()
 
     def add(self, owner: Owner, method: Method, items: list[Any], now: float, alone: bool) -> Call[Owner]:
         """Queue the items. If the method's `key` raises, nothing is queued."""
         call = Call(owner, items, now, next(self._tickets))
         apart = owner if alone else None
-        if method.key is None:
-            names = [(method, None, apart)] * len(items)
-        else:
-            names = [(method, method.key(item), apart) for item in items]  # type: ignore[misc]
-            hash(tuple(names))
-        for index, name in enumerate(names):
-            if (queue := self._queues.get(name)) is None:
-                queue = self._queues[name] = deque()
-            queue.append((call, index))
+        if method.key is None and len(items) == 1:
+            self._queues[method, None, apart].append((call, 0))
+            return call
+        keys = tuple(map(method.key, items)) if method.key else (None,) * len(items)
+        hash(keys)  # an unhashable key must fail before any item is queued
+        for index, key in enumerate(keys):
+            self._queues[method, key, apart].append((call, index))
         return call
 
     def withdraw(self, call: Call[Owner]) -> None:
@@ -110,11 +113,7 @@ class Batcher(Generic[Owner]):
 
     def take(self, now: float, everyone_waits: bool) -> Batch[Owner] | None:
         """Of the queues that are due, the one with the oldest item gives the batch."""
-        due = [
-            name
-            for name, queue in self._queues.items()
-            if len(queue) >= name[0].max_size or now >= queue[0][0].since + name[0].max_wait
-        ]
+        due = [name for name, queue in self._queues.items() if now >= _due_at(name[0], queue)]
         # Only with nothing else to run: the streams in another method's batch may be on their way here.
         if not due and everyone_waits:
             due = list(self._queues)
@@ -128,6 +127,4 @@ class Batcher(Generic[Owner]):
 
     def due_at(self) -> float | None:
         """When the next batch is due if nothing more arrives."""
-        return min(
-            (queue[0][0].since + name[0].max_wait for name, queue in self._queues.items()), default=None
-        )
+        return min([_due_at(name[0], queue) for name, queue in self._queues.items()], default=None)

@@ -3,11 +3,8 @@
 import contextlib
 import faulthandler
 import os
-import queue
 import sys
-import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +12,7 @@ from streamproc._protocol import link
 from streamproc._worker import loading
 from streamproc._worker.faults import HANDLER_FAULTS, locate, trace
 from streamproc._worker.host import Host
+from streamproc._worker.sources import Message, ReadAhead, Source
 from streamproc._worker.worker import Worker
 
 #: For `run_in_thread`, whose work mostly waits.
@@ -26,33 +24,14 @@ class PoisonedDevice(BaseException):
 
 
 class Runner:
-    """`run` takes over the calling thread. `deliver` and `stop` are for any other."""
+    """`run` takes over the calling thread. `send` may be called from others too."""
 
-    def __init__(self, spec: link.Spec, send: Callable[[link.Report], None]) -> None:
+    def __init__(self, spec: link.Spec, source: Source, send: Callable[[link.Report], None]) -> None:
         self._spec = spec
+        self._source = source
         self._send_report = send
-        self._inbox: deque[list[link.Command]] = deque()
-        self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._model_call: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         self._stopping = False
-        # Set, and free to take, only while a batch runs for a handler that decodes.
-        self._decoding_worker: Worker | None = None
-        self._busy = threading.Lock()
-        self._busy.acquire()
-
-    def deliver(self, commands: list[link.Command]) -> None:
-        self._inbox.append(commands)
-        # So that the next frames are decoded while the model runs.
-        if self._decoding_worker is not None and self._busy.acquire(blocking=False):
-            try:
-                self._read_inbox(self._decoding_worker)
-            finally:
-                self._busy.release()
-        self._wake()
-
-    def stop(self) -> None:
-        """Make `run` release every state and return."""
-        self._stopping = True
-        self._wake()
 
     def run(self) -> None:
         try:
@@ -64,39 +43,30 @@ class Runner:
             ThreadPoolExecutor(_THREADS, "handler") as threads,
         ):
             host = Host(handler, self._spec, self._send, decoders, threads)
-            worker = Worker(host, time.monotonic, self._wake)
-            self._decoding_worker = worker if host.decodes else None
+            self._worker = Worker(host, time.monotonic, lambda: self._source.wake())
+            if host.decodes:
+                self._source = self._model_call = ReadAhead(self._source, self._take)
             traits = link.Traits(handler.window, handler.max_streams, handler.lossless, handler.recoverable)
             self._send([link.Ready(os.getpid(), traits)])
-            while not self._stopping:
-                self._step(worker)
-            while worker.tasks:
-                worker.receive([link.Drop(key) for key in worker.tasks])
-                self._step(worker)
+            while self._worker.tasks or not self._stopping:
+                self._step(self._worker)
 
     def _step(self, worker: Worker) -> None:
+        self._limit_time(None)
+        for message in self._source.receive(worker.seconds_until_due()):
+            self._take(message)
         self._limit_time(self._spec.max_call_seconds)
-        self._read_inbox(worker)
-        if not worker.advance():
-            return
-        if batch := worker.next_batch():
+        if worker.advance() and (batch := worker.next_batch()):
             self._limit_time(self._spec.max_call_seconds)
-            self._busy.release()
-            batch.run(time.monotonic, self._check_device)
-            self._busy.acquire()
+            with self._model_call:
+                batch.run(time.monotonic, self._check_device)
             worker.finish(batch)
-        elif (seconds := worker.seconds_until_due()) != 0 and (worker.tasks or not self._stopping):
-            self._limit_time(None)
-            with contextlib.suppress(queue.Empty):
-                self._wakes.get(timeout=seconds)
 
-    def _read_inbox(self, worker: Worker) -> None:
-        while self._inbox:
-            worker.receive(self._inbox.popleft())
-
-    def _wake(self) -> None:
-        if self._wakes.empty():
-            self._wakes.put(None)
+    def _take(self, message: Message) -> None:
+        if message is None:
+            self._stopping = True
+            message = [link.Drop(key) for key in self._worker.tasks]
+        self._worker.receive(message)
 
     def _send(self, events: list[link.Event]) -> None:
         self._send_report(link.Report(events, time.process_time()))

@@ -35,6 +35,10 @@ class Pause(enum.Enum):
     SLICE = enum.auto()
 
 
+# Reading a member off its class takes as long as a function call.
+IDLE, TURN, SLICE = Pause
+
+
 @types.coroutine
 def _wait(reason: Pause | Future[Any]) -> Generator[Pause | Future[Any], Any, Any]:
     return (yield reason)
@@ -146,15 +150,15 @@ class Task:
                 suspect = self.close.seq if self.close and self.close.alone else None
             if suspect != self.suspect:
                 self.suspect = suspect
-                await _wait(Pause.TURN)
+                await _wait(TURN)
             elif self.jobs.queue:
                 await self._answer(self.jobs.take())
                 if self.jobs.queue and not self.awaited:
-                    await _wait(Pause.SLICE)
+                    await _wait(SLICE)
             elif self.close is not None:
                 return await self._close(self.close.seq)
             else:
-                await _wait(Pause.IDLE)
+                await _wait(IDLE)
 
     async def _answer(self, job: Job) -> None:
         frame, handler = job.frame, self._handler
@@ -174,7 +178,8 @@ class Task:
             self._stream._checkpoint
             or self._position == self._save_at
             or self._position - self._saved_position >= handler.snapshot_frames
-            or self._log_bytes >= handler.snapshot_bytes
+            # Saving a state only to free a smaller log would gain nothing.
+            or (self._log_bytes >= handler.snapshot_bytes and self._log_bytes >= (self._snapshot_size or 0))
             or self.seconds >= handler.snapshot_seconds
         ):
             await self._save(outcome)

@@ -9,7 +9,7 @@ from streamproc._protocol import link
 from streamproc._worker.batcher import Batch, Batcher, Call
 from streamproc._worker.faults import FOREIGN_AWAIT, HANDLER_FAULTS
 from streamproc._worker.host import Host
-from streamproc._worker.task import Pause, Task
+from streamproc._worker.task import IDLE, SLICE, Pause, Task
 from streamproc.handler import _BatchCall, _ThreadCall
 
 #: Handler code runs for about this long before results leave and commands are read.
@@ -38,25 +38,24 @@ class Worker:
 
     def receive(self, commands: list[link.Command]) -> None:
         for command in commands:
-            if isinstance(command, link.Open):
+            if type(command) is link.Open:
                 self.tasks[command.key] = Task(self._host, command)
                 self._schedule(self.tasks[command.key])
                 continue
             if (task := self.tasks.get(command.key)) is None:
                 continue
-            match command:
-                case link.Frame():
-                    task.jobs.add(command)
-                case link.Cancel():
-                    task.cancel(command.seq, command.code)
-                case link.Close():
-                    task.close = command
-                case link.Leave():
-                    task.leaving = True
-                case link.Drop():
-                    task.dropped = True
+            if type(command) is link.Frame:
+                task.jobs.add(command)
+            elif type(command) is link.Cancel:
+                task.cancel(command.seq, command.code)
+            elif type(command) is link.Close:
+                task.close = command
+            elif type(command) is link.Leave:
+                task.leaving = True
+            else:
+                task.dropped = True
             # A thread may be using the state, so a task that waits for one is left until it returns.
-            if task.waits_for is Pause.IDLE or (type(task.waits_for) is Call and task.interrupted):
+            if task.waits_for is IDLE or (type(task.waits_for) is Call and task.interrupted):
                 self._schedule(task)
 
     def advance(self) -> bool:
@@ -100,8 +99,9 @@ class Worker:
         """How long there is nothing to do, unless a command arrives or a thread returns."""
         if self._round or self._ready or self._thread_done:
             return 0.0
-        due = self._batcher.due_at()
-        return None if due is None else max(0.0, due - self._clock())
+        if (due := self._batcher.due_at()) is None:
+            return None
+        return 0.0 if self._waiting_for_batch == len(self.tasks) else max(0.0, due - self._clock())
 
     def _schedule(self, task: Task) -> None:
         if not task.scheduled:
@@ -124,7 +124,7 @@ class Worker:
                 del self.tasks[task.key]
                 return
             value, error = None, None
-            if awaited is Pause.SLICE and self._clock() < self._slice_ends:
+            if awaited is SLICE and self._clock() < self._slice_ends:
                 continue
             try:
                 return self._park(task, awaited, now)
@@ -139,7 +139,7 @@ class Worker:
             if waited.missing:
                 self._batcher.withdraw(waited)
             return waited.outputs, waited.error
-        if isinstance(waited, Future):
+        if waited is not IDLE and isinstance(waited, Future):
             error = waited.exception()
             return None if error else waited.result(), error
         return None, None
@@ -151,7 +151,7 @@ class Worker:
                 task, awaited.method, awaited.items, now, task.suspect is not None
             )
             self._waiting_for_batch += 1
-        elif awaited is Pause.IDLE:
+        elif awaited is IDLE:
             task.waits_for = awaited
         elif type(awaited) is Pause:
             self._schedule(task)

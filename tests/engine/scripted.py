@@ -114,12 +114,12 @@ class Scripted(streamproc.Handler):
     def model(self, frames):
         return self._run(frames)
 
-    @streamproc.batched(max_size=64, max_wait=30, key=lambda frame: frame["patient"])
+    @streamproc.batched(max_size=64, max_wait=1000, key=lambda frame: frame["patient"])
     def patient(self, frames):
         """Waits for every open stream, so a test knows what the batch holds."""
         return self._run(frames)
 
-    @streamproc.batched(max_size=80, max_wait=30)
+    @streamproc.batched(max_size=80, max_wait=1000)
     def classify(self, images):
         return [[image, len(images)] for image in images]
 

@@ -41,6 +41,13 @@ class End(asyncio.Transport):
     def write(self, data):
         self.written += data
 
+    def feed(self, data):
+        while data:
+            buffer = self.socket.get_buffer(-1)
+            size = min(len(buffer), len(data))
+            buffer[:size], data = data[:size], data[size:]
+            self.socket.buffer_updated(size)
+
     def on_message(self, data, text):
         self.messages.append((bytes(data), text))
 
@@ -58,7 +65,7 @@ def test_any_messages_in_any_chunks_are_read_whole(side, messages, chunks):
             getattr(library, f"send_{kind}")(body(length))
     data = b"".join(library.data_to_send())
     for size in [*chunks, len(data)]:
-        end.socket.data_received(data[:size])
+        end.feed(data[:size])
         data = data[size:]
     assert end.messages == [(body(length), kind == "text") for length, kind in messages]
     library.receive_data(end.written)
@@ -86,7 +93,7 @@ def test_the_library_reads_what_we_write(side, length, text):
 )
 def test_a_breach_of_the_protocol_still_closes_the_connection(data, code):
     end = End(Side.SERVER)
-    end.socket.data_received(data + b"\x82\x81\0\0\0\0x")
+    end.feed(data + b"\x82\x81\0\0\0\0x")
     assert (end.messages, end.socket.core.close_sent.code) == ([], code)
 
 
