@@ -100,7 +100,8 @@ class Decoder:
             for step in steps
             for index, (token, position) in enumerate(zip(step.tokens, _positions(step), strict=True))
         ]
-        spans, wanted, first = [], [], 0
+        wanted: list[int] = []
+        spans, first = [], 0
         for step in steps:
             stop = first + len(step.tokens)
             sees = torch.from_numpy(step.sees)[None, None].to(self._places.device)

@@ -70,7 +70,7 @@ class Encoder:
             # Whisper parks its attention on the very last positions, so those are kept as they are.
             last = self.size - _RUN
             self._padding = [
-                torch.cat([pair[..., :last, :].unflatten(3, (-1, _RUN)).mean(4), pair[..., last:, :]], dim=3)
+                torch.cat([pair[..., :last, :].unfold(3, _RUN, _RUN).mean(-1), pair[..., last:, :]], dim=3)
                 for pair in self._run([_hum()], keep_blocks=True)
             ]
             self._starts = np.append(np.arange(0, last, _RUN), np.arange(last, self.size))

@@ -91,7 +91,7 @@ def restore(saved: dict[str, Any]) -> State:
     if (version := saved.pop("version")) != _VERSION:
         raise ValueError(f"this speech snapshot has version {version}; this release reads {_VERSION}")
     cutter = saved["cutter"] | {name: bytearray(saved["cutter"][name]) for name in ("audio", "voiced")}
-    parts = {
+    parts: dict[str, Any] = {
         "options": Options(**saved["options"]),
         "converter": Converter(**saved["converter"]),
         "cutter": Cutter(**cutter),

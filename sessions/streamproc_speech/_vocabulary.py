@@ -25,7 +25,7 @@ class Vocabulary:
         self._no_timestamps = self._control("notimestamps")
         self._tasks = {task: self._control(task) for task in ("transcribe", "translate")}
         self.language_tokens = range(self.start + 1, self._tasks["translate"])
-        self.languages = {self._tokenizer.id_to_token(token)[2:-2]: token for token in self.language_tokens}
+        self.languages = {self.language(token): token for token in self.language_tokens}
         english_only = checkpoint.config["vocab_size"] == 51864
         self.multilingual: bool = checkpoint.generation.get("is_multilingual", not english_only)
         suppressed = checkpoint.generation.get("suppress_tokens") or checkpoint.config.get("suppress_tokens")
@@ -39,8 +39,7 @@ class Vocabulary:
         raise SetupError(f"the model's tokenizer is not Whisper's: it lacks <|{names[0]}|>")
 
     def language(self, token: int) -> str:
-        code: str = self._tokenizer.id_to_token(token)[2:-2]
-        return code
+        return str(self._tokenizer.id_to_token(token))[2:-2]
 
     def opening(self, language: str, task: str) -> list[int]:
         """The tokens that come just before the text."""

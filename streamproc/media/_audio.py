@@ -26,7 +26,7 @@ _LONGEST_HOLE_S = 600.0
 
 
 def audio(source: str | os.PathLike[str], *, chunk: float = 0.5, realtime: bool = False) -> Iterator[bytes]:
-    """Yield a file's, a URL's or standard input's ("-") sound as 16 kHz mono s16le, `chunk` seconds at a time.
+    """Yield the sound of a file, a URL or standard input ("-") as 16 kHz mono s16le, in `chunk` seconds.
 
     With `realtime`, each chunk is held back until a microphone would have given it. A source that cannot
     be read raises `SetupError`, after whatever sound it did hold.
@@ -132,7 +132,7 @@ class AudioSource:
         if not self.seconds or (stream.duration is None and len(container.streams) > 1):
             return 0.0
         if container.format.name in ("mp3", "aac", "ac3", "eac3") and stream.bit_rate:
-            guess_s = 8 * container.size / stream.bit_rate
+            guess_s = 8 * (container.size or 0) / stream.bit_rate
             if self.seconds <= guess_s * 1.01:
                 return 0.0
         return self.seconds
