@@ -79,7 +79,7 @@ def _decode(data: bytes, encoding: str) -> Floats:
     if encoding == "s16le":
         return np.frombuffer(data, "<i2").astype(np.float32)
     if encoding == "f32le":
-        return (np.frombuffer(data, "<f4").clip(-1, 1) * 32768).astype(np.float32)
+        return np.array(np.frombuffer(data, "<f4").clip(-1, 1) * 32768, np.float32)
     code = 255 - np.frombuffer(data, np.uint8).astype(np.int32)
     magnitude = (((code & 15) * 8 + 132) << (code >> 4 & 7)) - 132
     return np.array(np.where(code & 128, -magnitude, magnitude), np.float32)
