@@ -6,6 +6,7 @@ frame that is a whole message goes around it, which spares a large one three cop
 """
 
 import asyncio
+import itertools
 import threading
 from collections.abc import Callable
 from typing import Protocol, cast
@@ -15,10 +16,11 @@ from websockets import frames, http11, protocol
 from websockets.frames import Opcode
 
 from streamproc._protocol import framing
+from streamproc._protocol.framing import LARGE_BYTES
 
 _OPEN = protocol.State.OPEN
-#: From this size on, a body is worth a call of its own to spare it a copy.
-LARGE_BYTES = 2**16
+#: A large body is masked and written in pieces that stay in the processor's cache.
+_PIECE_BYTES = 2**18
 
 
 class _Scratch(threading.local):
@@ -51,6 +53,7 @@ class WebSocket(asyncio.BufferedProtocol):
         self.allocate: Callable[[int], memoryview] | None = None
         self._scratch = _scratch.buffer
         self._is_client = core.side is protocol.Side.CLIENT
+        self._masks = framing.masks() if self._is_client else itertools.repeat(b"")
         #: A header that is not whole, or what arrived while not reading.
         self._unread = b""
         #: What is still to come of the current frame, and where it goes; without a body, to the library.
@@ -74,11 +77,25 @@ class WebSocket(asyncio.BufferedProtocol):
 
     def send(self, data: bytes, text: bool = False) -> None:
         if self.core.state is _OPEN and not self.transport.is_closing():
-            header, body = framing.write(framing.TEXT if text else framing.BINARY, data, self._is_client)
+            mask = next(self._masks)
+            header = framing.write_header(framing.TEXT if text else framing.BINARY, len(data), mask)
+            body = framing.apply_mask(data, mask) if mask else data
             if len(body) < LARGE_BYTES:
                 self.transport.write(header + body)
             else:
                 self.transport.writelines((header, body))
+
+    def send_split(self, head: bytes, rest: memoryview) -> None:
+        """A client's binary message, given in two parts that need not be joined."""
+        if self.core.state is not _OPEN or self.transport.is_closing():
+            return
+        mask, turn = next(self._masks), len(head) % 4
+        header = framing.write_header(framing.BINARY, len(head) + len(rest), mask)
+        self.transport.write(header + framing.apply_mask(head, mask))
+        mask = mask[turn:] + mask[:turn]
+        for at in range(0, len(rest), _PIECE_BYTES):
+            if not self.transport.is_closing():
+                self.transport.write(framing.apply_mask(rest[at : at + _PIECE_BYTES], mask))
 
     def ping(self) -> None:
         if self.core.state is _OPEN:

@@ -26,6 +26,7 @@ class Channel(Protocol):
     heard: bool
 
     def send(self, data: bytes) -> None: ...
+    def send_split(self, head: bytes, rest: memoryview) -> None: ...
     def ping(self) -> None: ...
     def close(self) -> None: ...
     def abort(self) -> None: ...
@@ -73,7 +74,10 @@ class Connector:
             messages, core.outgoing = core.outgoing, []
         if channel is not None:
             for message in messages:
-                channel.send(message)
+                if isinstance(message, bytes):
+                    channel.send(message)
+                else:
+                    channel.send_split(*message)
         if core.done:
             self._stop_dialling()
             if channel is None:

@@ -10,6 +10,7 @@ from msgspec import Raw
 
 from streamproc import errors
 from streamproc._protocol import codec, wire
+from streamproc._protocol.framing import LARGE_BYTES
 
 #: Answered frames kept in case the server restarts. Past these, a restart gives `session_lost`.
 MAX_KEPT_FRAMES = 100_000
@@ -36,30 +37,24 @@ class Partial:
     data: Any
 
 
-class Reply:
+class Reply(msgspec.Struct, eq=False):
     """What is known of one frame's answer."""
 
-    __slots__ = ("done", "error", "partials", "seq", "value")
-
-    def __init__(self, seq: int | None) -> None:
-        self.seq = seq
-        self.done = False
-        self.value: Any = None
-        self.error: errors.Error | None = None
-        self.partials: deque[Partial] | None = None
+    seq: int | None
+    done: bool = False
+    value: Any = None
+    error: errors.Error | None = None
+    partials: deque[Partial] | None = None
 
     def fail(self, error: errors.Error) -> None:
         self.error, self.done = error, True
 
 
-class _Pending:
-    __slots__ = ("cancelled", "frame", "reply", "size")
-
-    def __init__(self, frame: wire.Frame) -> None:
-        self.frame = frame
-        self.reply = Reply(frame.seq)
-        self.size = len(frame.data)
-        self.cancelled = False
+class _Pending(msgspec.Struct, eq=False):
+    frame: wire.Frame
+    reply: Reply
+    size: int
+    cancelled: bool = False
 
 
 class SessionCore:
@@ -67,7 +62,7 @@ class SessionCore:
 
     def __init__(self, options: bytes, live: bool, reopen: bool) -> None:
         self.live = live
-        self.outgoing: list[bytes] = []
+        self.outgoing: list[bytes | wire.Split] = []
         #: The latest `opened`; None before the first.
         self.opened: wire.Opened | None = None
         #: Whether the current connection has been answered with `opened`.
@@ -131,7 +126,7 @@ class SessionCore:
             stale.reply.fail(errors.Dropped("a newer frame took its place before it was sent"))
             skipped = stale.frame.skipped + 1
         seq = self._ack + len(self._flying) + len(self._unsent)
-        pending = _Pending(wire.Frame(seq, Raw(data), timeout, bool(keep), skipped))
+        pending = _Pending(wire.Frame(seq, Raw(data), timeout, bool(keep), skipped), Reply(seq), len(data))
         self._unsent.append(pending)
         self._send_what_fits()
         return pending.reply
@@ -178,7 +173,7 @@ class SessionCore:
 
     def _send(self, pending: _Pending) -> None:
         pending.frame.ack = self._ack
-        self.outgoing.append(wire.encode(pending.frame))
+        self.outgoing.append((wire.encode if pending.size < LARGE_BYTES else wire.split)(pending.frame))
         if pending.cancelled:
             self.outgoing.append(wire.encode(wire.Cancel(pending.frame.seq)))
 
@@ -202,9 +197,9 @@ class SessionCore:
         if self.done or self.refusal is not None:
             return
         try:
-            match message := wire.from_server(data):
-                case wire.Result():
-                    self._result(message)
+            if type(message := wire.from_server(data)) is wire.Result:
+                return self._result(message)
+            match message:
                 case wire.Partial():
                     self._partial(message)
                 case wire.Opened():

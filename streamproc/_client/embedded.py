@@ -33,6 +33,9 @@ class _Pipe:
     def send(self, data: bytes) -> None:
         self._loop.call_soon(self._connection.receive_bytes, data)
 
+    def send_split(self, head: bytes, rest: memoryview) -> None:
+        self.send(head + rest)
+
     def ping(self) -> None:
         self.heard = True
 

@@ -117,6 +117,10 @@ def main() -> None:
     if sys.platform == "linux":
         # The watcher sees the server go too, but not while a model call holds the GIL.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        # Woken on a shared core, it then lets the gateway finish its turn, which makes for larger batches.
+        with contextlib.suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     faulthandler.enable()
     keep_large_buffers()
     # Last, so that a handler's module is found there but shadows no library.

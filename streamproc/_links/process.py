@@ -12,7 +12,7 @@ from typing import cast
 
 from streamproc._links import Owner, arena
 from streamproc._protocol import link
-from streamproc._websocket import LARGE_BYTES
+from streamproc._protocol.framing import LARGE_BYTES
 
 LENGTH = struct.Struct("<Q")
 #: An empty message asks the worker to stop.

@@ -2,34 +2,37 @@
 
 import os
 import struct
+from collections.abc import Iterator
 
 import numpy as np
 
 try:
-    from websockets.speedups import apply_mask
+    from websockets.speedups import apply_mask as apply_mask
 except ImportError:
-    from websockets.utils import apply_mask
-
-__all__ = ["BINARY", "TEXT", "apply_mask", "read_header", "unmask_in_place", "write"]
+    from websockets.utils import apply_mask as apply_mask
 
 #: The first byte of a frame that is a whole message.
 TEXT, BINARY = 0x81, 0x82
 _MASKED = 0x80
+#: From this size on, a body is worth a call of its own to spare it a copy.
+LARGE_BYTES = 2**16
+_MASKS_DRAWN = 16
 
-_short, _long = struct.Struct("!BBH").pack, struct.Struct("!BBQ").pack
+_tiny, _short, _long = (struct.Struct(layout).pack for layout in ("!BB", "!BBH", "!BBQ"))
+_split_masks = struct.Struct("4s" * _MASKS_DRAWN).unpack
 
 
-def write(first: int, data: bytes, masked: bool) -> tuple[bytes, bytes]:
-    """The frame's header and its body."""
-    length, flag = len(data), _MASKED if masked else 0
+def write_header(first: int, length: int, mask: bytes) -> bytes:
+    flag = _MASKED if mask else 0
     if length < 126:
-        header = bytes((first, flag | length))
-    else:
-        header = _short(first, flag | 126, length) if length < 2**16 else _long(first, flag | 127, length)
-    if not masked:
-        return header, data
-    mask = os.urandom(4)
-    return header + mask, apply_mask(data, mask)
+        return _tiny(first, flag | length) + mask
+    return (_short(first, flag | 126, length) if length < 2**16 else _long(first, flag | 127, length)) + mask
+
+
+def masks() -> Iterator[bytes]:
+    """Random masks, drawn several at a time to spare each frame a system call."""
+    while True:
+        yield from _split_masks(os.urandom(4 * _MASKS_DRAWN))
 
 
 def read_header(data: bytes, at: int) -> tuple[int, int, bytes] | None:

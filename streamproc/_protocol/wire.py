@@ -115,6 +115,17 @@ _from_client = msgspec.msgpack.Decoder(ClientMessage).decode
 _from_server = msgspec.msgpack.Decoder(ServerMessage).decode
 
 
+#: A message in two parts, which on the wire are one.
+Split = tuple[bytes, memoryview]
+
+
+def split(frame: Frame) -> Split:
+    """The frame's encoding up to its data, and the data, which is not copied."""
+    rest = encode(msgspec.structs.replace(frame, data=NIL))
+    # The first byte holds the number of fields.
+    return bytes([rest[0] + 1]) + rest[1:] + encode("data"), memoryview(frame.data)
+
+
 def from_client(data: bytes | bytearray) -> ClientMessage:
     try:
         message: ClientMessage = _from_client(data)

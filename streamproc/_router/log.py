@@ -4,39 +4,31 @@ import itertools
 from collections import deque
 from collections.abc import Iterator
 
+import msgspec
+
 from streamproc._protocol import link
 
 NO_DATA = memoryview(b"")
 
 
-class Entry:
+class Entry(msgspec.Struct, eq=False, gc=False):
     """One frame. Opening and closing are entries too, because either can kill a worker."""
 
-    # Class-level defaults: most frames never touch these.
+    seq: int
+    data: memoryview = NO_DATA
+    skipped: int = 0
+    keep: bool = False
+    received: float = 0.0
     #: The code that the frame was, or is to be, answered with in place of a result.
-    abort = ""
+    abort: str = ""
     deadline: float | None = None
-    backlog = 0
-    attempt = 0
-    emitted = False
+    backlog: int = 0
+    attempt: int = 0
+    emitted: bool = False
     #: Crashes while it was in flight, and those among them while it ran alone.
-    crashes = 0
-    strikes = 0
-    alone = False
-
-    def __init__(
-        self,
-        seq: int,
-        data: memoryview = NO_DATA,
-        skipped: int = 0,
-        keep: bool = False,
-        received: float = 0.0,
-    ) -> None:
-        self.seq = seq
-        self.data = data
-        self.skipped = skipped
-        self.keep = keep
-        self.received = received
+    crashes: int = 0
+    strikes: int = 0
+    alone: bool = False
 
     def acquit(self) -> None:
         self.crashes = self.strikes = 0

@@ -5,20 +5,19 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+import msgspec
+
 from streamproc._protocol import link
 
 #: Per stream. Decoded frames can be a hundred times the size of those on the wire.
 DECODE_AHEAD = 4
 
 
-class Job:
-    __slots__ = ("abort", "decoding", "frame")
-
-    def __init__(self, frame: link.Frame) -> None:
-        self.frame = frame
-        #: Once set, the code that the frame is answered with in place of a result.
-        self.abort = frame.abort
-        self.decoding: Future[Any] | None = None
+class Job(msgspec.Struct, eq=False):
+    frame: link.Frame
+    #: Once set, the code that the frame is answered with in place of a result.
+    abort: str
+    decoding: Future[Any] | None = None
 
 
 class Jobs:
@@ -33,7 +32,7 @@ class Jobs:
         self._droppable: Job | None = None
 
     def add(self, frame: link.Frame) -> None:
-        job = Job(frame)
+        job = Job(frame, frame.abort)
         self.queue.append(job)
         if job.abort:
             return

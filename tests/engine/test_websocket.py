@@ -7,9 +7,11 @@ import sys
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec import Raw
 from websockets.protocol import Protocol, Side
 
 from streamproc._links.arena import Arena
+from streamproc._protocol import codec, wire
 from streamproc._websocket import WebSocket
 
 LENGTHS = st.sampled_from([0, 1, 7, 125, 126, 2**16 - 1, 2**16, 2**16 + 5, 300_001])
@@ -80,6 +82,17 @@ def test_the_library_reads_what_we_write(side, length, text):
     library.receive_data(end.written)
     (frame,) = library.events_received()
     assert (frame.data, frame.opcode.name, frame.fin) == (body(length), "TEXT" if text else "BINARY", True)
+
+
+@settings(max_examples=50, deadline=None, derandomize=True)
+@given(LENGTHS, st.sampled_from([0, 200, 2**16, 2**33]), st.booleans())
+def test_a_frame_sent_in_two_parts_arrives_as_one(length, seq, keep):
+    end, library = End(Side.CLIENT), Protocol(Side.SERVER)
+    frame = wire.Frame(seq, Raw(codec.encode(body(length))), keep=keep)
+    end.socket.send_split(*wire.split(frame))
+    library.receive_data(end.written)
+    (received,) = library.events_received()
+    assert wire.from_client(received.data) == frame
 
 
 @pytest.mark.parametrize(
