@@ -1,8 +1,9 @@
-"""Settings of the process itself: the event loop and the allocator."""
+"""Settings of the process itself: the event loop, the allocator and the scheduler."""
 
 import asyncio
 import contextlib
 import ctypes
+import os
 import sys
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -26,3 +27,14 @@ def keep_large_buffers() -> None:
             libc = ctypes.CDLL(None)
             libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
             libc.mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)
+
+
+def take_turns() -> None:
+    """On waking, let whatever runs on the core finish its turn, so that frames arrive in larger batches.
+
+    The process keeps its share of the processor. A policy that the operator chose is left alone.
+    """
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -17,6 +17,7 @@ from benchmarks import processes
 from benchmarks.serving import peers
 from streamproc._bench.load import Load, Measurement
 from streamproc._bench.scripts import WORKLOADS
+from streamproc._runtime import take_turns
 
 WARM_UP_SECONDS = 0.4
 START_SECONDS = 60
@@ -53,7 +54,10 @@ def main(name: str, workload: str, counts: list[int], seconds: float) -> None:
     environment = {key: value for key, value in os.environ.items() if key not in peers.CLIENT_ENVIRONMENT}
     with tempfile.TemporaryDirectory(prefix=f"serving-{name}-") as folder:
         command = peer.command(workload, port, Path(folder))
-        server = subprocess.Popen(command, env=environment | peer.ENVIRONMENT, stdout=sys.stderr)
+        # Every server gets the scheduling policy that streamproc picks, since it speeds the peers up too.
+        server = subprocess.Popen(
+            command, env=environment | peer.ENVIRONMENT, stdout=sys.stderr, preexec_fn=take_turns
+        )
         try:
             wait_for_port(server, port)
             for count in counts:

@@ -40,15 +40,15 @@ class Arena:
         self._memory = mmap.mmap(self.fd, size)
         self._address = np.frombuffer(self._memory, np.uint8).ctypes.data
         self._used = 0
-        #: Free blocks by size: with their pages, and without.
-        self._warm: defaultdict[int, list[int]] = defaultdict(list)
+        #: Free blocks by size: with their pages, the latest size last, and without.
+        self._warm: dict[int, list[int]] = {}
         self._cold: defaultdict[int, list[int]] = defaultdict(list)
         self._warm_bytes = 0
 
     def allocate(self, length: int) -> memoryview:
         size = _block_size(length)
-        if self._warm[size]:
-            offset = self._warm[size].pop()
+        if warm := self._warm.get(size):
+            offset = warm.pop()
             self._warm_bytes -= size
         elif self._cold[size]:
             offset = self._cold[size].pop()
@@ -60,12 +60,21 @@ class Arena:
         return view(self._memory, offset, length, functools.partial(self._free, offset, size))
 
     def _free(self, offset: int, size: int) -> None:
-        if self._warm_bytes + size <= _WARM_BYTES:
-            self._warm_bytes += size
-            self._warm[size].append(offset)
-        else:
-            self._memory.madvise(mmap.MADV_REMOVE, offset, size)
-            self._cold[size].append(offset)
+        self._warm_bytes += size
+        self._warm[size] = blocks = self._warm.pop(size, [])
+        blocks.append(offset)
+        # The size that was freed longest ago gives way, or cameras that have left would hold all the room.
+        while self._warm_bytes > _WARM_BYTES:
+            size, blocks = next(iter(self._warm.items()))
+            if blocks:
+                self._cool(blocks.pop(), size)
+            else:
+                del self._warm[size]
+
+    def _cool(self, offset: int, size: int) -> None:
+        self._warm_bytes -= size
+        self._memory.madvise(mmap.MADV_REMOVE, offset, size)
+        self._cold[size].append(offset)
 
     def find(self, data: memoryview) -> int | None:
         """The offset of `data`, if it lies here."""

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import faulthandler
 import functools
+import gc
 import mmap
 import os
 import select
@@ -18,7 +19,7 @@ from typing import NoReturn
 from streamproc._links import arena
 from streamproc._links.process import LENGTH
 from streamproc._protocol import link
-from streamproc._runtime import keep_large_buffers
+from streamproc._runtime import keep_large_buffers, take_turns
 from streamproc._worker.runner import Runner
 from streamproc._worker.sources import Message
 
@@ -113,23 +114,26 @@ def _exit(status: int) -> NoReturn:
     os._exit(status)
 
 
+def _freeze() -> None:
+    """Libraries and the model stay for good, and each collection that walked them would stall the streams."""
+    gc.collect()
+    gc.freeze()
+
+
 def main() -> None:
     if sys.platform == "linux":
         # The watcher sees the server go too, but not while a model call holds the GIL.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        # Woken on a shared core, it then lets the gateway finish its turn, which makes for larger batches.
-        with contextlib.suppress(OSError):
-            if os.sched_getscheduler(0) == os.SCHED_OTHER:
-                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     faulthandler.enable()
     keep_large_buffers()
+    take_turns()
     # Last, so that a handler's module is found there but shadows no library.
     sys.path.append(os.getcwd())
     channel = Channel(*map(int, sys.argv[1:]))
     # Nothing follows the spec until the worker has said that it is ready.
     runner = Runner(link.decode_spec(channel.read()[0]), channel, channel.send)
     try:
-        runner.run()
+        runner.run(on_loaded=_freeze)
     except BaseException:
         traceback.print_exc()
         _exit(1)

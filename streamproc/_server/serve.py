@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import signal
@@ -12,7 +13,7 @@ from typing import Any
 
 from streamproc._links import Placement
 from streamproc._router.limits import Limits
-from streamproc._runtime import keep_large_buffers, new_event_loop
+from streamproc._runtime import keep_large_buffers, new_event_loop, take_turns
 from streamproc._server.access import Access
 from streamproc._server.engine import Engine, Service
 from streamproc._server.gateway import Gateway
@@ -40,6 +41,9 @@ class Config:
 
 def serve(config: Config) -> None:
     keep_large_buffers()
+    take_turns()
+    # Logged frames count as new objects, though they are freed without the collector.
+    gc.set_threshold(20_000)
     _allow_many_sockets()
     with (
         _listen(config.host, config.port, config.access) as listener,

@@ -33,11 +33,12 @@ class Runner:
         self._model_call: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         self._stopping = False
 
-    def run(self) -> None:
+    def run(self, on_loaded: Callable[[], None] = lambda: None) -> None:
         try:
             handler = loading.load(self._spec)
         except HANDLER_FAULTS as error:
             return self._send([link.StartFailed(locate(error), trace(error))])
+        on_loaded()
         with (
             ThreadPoolExecutor(self._spec.threads or os.cpu_count(), "decode") as decoders,
             ThreadPoolExecutor(_THREADS, "handler") as threads,

@@ -120,3 +120,21 @@ def test_a_block_is_reused_only_once_no_slice_of_it_is_left():
     assert arena.find(arena.allocate(2**16)) is None  # full, so ordinary memory
     del part
     assert arena.find(arena.allocate(2**16)) == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs memfd")
+def test_blocks_of_a_size_no_longer_sent_give_up_their_pages_first(monkeypatch):
+    monkeypatch.setattr("streamproc._links.arena._WARM_BYTES", 2**18)
+    arena = Arena(size=2**20)
+
+    def use(length, count):
+        blocks = [arena.allocate(length) for _ in range(count)]
+        # A block that gave up its pages reads as zeros.
+        warm = sum(block[0] for block in blocks)
+        for block in blocks:
+            block[0] = 1
+        return warm
+
+    assert [use(2**16, 4), use(2**16, 4)] == [0, 4]
+    assert [use(2**17, 2), use(2**17, 2)] == [0, 2]
+    assert use(2**16, 4) == 0
