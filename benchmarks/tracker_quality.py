@@ -1,4 +1,4 @@
-"""The tracker's accuracy and cost on public detections, beside `trackers`' ByteTrack.
+"""The tracker's accuracy and cost on public detections, beside the `trackers` library.
 
     python benchmarks/tracker_quality.py accuracy [--peer] [--detect-every 1 2 3 5]
     python benchmarks/tracker_quality.py speed
@@ -45,11 +45,13 @@ def ours(frames: list[np.ndarray], fps: float, detect_every: int = 1) -> Steps:
             yield lambda rows=rows, at=index / fps: tracker.update(rows, at)
 
 
-def peer(frames: list[np.ndarray], fps: float) -> Steps:
+def peer(frames: list[np.ndarray], fps: float, name: str = "ByteTrack") -> Steps:
+    import trackers
     from supervision import Detections
-    from trackers import ByteTrackTracker
 
-    tracker = ByteTrackTracker(frame_rate=fps)
+    # Detection files have no images to find camera motion in.
+    options = {"enable_cmc": False} if name == "BoTSORT" else {}
+    tracker = getattr(trackers, f"{name}Tracker")(frame_rate=fps, **options)
     for rows in frames:
         found = Detections(xyxy=rows[:, :4].copy(), confidence=rows[:, 4], class_id=rows[:, 5].astype(int))
         yield lambda found=found: tracker.update(found)
@@ -70,7 +72,7 @@ def accuracy(folder: Path, args: argparse.Namespace) -> None:
     loaded = list(clips(folder))
     runs = {f"streamproc, detect_every={n}": (ours, [n]) for n in args.detect_every}
     if args.peer:
-        runs["trackers ByteTrack"] = (peer, [])
+        runs |= {f"trackers {name}": (peer, [name]) for name in ("ByteTrack", "OCSORT", "BoTSORT")}
     for title, (tracker, extra) in runs.items():
         with tempfile.TemporaryDirectory() as results:
             for name, fps, frames in loaded:
@@ -104,7 +106,7 @@ def main() -> int:
     parser.add_argument("measure", choices=["accuracy", "speed"])
     parser.add_argument("--sets", nargs="+", help="folder names (default: all)")
     parser.add_argument("--detect-every", nargs="+", type=int, default=[1], metavar="N")
-    parser.add_argument("--peer", action="store_true", help="score ByteTrack too")
+    parser.add_argument("--peer", action="store_true", help="score ByteTrack, OC-SORT and BoT-SORT too")
     parser.add_argument("--rounds", type=int, default=3, help="timed runs of each sequence")
     args = parser.parse_args()
     data = Path(os.environ.get("STREAMPROC_DATA", ""), "mot")

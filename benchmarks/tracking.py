@@ -2,9 +2,11 @@
 
     python benchmarks/tracking.py speed [--frames 6] [--rounds 3]
     python benchmarks/tracking.py hota [--served] [--set int8=true] [--set detect_every=3]
+    python benchmarks/tracking.py boxes --out FOLDER
 
-Both read video/PETS09-S2L1.avi under $STREAMPROC_DATA. `hota` scores its first 150 frames against
-video/first150, and takes minutes on a small CPU.
+All read video/PETS09-S2L1.avi under $STREAMPROC_DATA, and take minutes on a small CPU. `hota` scores its
+first 150 frames against video/first150. `boxes` writes the detector's boxes for the other frames as a set for
+tracker_quality.py, with FOLDER as its $STREAMPROC_DATA.
 """
 
 import argparse
@@ -12,6 +14,7 @@ import contextlib
 import io
 import itertools
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -19,6 +22,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 from mot_scores import score
 from PIL import Image
 
@@ -27,6 +31,7 @@ from streamproc.media import video
 from streamproc_tracking import _checkpoint
 
 MODEL = "facebook/detr-resnet-50"
+SCORED_FRAMES = 150
 STREAMPROC = [sys.executable, "-m", "streamproc"]
 
 
@@ -102,7 +107,7 @@ def speed(data, args):
 def hota(data, args):
     with contextlib.ExitStack() as stack:
         out = args.out or stack.enter_context(tempfile.TemporaryDirectory())
-        flags = ["--frames=150", "--classes=person", "--format=mot", f"--out={out}"]
+        flags = [f"--frames={SCORED_FRAMES}", "--classes=person", "--format=mot", f"--out={out}"]
         if args.served:
             flags.append(f"--server={stack.enter_context(served(args.set))}")
         else:
@@ -111,18 +116,41 @@ def hota(data, args):
         print(score(data / "video/first150", out))
 
 
+def boxes(data, args):
+    from streamproc_tracking._detector import load_detector
+    from streamproc_tracking._images import read_image
+
+    truth = data / "mot/MOT15-frcnn/PETS09-S2L1"
+    folder = Path(args.out or sys.exit("boxes needs --out"), "mot/PETS09-detr", truth.name)
+    detector, found = load_detector(MODEL, "cpu", "auto", None, False), []
+    frames = itertools.islice(video(data / "video/PETS09-S2L1.avi"), SCORED_FRAMES, None)
+    for number, frame in enumerate(frames, 1):
+        image = read_image(frame["image"], 10**8)
+        (rows,) = detector.detect([(detector.prepare(image), False)])
+        rows = rows[(rows[:, 4] >= detector.min_score) & (rows[:, 5] == detector.labels.index("person"))]
+        for x1, y1, x2, y2, sure in np.c_[rows[:, :4].clip(0, 1) * (image.shape[1::-1] * 2), rows[:, 4]]:
+            found.append([number, -1, x1, y1, x2 - x1, y2 - y1, sure])
+    labels = np.loadtxt(truth / "gt/gt.txt", delimiter=",")
+    labels[:, 0] -= SCORED_FRAMES
+    for name, table in {"det": found, "gt": labels[labels[:, 0] > 0]}.items():
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        np.savetxt(folder / name / f"{name}.txt", table, "%g", delimiter=",")
+    about = (truth / "seqinfo.ini").read_text()
+    (folder / "seqinfo.ini").write_text(re.sub(r"seqLength=\d+", f"seqLength={number}", about))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["speed", "hota"])
+    parser.add_argument("what", choices=["speed", "hota", "boxes"])
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a handler setting")
     parser.add_argument("--frames", type=int, default=6, help="speed: frames in a round")
     parser.add_argument("--rounds", type=int, default=3, help="speed: turns that each side takes")
     parser.add_argument("--served", action="store_true", help="hota: through a server, not embedded")
-    parser.add_argument("--out", help="hota: keep the MOT file in this folder")
+    parser.add_argument("--out", help="hota, boxes: the folder for what is written")
     args = parser.parse_args()
     if not (data := os.environ.get("STREAMPROC_DATA")):
         raise SystemExit("set STREAMPROC_DATA to the folder of evaluation data")
-    {"speed": speed, "hota": hota}[args.what](Path(data), args)
+    {"speed": speed, "hota": hota, "boxes": boxes}[args.what](Path(data), args)
 
 
 if __name__ == "__main__":
