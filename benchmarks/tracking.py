@@ -2,7 +2,7 @@
 
     python benchmarks/tracking.py speed [--frames 6] [--rounds 3]
     python benchmarks/tracking.py hota [--served] [--set int8=true] [--set detect_every=3]
-    python benchmarks/tracking.py boxes --out FOLDER
+    python benchmarks/tracking.py boxes --out FOLDER [--set int8=true]
 
 All read video/PETS09-S2L1.avi under $STREAMPROC_DATA, and take minutes on a small CPU. `hota` scores its
 first 150 frames against video/first150. `boxes` writes the detector's boxes for the other frames as a set for
@@ -122,7 +122,9 @@ def boxes(data, args):
 
     truth = data / "mot/MOT15-frcnn/PETS09-S2L1"
     folder = Path(args.out or sys.exit("boxes needs --out"), "mot/PETS09-detr", truth.name)
-    detector, found = load_detector(MODEL, "cpu", "auto", None, False), []
+    if args.set not in ([], ["int8=true"]):
+        sys.exit("boxes takes no setting but int8=true")
+    detector, found = load_detector(MODEL, "cpu", "auto", None, bool(args.set)), []
     frames = itertools.islice(video(data / "video/PETS09-S2L1.avi"), SCORED_FRAMES, None)
     for number, frame in enumerate(frames, 1):
         image = read_image(frame["image"], 10**8)
