@@ -80,6 +80,7 @@ def test_it_serves_a_handler_and_the_console_without_torch(home):
             output, errors = start(home, "python", "-c", CLIENT, address).communicate()
         finally:
             server.terminate()
+            server.communicate()  # It logs as it stops, so its pipes must stay open.
     assert output.splitlines() == ["[1, 3, 6]", "200", "200", "200"], errors
     assert server.returncode == 0
 

@@ -99,7 +99,11 @@ def test_ctrl_c_leaves_a_video_that_plays(model, tmp_path):
         (folder / f"{number}.png").hardlink_to(folder / "0.png")
     (tmp_path / "long.jsonl").symlink_to("/dev/stdout")
     command = [*TRACK, folder, model, "--out", tmp_path, "--render"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    # A test run in the background ignores SIGINT, and its children would too.
+    with subprocess.Popen(
+        command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **pipes
+    ) as process:
         process.stdout.readline()
         process.send_signal(signal.SIGINT)
         errors = process.communicate()[1]
