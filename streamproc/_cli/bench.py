@@ -1,6 +1,7 @@
 """`streamproc bench`."""
 
 import argparse
+import asyncio
 import contextlib
 import dataclasses
 import functools
@@ -68,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
     name = served.partition("=")[0] if args.server else split_target(served)[0]
 
     # So that being stopped also stops the server.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    signal.signal(signal.SIGTERM, _exit)
     with contextlib.ExitStack() as stack:
         url = args.server or stack.enter_context(own_server(*_serve_arguments(args, name), "--", served))
         api_key = args.api_key or os.environ.get("STREAMPROC_API_KEY")
@@ -80,6 +81,15 @@ def run(args: argparse.Namespace) -> int:
             for streams in args.streams or (1, 8, 64):
                 runs.report(runs.measure(streams))
     return int(runs.failed)
+
+
+def _exit(number: int, _: object) -> None:
+    try:
+        loop = asyncio.get_running_loop()
+    except RuntimeError:
+        sys.exit(128 + number)
+    # Raised here, the exit could land in a socket's callback, where uvloop takes it for a broken connection.
+    loop.call_soon_threadsafe(sys.exit, 128 + number)
 
 
 class _Runs:

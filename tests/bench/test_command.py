@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 
@@ -10,6 +11,7 @@ import pytest
 
 import streamproc
 from streamproc._cli import main
+from streamproc._client.remote import _Socket
 from tests.servers import ROOT, Server, cli, eventually
 
 # Long enough for a result even on a crowded machine.
@@ -151,3 +153,20 @@ def test_only_the_gru_workload_needs_torch():
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "SetupError: the gru workload needs torch" in done.stderr
+
+
+def test_sigterm_is_not_lost_in_a_sockets_callback(monkeypatch):
+    get_buffer, signals = _Socket.get_buffer, [signal.SIGTERM]
+
+    def interrupted(socket, hint):
+        if signals:
+            signal.raise_signal(signals.pop())
+        return get_buffer(socket, hint)
+
+    monkeypatch.setattr(_Socket, "get_buffer", interrupted)
+    before = signal.getsignal(signal.SIGTERM)
+    try:
+        with pytest.raises(SystemExit, match="143"):
+            main(["bench", "sleeper", "--streams=1", *BRIEF])
+    finally:
+        signal.signal(signal.SIGTERM, before)
