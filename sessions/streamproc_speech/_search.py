@@ -91,6 +91,7 @@ class Search:
         self._draft = vocabulary.encode(request.draft) if request.beams == 1 else []
         first = len(request.lead.audio) // 2 // SAMPLES_PER_POSITION
         self._heard = slice(first, len(self.samples) // SAMPLES_PER_POSITION)
+        self._onset = request.window.voiced.find(1) * BLOCK // SAMPLES_PER_POSITION
         given = len(self._prompt) + len(vocabulary.opening("en", request.task)) + len(self._lead)
         most = _TOKENS_ANYWAY + _TOKENS_PER_SECOND * len(request.window.samples) // RATE
         self._limit = min(most, positions - given)
@@ -162,7 +163,9 @@ class Search:
             everywhere = line[_step.ATTENTION]
             attention, reached = everywhere[self._heard].copy(), text.reached
             if attention.sum() > everywhere.sum() / 2:
-                reached = max(reached, int(attention.argmax()) * SAMPLES_PER_POSITION // BLOCK)
+                # Whisper parks attention on the silence before the speech, often more than a word gets.
+                looked = self._onset + int(attention[self._onset :].argmax())
+                reached = max(reached, looked * SAMPLES_PER_POSITION // BLOCK)
             early = self.request.window.voiced.count(1, reached) * BLOCK_S > _UNHEARD_S
             tokens, scores = line[_step.TOKENS].astype(int).tolist(), line[_step.LOG_PROBABILITIES].tolist()
             for token, score in zip(tokens, scores, strict=True):

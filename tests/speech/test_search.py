@@ -16,9 +16,19 @@ def vocabulary(handler):
     return handler._vocabulary
 
 
-def decode(vocabulary, choices, draft="", no_speech=0.0, score=-0.1, beams=1, slots=895, looks=lambda n: 250):
+def decode(
+    vocabulary,
+    choices,
+    draft="",
+    no_speech=0.0,
+    score=-0.1,
+    beams=1,
+    slots=895,
+    looks=lambda n: 250,
+    window=WINDOW,
+):
     """`choices(tokens)` lists the next tokens, best first, or maps them to scores. Returns text and steps."""
-    search = Search(vocabulary, 448, slots, Request(WINDOW, "en", "transcribe", "", Lead(), beams, draft))
+    search = Search(vocabulary, 448, slots, Request(window, "en", "transcribe", "", Lead(), beams, draft))
     cache, steps = [], 0
     while not search.done:
         step = search.next_step(0)
@@ -94,6 +104,21 @@ def test_the_text_does_not_end_while_speech_is_left(vocabulary):
 
     assert decode(vocabulary, choices)[0] == "One is here."
     assert decode(vocabulary, choices, looks=lambda count: 35 * count)[0] == "One is here. Two is cut"
+
+
+def test_attention_parked_on_the_opening_silence_does_not_hide_how_far_the_text_got(vocabulary):
+    script = vocabulary.encode("One is here. Thank you")
+    window = Window(0, WINDOW.audio, bytes(10) + b"\1" * 150, paused=True)
+
+    def choices(tokens):
+        rest = script[len(tokens) :]
+        return {vocabulary.end: -0.1, rest[0]: -4} if len(tokens) == 4 else rest[:1] or [vocabulary.end]
+
+    # Of equal peaks the first counts, which here is in the silence.
+    assert (
+        decode(vocabulary, choices, window=window, looks=lambda count: [6, min(250, 60 * count)])[0]
+        == "One is here."
+    )
 
 
 def test_real_repetition_is_kept(vocabulary):
