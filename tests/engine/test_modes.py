@@ -2,18 +2,15 @@ import itertools
 import threading
 
 import streamproc
-from tests.engine.tools import SCRIPTED
+from tests.engine.tools import SCRIPTED, deliver
 
 
 def test_a_camera_five_times_faster_than_the_model_stays_two_steps_behind(client, new_gate):
-    """Each step lasts for five frames. A frame being decoded shows that it has reached the worker."""
+    """Each step lasts for five frames."""
     futures = []
 
     def capture(step):
-        decoder = new_gate()
-        futures.append(session.submit({"gate": step.path, "decode_gate": decoder.path}))
-        decoder.wait_until_reached()
-        decoder.open()
+        futures.append(deliver(session, {"gate": step.path}, new_gate()))
 
     steps = [new_gate() for _ in range(11)]
     with client.session("scripted", mode="live") as session:

@@ -1,7 +1,7 @@
 import pytest
 
 import streamproc
-from tests.engine.tools import SCRIPTED, open_all
+from tests.engine.tools import SCRIPTED, deliver, open_all
 
 
 @pytest.mark.parametrize(
@@ -74,14 +74,15 @@ def test_a_state_is_not_released_while_a_thread_uses_it(client, stack, gate):
         future.result()
 
 
-def test_a_replayed_frame_sees_the_same_seed_skipped_and_backlog(client, gate):
+def test_a_replayed_frame_sees_the_same_seed_skipped_and_backlog(client, gate, new_gate):
     with client.session("scripted", mode="live") as session:
         session.submit({"gate": gate.path})
         gate.wait_until_reached()
-        futures = [session.submit(0, keep=number % 3 == 0) for number in range(10)]
-        client.status()
+        for number in range(9):
+            session.submit(0, keep=number % 3 == 0)
+        last = deliver(session, {}, new_gate(), keep=True)
         gate.open()
-        before = futures[-1].result()["loads"]
+        before = last.result()["loads"]
         session.submit({"fail": "raise"}, keep=True)
         after = session.submit(0).result()["loads"]
     assert after[:-1] == before[-9:]
@@ -122,17 +123,18 @@ def unrecoverable():
         yield client
 
 
-def test_without_snapshots_any_state_will_do_and_a_started_frame_runs_on(unrecoverable, gate):
+def test_without_snapshots_any_state_will_do_and_a_started_frame_runs_on(unrecoverable, gate, new_gate):
     with unrecoverable.session("scripted", options={"fail": "save"}) as session:
         future = session.submit({"gate": gate.path, "add": 1, "echo": "finished"})
         queued = session.submit(10)
         gate.wait_until_reached()
         future.cancel()
         queued.cancel()
-        unrecoverable.status()
-        unrecoverable.status()
+        deliver(session, {"echo": None}, new_gate())
         gate.open()
         assert future.result() == "finished"
+        with pytest.raises(streamproc.Cancelled):
+            queued.result()
     assert session.final == {"total": 1}
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import streamproc
 from streamproc._server.database import FILE_NAME, Database
-from tests.engine.tools import SCRIPTED, SCRIPTED_FILE, Raw, open_all
+from tests.engine.tools import SCRIPTED, SCRIPTED_FILE, Raw, deliver, open_all
 from tests.servers import cli, eventually
 
 
@@ -53,15 +53,16 @@ def test_sessions_carry_on_through_kill_9_with_their_failed_frames_left_out(serv
     assert stored(folder) == []
 
 
-def test_a_replay_after_a_restart_sees_the_same_load(serve, folder, gate):
+def test_a_replay_after_a_restart_sees_the_same_load(serve, folder, gate, new_gate):
     server = serve(SCRIPTED, "--state-dir", folder)
     with streamproc.connect(server.url) as client, client.session("scripted", mode="live") as session:
         session.submit({"gate": gate.path})
         gate.wait_until_reached()
-        futures = [session.submit(0, keep=number % 3 == 0) for number in range(10)]
-        client.status()
+        for number in range(9):
+            session.submit(0, keep=number % 3 == 0)
+        last = deliver(session, {}, new_gate(), keep=True)
         gate.open()
-        before = futures[-1].result()["loads"]
+        before = last.result()["loads"]
         server.kill()
         server.start()
         assert session.submit(0).result()["loads"][:-1] == before[-9:]

@@ -110,5 +110,16 @@ class Proxy:
             end.close()
 
 
+def deliver(session, frame, decoder, **kwargs):
+    """Submit a frame, and wait until the worker has it and so all that the session sent before it.
+
+    `decoder` is a fresh gate. Only the first four frames that wait on a worker are decoded.
+    """
+    future = session.submit({**frame, "decode_gate": decoder.path}, **kwargs)
+    decoder.wait_until_reached()
+    decoder.open()
+    return future
+
+
 def open_all(stack, client, count, **kwargs):
     return [stack.enter_context(client.session("scripted", **kwargs)) for _ in range(count)]
