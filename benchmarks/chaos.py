@@ -118,7 +118,7 @@ class Traffic:
 
 
 async def memory(server: Server) -> str:
-    worker = (await server.status())["workers"][0]["pid"]
+    worker = (await server.status(lambda status: status["workers"][0]["pid"]))["workers"][0]["pid"]
     pids = {"server": server.process.pid, "worker 0": worker, "SDK": os.getpid()}
     return ", ".join(f"{name} {resident_mib(pid):.1f} MiB (pid {pid})" for name, pid in pids.items())
 
