@@ -10,6 +10,8 @@ from streamproc._protocol import sharing, wire
 from streamproc._protocol.sharing import BATCH_BYTES, CONNECTION, ENTRY_BYTES
 from streamproc._websocket import Listener
 
+#: With all the streams in one list, client, gateway and worker would take turns, and two would idle.
+_GROUPS = 4
 #: Fewer messages than this are not worth a write of their own.
 _MIN_GROUP = 8
 
@@ -61,8 +63,7 @@ class Line:
         """Returns the channel's number and its credit."""
         number = next(self._numbers)
         self._channels[number] = channel
-        # With all the streams in one list, client, gateway and worker would take turns and two would idle.
-        self._group = min(max(_MIN_GROUP, len(self._channels) // 2), sharing.MAX_ENTRIES)
+        self._group = min(max(_MIN_GROUP, len(self._channels) // _GROUPS), sharing.MAX_ENTRIES)
         self.add(number, join, len(join.open) + len(join.handler) + 4 * len(join.stream_id))
         return number, self._credit or 0
 

@@ -185,8 +185,12 @@ class Batcher(Generic[Owner]):
         only: Owner | None = None,
         background: bool = False,
         full_only: bool = False,
+        group: int | None = None,
     ) -> Batch[Owner] | None:
-        """Of the queues that are due, the one with the first ticket gives the batch."""
+        """Of the queues that are due, the one with the first ticket gives the batch.
+
+        It holds the items of at most `group` calls, unless its method waits for full batches.
+        """
         if not (queues := self._queues):
             return None
         able = self._able(only)
@@ -204,10 +208,13 @@ class Batcher(Generic[Owner]):
         if len(due) > 1 or queues[due[0]].size > due[0][0].max_size:
             self._rank_if_crowded(due, now)
         name = due[0] if len(due) == 1 else min(due, key=lambda name: queues[name].parts[0][0].ticket)
-        batch = Batch(name[0], queues[name].take(name[0].max_size))
-        if not queues[name].size:
+        method, queue, count = name[0], queues[name], name[0].max_size
+        if group is not None and len(queue.parts) > group and not method.max_wait:
+            count = min(count, sum([len(indexes) for _, indexes in itertools.islice(queue.parts, group)]))
+        batch = Batch(method, queue.take(count))
+        if not queue.size:
             del queues[name]
-        self._running.append(batch.method)
+        self._running.append(method)
         for call in batch.calls:
             call.running += 1
         return batch

@@ -56,8 +56,11 @@ class Runner:
                 self._step(self._worker)
 
     def _step(self, worker: Worker) -> None:
-        due = worker.seconds_until_due()
-        for message in self._source.receive(_PULSE_SECONDS if due is None else min(due, _PULSE_SECONDS)):
+        due, since = worker.seconds_until_due(), time.monotonic()
+        messages = self._source.receive(_PULSE_SECONDS if due is None else min(due, _PULSE_SECONDS))
+        if due != 0:
+            worker.rested(time.monotonic() - since)
+        for message in messages:
             self._take(message)
         if self._fatal is not None:
             raise self._fatal

@@ -9,6 +9,7 @@ from streamproc._protocol import link
 from streamproc._worker.batcher import Batch, Batcher, Call, Method
 from streamproc._worker.fairness import next_cost
 from streamproc._worker.faults import FOREIGN_AWAIT, HANDLER_FAULTS
+from streamproc._worker.groups import Groups
 from streamproc._worker.host import Host
 from streamproc._worker.task import IDLE, SLICE, TRIAL, Task
 from streamproc._worker.trials import Trials
@@ -29,6 +30,7 @@ class Worker:
         self.tasks: dict[int, Task] = {}
         self._host, self._clock, self._wake = host, clock, wake
         self._batcher: Batcher[Task] = Batcher()
+        self._groups = Groups()
         self._turns = Turns()
         self._trials = Trials(host.pools, self._schedule)
         #: One thread for each background method.
@@ -83,7 +85,8 @@ class Worker:
         """The batch for this thread to run. Those of background methods are started here."""
         if self._lanes:
             self._start_in_background(full_only=False)
-        return self._batcher.take(self._now, self._everyone_waits, only=self._trials.accused)
+        group = self._groups.size(len(self.tasks))
+        return self._batcher.take(self._now, self._everyone_waits, only=self._trials.accused, group=group)
 
     def run(self, batch: Batch[Task]) -> None:
         self._host.flush()
@@ -96,6 +99,8 @@ class Worker:
         self._batcher.finished(batch)
         self._host.outbox += batch.ran
         seconds, now = sum([ran.seconds for ran in batch.ran]), self._clock()
+        if not batch.method.background:
+            self._groups.note_call(seconds, now)
         for call in batch.calls:
             task = call.owner
             task.seconds += seconds
@@ -112,6 +117,10 @@ class Worker:
             if other is not None:
                 due = other if due is None else min(due, other)
         return None if due is None else max(0.0, due - now)
+
+    def rested(self, seconds: float) -> None:
+        """It has just waited this long for something to do."""
+        self._groups.note_rest(seconds)
 
     @property
     def _everyone_waits(self) -> bool:
