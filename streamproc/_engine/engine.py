@@ -7,6 +7,7 @@ from typing import Any
 
 from streamproc._engine.fleet import Fleet, Service
 from streamproc._engine.port import Port
+from streamproc._engine.soon import Soon
 from streamproc._engine.status import describe, describe_store, summarise
 from streamproc._engine.storage import TICK_SECONDS, Storage
 from streamproc._links import Placement
@@ -26,16 +27,14 @@ class Engine:
         url: str = "",
     ) -> None:
         """`url` is what other gateways' status calls this one."""
-        self.router = Router(
-            limits, time.monotonic, self._flush_soon, storage.writer if storage else None, debug
-        )
+        flush_soon = Soon(self._flush)
+        self.router = Router(limits, time.monotonic, flush_soon, storage.writer if storage else None, debug)
         self.placement = placement
         self._loop = asyncio.get_running_loop()
         self.storage = storage
-        self._flushing = False
         self._armed_for = math.inf
         self._deadline_timer: asyncio.TimerHandle | None = None
-        self.fleet = Fleet(self.router, services, placement, self._flush_soon)
+        self.fleet = Fleet(self.router, services, placement, flush_soon)
         self.peers = None
         if storage is not None:
             self.peers = storage.attach(self.router, lambda: summarise(self.router, self.healthy, url))
@@ -71,14 +70,8 @@ class Engine:
         self._ticker = self._loop.call_later(TICK_SECONDS, self._tick, storage)
         storage.tick()
 
-    def _flush_soon(self) -> None:
-        """Whatever one turn of the loop has read goes to each worker as one message."""
-        if not self._flushing:
-            self._flushing = True
-            self._loop.call_soon(self._flush)
-
     def _flush(self) -> None:
-        self._flushing = False
+        """Whatever one turn of the loop has read goes to each worker as one message."""
         self.fleet.flush()
         if self.router.next_deadline < self._armed_for:
             if self._deadline_timer is not None:

@@ -8,9 +8,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from streamproc import errors
-from streamproc._protocol.codec import DECODE_ERRORS
-from streamproc._protocol.wire import Count
+from streamproc._protocol.wire import Count, Reader, reader
 
 #: The number that stands for the connection itself.
 CONNECTION = 0
@@ -49,21 +47,7 @@ class Credit(_Control, tag="credit"):
 FromClient = tuple[Count, bytes | Join | Leave]
 FromServer = tuple[int, bytes | Credit | Leave]
 
-_from_client = msgspec.msgpack.Decoder(Annotated[list[FromClient], Meta(max_length=MAX_ENTRIES)]).decode
-_from_server = msgspec.msgpack.Decoder(list[FromServer]).decode
-
-
-def from_client(data: bytes | bytearray) -> list[FromClient]:
-    try:
-        entries: list[FromClient] = _from_client(data)
-    except DECODE_ERRORS as cause:
-        raise errors.BadMessage(f"not a valid list of entries: {str(cause)[:200]}") from None
-    return entries
-
-
-def from_server(data: bytes | bytearray) -> list[FromServer]:
-    try:
-        entries: list[FromServer] = _from_server(data)
-    except DECODE_ERRORS as cause:
-        raise errors.BadMessage(f"the server sent no valid list of entries: {str(cause)[:200]}") from None
-    return entries
+from_client: Reader[list[FromClient]] = reader(
+    Annotated[list[FromClient], Meta(max_length=MAX_ENTRIES)], "not a valid list of entries"
+)
+from_server: Reader[list[FromServer]] = reader(list[FromServer], "the server sent no valid list of entries")

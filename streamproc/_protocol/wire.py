@@ -1,6 +1,7 @@
 """The messages between a client and the server. Users' values stay encoded, as `Raw`."""
 
-from typing import Annotated, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw
@@ -143,9 +144,26 @@ ServerMessage = Opened | Partial | Result | Error | Dropped | Pong | Closed
 ViewerMessage = Options | Seen | Partial | Result | Error | Dropped | Skipped | Pong | Closed
 WithData = Options | Seen | Partial | Result | Closed
 
+T = TypeVar("T")
+Reader = Callable[[bytes | bytearray], T]
+
+
+def reader(kind: Any, refusal: str) -> Reader[Any]:
+    """A function that decodes a `kind`, or raises `BadMessage` with `refusal` and the cause."""
+    decode = msgspec.msgpack.Decoder(kind).decode
+
+    def read(data: bytes | bytearray) -> Any:
+        try:
+            return decode(data)
+        except DECODE_ERRORS as cause:
+            raise errors.BadMessage(f"{refusal}: {str(cause)[:200]}") from None
+
+    return read
+
+
 encode = msgspec.msgpack.Encoder().encode
-_from_client = msgspec.msgpack.Decoder(ClientMessage).decode
-_from_server = msgspec.msgpack.Decoder(ServerMessage).decode
+from_client: Reader[ClientMessage] = reader(ClientMessage, "not a valid message")
+from_server: Reader[ServerMessage] = reader(ServerMessage, "the server sent no valid message")
 
 
 #: A message in two parts, which on the wire are one.
@@ -157,22 +175,6 @@ def split(frame: Frame) -> Split:
     rest = encode(msgspec.structs.replace(frame, data=NIL))
     # The first byte holds the number of fields.
     return bytes([rest[0] + 1]) + rest[1:] + encode("data"), memoryview(frame.data)
-
-
-def from_client(data: bytes | bytearray) -> ClientMessage:
-    try:
-        message: ClientMessage = _from_client(data)
-    except DECODE_ERRORS as cause:
-        raise errors.BadMessage(f"not a valid message: {str(cause)[:200]}") from None
-    return message
-
-
-def from_server(data: bytes | bytearray) -> ServerMessage:
-    try:
-        message: ServerMessage = _from_server(data)
-    except DECODE_ERRORS as cause:
-        raise errors.BadMessage(f"the server sent no valid message: {str(cause)[:200]}") from None
-    return message
 
 
 def error(code: str, message: str, seq: int | None = None, retry_after: float | None = None) -> Error:

@@ -5,6 +5,7 @@ import asyncio
 from aiohttp import web
 
 from streamproc import errors
+from streamproc._engine.soon import Soon
 from streamproc._engine.switchboard import Switchboard
 from streamproc._gateway.protocols.peer import NamedSocket
 from streamproc._gateway.routes import ENGINE, Route
@@ -22,20 +23,10 @@ class Shared(NamedSocket):
     def __init__(self, request: web.Request, caller: Caller, socket: ClientSocket) -> None:
         port = request.app[ENGINE].port
         self._loop, self._sweep_seconds = asyncio.get_running_loop(), port.limits.open_seconds
-        self._board = Switchboard(port, caller, socket, self._flush_soon)
-        self._flushing = False
+        self._board = Switchboard(port, caller, socket, Soon(self.on_writable))
         self._sweep()
         # The limit is each stream's own, so a list has room for one such message behind a batch of others.
         socket.core.max_message_size = port.limits.max_message_bytes + 4 * sharing.BATCH_BYTES
-
-    def _flush_soon(self) -> None:
-        if not self._flushing:
-            self._flushing = True
-            self._loop.call_soon(self._flush)
-
-    def _flush(self) -> None:
-        self._flushing = False
-        self._board.flush()
 
     def _sweep(self) -> None:
         self._sweeper = self._loop.call_later(self._sweep_seconds, self._sweep)
