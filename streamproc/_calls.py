@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Generator, Hashable, Iterable
 from typing import Any, Generic, Self, TypeVar
 
+import msgspec
+
 Item = TypeVar("Item")
 Output = TypeVar("Output")
 
@@ -20,13 +22,10 @@ class ThreadCall:
         return (yield self)
 
 
-class BatchCall:
-    __slots__ = ("items", "method", "single")
-
-    def __init__(self, method: Batched[Any, Any], items: list[Any], single: bool) -> None:
-        self.method = method
-        self.items = items
-        self.single = single
+class BatchCall(msgspec.Struct, eq=False):
+    method: Batched[Any, Any]
+    items: list[Any]
+    single: bool
 
     def __await__(self) -> Generator[BatchCall, list[Any], Any]:
         outputs = (yield self) if self.items else []

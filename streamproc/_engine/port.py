@@ -171,7 +171,8 @@ class Connection:
                 self._peer.set_reading(self._reading)
 
     def submit(self, frame: wire.Frame) -> None:
-        if session := self._opened(self.submit, frame):
+        session = None if self._over else self._session
+        if session := session or self._opened(self.submit, frame):
             try:
                 self._router.submit(session, frame)
             except errors.Error as error:

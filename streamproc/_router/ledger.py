@@ -72,7 +72,7 @@ class Ledger:
         self._totals.count_result(now - entry.received)
         self.meter.count_result(now - entry.received)
         if self.audience.viewers:
-            self.audience.note_frame(event.seq, entry.data)
+            self.audience.note_frame(event.seq, memoryview(entry.data))
         # The client sends `backlog` back if it ever has to feed a replay.
         result = wire.Result(event.seq, Raw(event.data), None, event.backlog if stored else 0)
         self.outcomes.add(result, hold=event.checkpoint and stored)

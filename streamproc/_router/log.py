@@ -7,8 +7,9 @@ from collections.abc import Iterator
 import msgspec
 
 from streamproc._protocol import link, wire
+from streamproc._protocol.framing import LARGE_BYTES
 
-NO_DATA = memoryview(b"")
+NO_DATA = b""
 #: How long a worker has to answer a frame that was given up, before the router does.
 GRACE_SECONDS = 0.5
 
@@ -17,7 +18,7 @@ class Entry(msgspec.Struct, eq=False, gc=False):
     """One frame. Opening and closing are entries too, because either can kill a worker."""
 
     seq: int
-    data: memoryview = NO_DATA
+    data: bytes | memoryview = NO_DATA
     skipped: int = 0
     keep: bool = False
     received: float = 0.0
@@ -62,7 +63,7 @@ class Entry(msgspec.Struct, eq=False, gc=False):
 
     def command(self, key: int, replay: bool) -> link.Frame:
         backlog = self.backlog if replay else None
-        data = NO_DATA if self.abort else self.data
+        data = memoryview(NO_DATA if self.abort else self.data)
         return link.Frame(key, self.seq, data, self.skipped, self.keep, self.abort, backlog, self.crashes)
 
 
@@ -92,7 +93,9 @@ class Log:
 
     def append(self, frame: wire.Frame, now: float, answered: bool) -> Entry:
         """An `answered` frame is one that the client sends again after a restart."""
-        entry = Entry(frame.seq, memoryview(frame.data), frame.skipped, frame.keep, now)
+        # A view keeps four objects alive, which for a small frame costs more than a copy.
+        data = bytes(frame.data) if len(frame.data) < LARGE_BYTES else memoryview(frame.data)
+        entry = Entry(frame.seq, data, frame.skipped, frame.keep, now)
         if answered:
             entry.backlog = frame.backlog
             if frame.void:
@@ -103,8 +106,8 @@ class Log:
             entry.deadline = now + frame.timeout
         self._entries.append(entry)
         self.next_seq += 1
-        self.frame_bytes += len(entry.data)
-        self.unsettled_bytes += len(entry.data)
+        self.frame_bytes += (size := len(entry.data))
+        self.unsettled_bytes += size
         return entry
 
     def settle(self, seq: int) -> Entry:

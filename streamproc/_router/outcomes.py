@@ -11,13 +11,10 @@ class Outcomes:
     def __init__(self, count: int, kept: list[wire.Outcome]) -> None:
         #: Frames below this have their outcome.
         self.count = count
+        self.first = count - len(kept)
         self._kept = deque(kept)
         #: Results that wait for their snapshot's commit, and hold back those behind them.
         self._held: deque[int] = deque()
-
-    @property
-    def first(self) -> int:
-        return self.count - len(self._kept)
 
     @property
     def holds_back(self) -> bool:
@@ -44,16 +41,18 @@ class Outcomes:
     def forget_before(self, seq: int) -> None:
         """After a restart `seq` may lie ahead: the client has those outcomes, so they count as made."""
         if seq > self.count:
-            self.count = seq
-        while len(self._kept) > self.count - seq:
+            self._kept.clear()
+            self.first = self.count = seq
+        while self.first < seq:
             self._kept.popleft()
+            self.first += 1
 
     def rewind(self, seq: int) -> None:
         """Count again from `seq`: the client that had later ones is gone, and will not send their frames."""
         if seq < self.count:
             self._kept.clear()
             self._held.clear()
-            self.count = seq
+            self.first = self.count = seq
 
     def bytes_from(self, seq: int) -> int:
         outcomes = (self._kept[-back] for back in range(1, self.count - seq + 1))

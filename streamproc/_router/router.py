@@ -177,7 +177,7 @@ class Router:
         now = self._clock()
         slot.note_report(report)
         for event in report.events:
-            if isinstance(event, link.StreamEvent):
+            if type(event) is link.Done or isinstance(event, link.StreamEvent):
                 if (name := slot.streams.get(event.key)) is not None:
                     session = self.registry[name]
                     session.hear(event, now)

@@ -80,7 +80,8 @@ class Sender:
         while cursor.position < outcomes.count and client.writable and (outcome := cursor.take()) is not None:
             client.send(outcome if durable is None else replace(outcome, durable=durable))
         # A client that keeps to its window has read all but that many, whether it says so or not.
-        outcomes.forget_before(cursor.position - self._window)
+        if cursor.position - self._window > outcomes.first:
+            outcomes.forget_before(cursor.position - self._window)
         if not self._reading:
             self.pace()
 

@@ -7,6 +7,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
+import msgspec
+
 from streamproc._calls import Batched
 from streamproc._protocol.link import Ran
 from streamproc._worker.fairness import CROWDED_SECONDS, fair_order
@@ -21,23 +23,20 @@ _ITEM_SECONDS = 1e-4
 _QUICK_SECONDS = 0.25
 
 
-class Call(Generic[Owner]):
+class Call(msgspec.Struct, Generic[Owner], eq=False):
     """One stream's `await`: its items, and their outputs as they come."""
 
-    __slots__ = ("error", "items", "missing", "outputs", "owner", "running", "since", "space", "ticket")
-
-    def __init__(self, owner: Owner, space: str, items: list[Any], since: float, ticket: int) -> None:
-        self.owner = owner
-        self.space = space
-        self.items = items
-        self.outputs: list[Any] = [None] * len(items)
-        self.missing = len(items)
-        self.error: BaseException | None = None
-        self.since = since
-        #: The lowest goes first.
-        self.ticket = ticket
-        #: How many batches that have been taken and have not finished have some of its items.
-        self.running = 0
+    owner: Owner
+    space: str
+    items: list[Any]
+    outputs: list[Any]
+    missing: int
+    since: float
+    #: The lowest goes first.
+    ticket: int
+    error: BaseException | None = None
+    #: How many batches that have been taken and have not finished have some of its items.
+    running: int = 0
 
     @property
     def cost(self) -> float:
@@ -159,7 +158,7 @@ class Batcher(Generic[Owner]):
         self, owner: Owner, space: str, method: Method, items: list[Any], now: float, alone: bool
     ) -> Call[Owner]:
         """Queue the items. If the method's `key` raises, nothing is queued."""
-        call = Call(owner, space, items, now, next(self._tickets))
+        call = Call(owner, space, items, [None] * len(items), len(items), now, next(self._tickets))
         apart = owner if alone else None
         if method.key is None:
             self._queues[method, None, apart].add(call, (0,) if len(items) == 1 else range(len(items)))
