@@ -16,8 +16,7 @@ else:
         # Only a worker needs torch. A client or a gateway must not load it.
         if name != "Speech":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        # OpenMP's own default, which workers otherwise turn off. Threads that sleep between the many small
-        # operations of a model call are slow to wake, most of all on a virtual machine.
+        # OpenMP's own default, which workers otherwise turn off. `_threads.py` says why, and bounds the cost.
         os.environ.setdefault("GOMP_SPINCOUNT", "300000")
         from streamproc_speech._handler import Speech
 

@@ -18,6 +18,7 @@ from streamproc_speech._rows import Rows
 from streamproc_speech._search import Lead, Request, Search
 from streamproc_speech._state import Channel, State
 from streamproc_speech._step import CHOICES, Predictions, Step
+from streamproc_speech._threads import FreeCores, Threads
 from streamproc_speech._vad import Heard, Listen, Vad
 from streamproc_speech._whisper import Whisper
 
@@ -28,6 +29,8 @@ _LARGE_FRAME = 2**18
 # Each await can last a model call. A stream that is behind would never catch up if it had one for every small
 # frame, so it gathers this much audio first.
 _CATCH_UP_S = 0.5
+# One thread listens to this many samples in a few milliseconds.
+_SMALL_LISTEN = 2**16
 
 
 class Speech(streamproc.Handler):
@@ -55,6 +58,7 @@ class Speech(streamproc.Handler):
         self._vocabulary = self._whisper.vocabulary
         self._rows = Rows(self._whisper.rows)
         self._load = Load()
+        self._threads = Threads(FreeCores())
 
     def open(
         self,
@@ -117,18 +121,19 @@ class Speech(streamproc.Handler):
 
     @streamproc.batched(max_size=256)
     def listen(self, items: list[Listen]) -> list[Heard]:
-        with self._load.working():
+        small = sum(len(item.samples) for item in items) < _SMALL_LISTEN
+        with self._load.working(), self._threads.lent(small):
             return self._vad(items)
 
     @streamproc.batched(max_size=16)
     def encode(self, items: list[tuple[Samples, int]]) -> list[None]:
-        with self._load.working():
+        with self._load.working(), self._threads.lent():
             self._whisper.encode([samples for samples, _ in items], [row for _, row in items])
         return [None] * len(items)
 
     @streamproc.batched(max_size=256)
     def step(self, items: list[Step]) -> list[Predictions]:
-        with self._load.working():
+        with self._load.working(), self._threads.lent():
             return self._whisper.step(items)
 
     @streamproc.batched(max_size=4096)
