@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -14,7 +15,7 @@ from torch.nn import functional
 from streamproc_speech._encoder import Memory
 from streamproc_speech._layers import SelfAttention, Weights
 from streamproc_speech._logits import Logits
-from streamproc_speech._step import Predictions, Step
+from streamproc_speech._step import Mask, Predictions, Step
 from streamproc_speech._vocabulary import Vocabulary
 
 
@@ -74,7 +75,9 @@ class Decoder:
         numbers = [
             (token, step.slot + index, position, step.row)
             for step in steps
-            for index, (token, position) in enumerate(zip(step.tokens, positions(step), strict=True))
+            for index, (token, position) in enumerate(
+                zip(step.tokens, positions(step.sees).tolist(), strict=True)
+            )
         ]
         wanted: list[int] = []
         spans, first = [], 0
@@ -141,9 +144,9 @@ def slots(config: dict[str, Any]) -> int:
     return 2 * int(config["max_target_positions"]) - 1
 
 
-def positions(step: Step) -> list[int]:
+def positions(sees: Mask) -> npt.NDArray[np.int16]:
     """A token's place in its text is the number of tokens that it sees before it."""
-    counts: list[int] = (step.sees.sum(axis=1) - 1).tolist()
+    counts: npt.NDArray[np.int16] = sees.sum(axis=-1, dtype=np.int16) - 1
     return counts
 
 

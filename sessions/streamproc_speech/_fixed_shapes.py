@@ -60,8 +60,10 @@ class FixedShapes:
         inputs = self._padded(steps, places, max(places) + 1, width, reach)
         outputs = self._graphs[width, reach](*map(self._upload, inputs))
         stops = [place * width + len(step.tokens) for place, step in zip(places, steps, strict=True)]
-        wanted = [np.arange(stop - step.wanted, stop) for stop, step in zip(stops, steps, strict=True)]
-        return outputs.flatten(0, 1)[self._upload(np.concatenate(wanted))]
+        wanted = [
+            at for stop, step in zip(stops, steps, strict=True) for at in range(stop - step.wanted, stop)
+        ]
+        return outputs.flatten(0, 1)[self._upload(np.array(wanted, int))]
 
     def _forward(
         self,
@@ -86,10 +88,17 @@ class FixedShapes:
         sees = np.zeros((count, width, reach[1]), bool)
         # A token that saw nothing would give NaN.
         sees[..., 0] = True
+        cells: list[int] = []
+        tokens: list[int] = []
+        slots: list[int] = []
         for place, step in zip(places, steps, strict=True):
             size, stop = step.sees.shape
-            numbers[place, :size] = np.transpose([step.tokens, range(step.slot, stop), positions(step)])
             sees[place, :size, :stop] = step.sees
+            cells += range(place * width, place * width + size)
+            tokens += step.tokens
+            slots += range(step.slot, stop)
+        numbers.reshape(-1, 3)[cells, :2] = np.transpose([tokens, slots])
+        numbers[..., 2] = positions(sees)
         if width == CHOICES:
             return [numbers, sees]
         rows, hidden = np.zeros(count, int), np.zeros((count, 1, width, reach[0]), bool)

@@ -1,7 +1,9 @@
 """Beam search for one window: which step to run next, and what its predictions mean. No tensors."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import NamedTuple
 
 from streamproc_speech import _step
@@ -93,14 +95,17 @@ class Search:
     def next_step(self, row: int) -> Step:
         if not self.probe.done:
             return self.probe.next_step(row)
-        texts = dict.fromkeys(beam.tokens for beam in self._beams if beam.tokens not in self._tree)
+        texts = [beam.tokens for beam in self._beams if beam.tokens not in self._tree]
+        return self._tree.step(row, self._with_guesses(texts) if self._draft else texts)
+
+    def _with_guesses(self, texts: list[Tokens]) -> list[Tokens]:
         current = {beam.tokens for beam in self._beams if beam.tokens in self._tree} | self._followed
-        room = _GUESS_SLOTS - (len(self._tree) - len(current))
-        for text in list(texts):
+        room, asked = _GUESS_SLOTS - (len(self._tree) - len(current)), dict.fromkeys(texts)
+        for text in texts:
             guess = self._guessed(text)[: max(0, min(room, self._limit - len(text) - 1))]
-            texts |= dict.fromkeys((*text, *guess[: count + 1]) for count in range(len(guess)))
+            asked |= dict.fromkeys((*text, *guess[: count + 1]) for count in range(len(guess)))
             room -= len(guess)
-        return self._tree.step(row, list(texts))
+        return list(asked)
 
     def apply(self, predictions: Predictions) -> None:
         if not self.probe.done:
@@ -141,29 +146,37 @@ class Search:
 
     def _extend(self) -> None:
         """Make each beam a token longer in every way offered, and keep the best."""
-        longer = []
-        for text in self._beams:
-            self._followed.add(text.tokens)
-            line = self._tree[text.tokens]
-            tokens, scores = line[_step.TOKENS].astype(int).tolist(), line[_step.LOG_PROBABILITIES].tolist()
-            for token, score in zip(tokens, scores, strict=True):
-                longer.append(_Text((*text.tokens, token), (*text.scores, score), text.total + score))
-        longer = sorted((text for text in longer if text.tokens not in self._banned), key=lambda t: -t.total)
-        best, end = longer[0], self._vocabulary.end
-        distinct: dict[Tokens, _Text] = {}
-        for text in longer:
-            if text is best or text.total > best.total - _HOPELESS:
-                distinct.setdefault(text.tokens[-_REJOINED:], text)
+        self._followed.update([text.tokens for text in self._beams])
         # Further beams get only the slots that the best cannot need on its way to the limit.
         free = self._slots - len(self._followed) - _step.CHOICES
-        spare = free - (self._limit - len(best.tokens))
-        kept = list(distinct.values())[: max(1, min(self.request.beams, spare))]
+        spare = free - (self._limit - len(self._beams[0].tokens) - 1)
+        kept = self._best_longer(max(1, min(self.request.beams, spare)))
+        best, end = kept[0], self._vocabulary.end
         self._ended += [text for text in kept if text.tokens[-1] == end]
         self._beams = [text for text in kept if text.tokens[-1] != end]
         self.done = best.tokens[-1] == end
         if not self.done and (len(best.tokens) >= self._limit or free <= 0):
             self._ended.append(best)
             self.done = True
+
+    def _best_longer(self, count: int) -> list[_Text]:
+        """Most offers lose, so only those that may win are made into texts."""
+        offers = []
+        for text in self._beams:
+            line = self._tree[text.tokens][: _step.ATTENTION.start].tolist()
+            for token, score in zip(line[_step.TOKENS], line[_step.LOG_PROBABILITIES], strict=True):
+                offers.append((text.total + score, text, token, score))
+        offers.sort(key=itemgetter(0), reverse=True)
+        distinct: dict[Tokens, _Text] = {}
+        least = -math.inf
+        for total, text, token, score in offers:
+            if distinct and (len(distinct) == count or not total > least):
+                break
+            tokens = (*text.tokens, int(token))
+            if tokens[-_REJOINED:] not in distinct and tokens not in self._banned:
+                distinct[tokens[-_REJOINED:]] = _Text(tokens, (*text.scores, score), total)
+                least = max(least, total - _HOPELESS)
+        return list(distinct.values())
 
     def _guessed(self, tokens: Tokens) -> list[int]:
         """What the draft has after the text's last token, if it has that token near the same place."""
@@ -188,12 +201,11 @@ class Search:
 
 def _turn_into_loop(tokens: Sequence[int]) -> int | None:
     """If the tokens end in a loop, return where its phrase first starts again."""
+    if len(tokens) < _LOOP_TOKENS:
+        return None
     for period in range(1, min(_LONGEST_PHRASE, len(tokens) // _LOOP_REPEATS) + 1):
-        first = len(tokens) - max(_LOOP_TOKENS, period * _LOOP_REPEATS)
-        if (
-            first >= 0
-            and tokens[-1] == tokens[-1 - period]
-            and tokens[first:-period] == tokens[first + period :]
-        ):
-            return first + period
+        if tokens[-1] == tokens[-1 - period]:
+            first = len(tokens) - max(_LOOP_TOKENS, period * _LOOP_REPEATS)
+            if tokens[first:-period] == tokens[first + period :]:
+                return first + period
     return None

@@ -33,12 +33,14 @@ class Tree:
         """Ask about new texts, each one token longer than an earlier one. The very first is the empty one."""
         tokens = [token for text in texts for token in text[-1:] or self._opening]
         first, self._used, self._asked = self._used, self._used + len(tokens), texts
-        sees = np.tri(len(tokens), self._used, first, dtype=bool)
+        sees = np.zeros((len(tokens), self._used), bool)
         for index, text in enumerate(texts, len(tokens) - len(texts)):
             if text:
                 before = self._slots[text[:-1]]
-                sees[index, : first + index] = False
                 sees[index, : len(before)] = before
+                sees[index, first + index] = True
+            else:
+                sees[: index + 1] = np.tri(index + 1, self._used, dtype=bool)
             self._slots[text] = sees[index, : first + index + 1]
         return Step(row, first, tokens, sees, len(texts))
 
