@@ -1,5 +1,6 @@
 """The `speech` handler: audio bytes in, final segments and an interim guess out."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -59,6 +60,11 @@ class Speech(streamproc.Handler):
         self._rows = Rows(self._whisper.rows)
         self._load = Load()
         self._threads = Threads(FreeCores())
+        #: Held for each of Whisper's calls, which share its cache and torch's choice of attention.
+        self._device = threading.Lock()
+        # While a GPU works, other streams are unpacked, heard and cut. On a CPU that would only compete.
+        for method in (self.encode, self.step, self.wait_for_row):
+            method.background = device != "cpu"
 
     def open(
         self,
@@ -127,19 +133,20 @@ class Speech(streamproc.Handler):
 
     @streamproc.batched(max_size=16)
     def encode(self, items: list[tuple[Samples, int]]) -> list[None]:
-        with self._load.working(), self._threads.lent():
+        with self._device, self._load.working(), self._threads.lent():
             self._whisper.encode([samples for samples, _ in items], [row for _, row in items])
         return [None] * len(items)
 
     @streamproc.batched(max_size=256)
     def step(self, items: list[Step]) -> list[Predictions]:
-        with self._load.working(), self._threads.lent():
+        with self._device, self._load.working(), self._threads.lent():
             return self._whisper.step(items)
 
     @streamproc.batched(max_size=4096)
     def wait_for_row(self, items: list[None]) -> list[None]:
-        """Does nothing but give the other streams their turn."""
-        return items
+        """Does nothing but give the other streams their turn, and a call in the background time to end."""
+        with self._device:
+            return items
 
     async def _take(self, stream: Stream, data: bytes, flush: bool) -> dict[str, Any]:
         state: State = stream.state

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import threading
 import time
 from collections.abc import Callable, Iterator
 
@@ -14,6 +15,9 @@ class Load:
         self._clock = clock
         self._busy = 0.0
         self._at = clock()
+        #: Model calls that are running, on whichever threads.
+        self._calls = 0
+        self._counting = threading.Lock()
         self._live_at = -math.inf
         #: How many streams are decoding final text that somebody is waiting for.
         self.urgent = 0
@@ -36,19 +40,20 @@ class Load:
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
-        self._advance(0.0)
+        self._advance(1)
         try:
             yield
         finally:
-            self._advance(1.0)
+            self._advance(-1)
 
     def interim_interval_s(self) -> float:
         """Grows as idle time shrinks, so interims fill the spare time and every stream gets a like share."""
-        self._advance(0.0)
+        self._advance(0)
         return _IDLE_INTERVAL_S / max(1 - self._busy, _IDLE_INTERVAL_S / _LONGEST_INTERVAL_S)
 
-    def _advance(self, towards: float) -> None:
+    def _advance(self, more_calls: int) -> None:
         """Move the average share of busy time towards 1 (working) or 0 (idle), for the time since."""
-        now = self._clock()
-        self._busy = towards + (self._busy - towards) * math.exp((self._at - now) / _MEMORY_S)
-        self._at = now
+        with self._counting:
+            now, towards = self._clock(), float(self._calls > 0)
+            self._busy = towards + (self._busy - towards) * math.exp((self._at - now) / _MEMORY_S)
+            self._at, self._calls = now, self._calls + more_calls

@@ -1,8 +1,13 @@
 """Streams that share batches and cache rows do not affect each other."""
 
+import threading
+import types
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 import streamproc
+from streamproc_speech import _handler
 from tests.speech import by_hand, clips
 from tests.speech.clips import SENTENCES, pcm, said, sentence, silence, transcribe
 
@@ -81,3 +86,49 @@ def test_a_batch_that_fails_after_writing_its_cache_is_retried_to_the_same_text(
     monkeypatch.setattr(handler._whisper, "step", short_of_memory)
     assert said(transcribe(client, speech, latency=28)) == " ".join(SENTENCES[1:])
     assert failed
+
+
+@pytest.mark.parametrize(("device", "background"), [("cpu", False), ("cuda:1", True)])
+def test_whisper_runs_in_the_background_only_beside_a_gpu(monkeypatch, device, background):
+    monkeypatch.setattr(_handler, "Whisper", lambda *_: types.SimpleNamespace(vocabulary=None, rows=1))
+    speech = _handler.Speech(device)
+    assert {each.background for each in (speech.encode, speech.step, speech.wait_for_row)} == {background}
+
+
+def test_in_the_background_streams_are_heard_during_a_step_and_get_the_same_text(client):
+    stepping, go_on, turn = threading.Event(), threading.Event(), threading.Lock()
+
+    def one_at_a_time(call):
+        def checked(*arguments):
+            assert turn.acquire(blocking=False), "two of Whisper's calls ran at once"
+            try:
+                stepping.set()
+                go_on.wait()
+                return call(*arguments)
+            finally:
+                turn.release()
+
+        return checked
+
+    class Gated(_handler.Speech):
+        def __init__(self, device):
+            super().__init__(device, clips.MODEL, rows=2)
+            self._whisper.encode = one_at_a_time(self._whisper.encode)
+            self._whisper.step = one_at_a_time(self._whisper.step)
+
+    voices = [[pcm(sentence(n % 3), silence(1))] for n in range(5)]
+    settings = {f"{name}.background": True for name in ("encode", "step", "wait_for_row")}
+    with streamproc.local(Gated, device="cpu", settings=settings) as gated, ThreadPoolExecutor(5) as threads:
+
+        def speak(voice):
+            with gated.session("gated", options={"interim": False}) as session:
+                return clips.finals([*session.map(voice), session.close()])
+
+        try:
+            texts = threads.map(speak, voices)
+            stepping.wait()
+            with gated.session("gated") as quiet:
+                assert quiet.submit(pcm(silence(1))).result()["final"] == []
+        finally:
+            go_on.set()
+        assert list(texts) == [transcribe(client, voice) for voice in voices]

@@ -142,6 +142,16 @@ def test_words_of_scripts_without_spaces_and_of_split_characters(vocabulary):
     assert words[-1].endswith("森。")
 
 
+def test_a_call_on_another_thread_counts_as_load_while_it_runs():
+    now = [0.0]
+    load = Load(lambda: now[0])
+    with load.working():
+        with load.working():
+            now[0] += 1
+        now[0] += 20
+        assert load.interim_interval_s() == pytest.approx(2.5)
+
+
 def test_interims_thin_out_under_load_and_come_back():
     now = [0.0]
     load = Load(lambda: now[0])
