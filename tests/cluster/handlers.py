@@ -32,6 +32,10 @@ class Tally(streamproc.Handler):
                     time.sleep(0.005)
                 Path(f"{gate}.{os.getpid()}").touch()
                 return os.getpid()
+            case {"emit_megabytes": count}:
+                for _ in range(count):
+                    stream.emit(bytes(1_000_000))
+                return count
             case bytes():
                 return frame
         stream.state = await self.step((stream.state, frame))

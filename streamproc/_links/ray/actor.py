@@ -25,6 +25,8 @@ from streamproc._protocol import link
 HEARTBEAT_SECONDS = 0.5
 #: Ray keeps a note of each item of a generator until the generator ends.
 _ITEMS_PER_READ = 1000
+#: A generator runs ahead of its reader. Ending it makes a worker wait for a server that is behind.
+BYTES_PER_READ = 16 * 2**20
 #: A worker that has closed its socket gets this long to exit by itself, so that we learn its status.
 _EXIT_SECONDS = 0.5
 #: What the worker wrote, how it looks, or why it ended and what it was running.
@@ -54,15 +56,18 @@ class Relay:
             self._socket.sendall(data)
 
     def read(self) -> Iterator[Item]:
-        buffer = memoryview(bytearray(pipe.BUFFER_BYTES))
+        buffer, room = memoryview(bytearray(pipe.BUFFER_BYTES)), BYTES_PER_READ
         with selectors.DefaultSelector() as selector:
             selector.register(self._socket, selectors.EVENT_READ)
             for _ in range(_ITEMS_PER_READ):
+                if room <= 0:
+                    return
                 seconds = self._look_at - time.monotonic()
                 if seconds <= 0 or not selector.select(seconds):
                     self._look_at = time.monotonic() + LOOK_SECONDS
                     yield self._process.look()
                 elif size := self._receive(buffer):
+                    room -= size
                     yield bytes(buffer[:size])
                 else:
                     break

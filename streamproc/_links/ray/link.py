@@ -119,6 +119,13 @@ class RayLink:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(fn, *arguments)
 
+    def _wait_for_loop(self) -> None:
+        """Return once it has taken all that it was handed."""
+        caught_up = threading.Event()
+        self._on_loop(caught_up.set)
+        while not caught_up.wait(HEARTBEAT_SECONDS) and self._owner is not None:
+            pass
+
     def _run(self, spec: link.Spec) -> None:
         try:
             if any(
@@ -176,6 +183,7 @@ class RayLink:
                     if isinstance(item, tuple):
                         return self._on_loop(self._on_exit, *item)
                     self._on_loop(self._on_data if isinstance(item, bytes) else self._on_sighting, item)
+                self._wait_for_loop()
         except Exception as error:
             what = "its actor was lost" if self._started else "no actor can start"
             self._on_loop(self._end, f"{what} on node {node}: {_cause(error)}", True)

@@ -1,6 +1,7 @@
 """A head that runs no workers, and two nodes. The tests share them, and the last one destroys a node."""
 
 import contextlib
+import importlib.metadata
 import os
 import signal
 import subprocess
@@ -10,8 +11,12 @@ from pathlib import Path
 import pytest
 
 import streamproc
+from streamproc._links import pipe
+from streamproc._links.ray import actor
+from streamproc._protocol import link
 from tests.cluster.cluster import Cluster
 from tests.cluster.traffic import TALLY, traffic, workers
+from tests.engine.test_sharing import frame, opening
 from tests.servers import Server, cli, eventually
 
 
@@ -59,6 +64,27 @@ def test_large_and_small_frames_keep_their_order(server):
     frames = [os.urandom(size) for size in [5_000_000, 1, 300_000, 10] * 5]
     with streamproc.connect(server.url) as client, client.session("tally") as session:
         assert list(session.map(frames)) == frames
+
+
+def test_a_relay_runs_only_so_far_ahead_of_the_server():
+    relay, reports, events, sizes = actor.Relay(), pipe.Reports(), [], []
+    spec = link.Spec("tally", TALLY.partition("=")[2], threads=1)
+    assert relay.start(importlib.metadata.version("streamproc"), link.encode(spec), None, ".") is None
+    try:
+        while not any(type(event) is link.Done for event in events):
+            sizes.append(0)
+            for item in relay.read():
+                if isinstance(item, bytes):
+                    sizes[-1] += len(item)
+                    events = [event for report in reports.feed(item) for event in report.events]
+                    if any(type(event) is link.Ready for event in events):
+                        relay.write(pipe.framed([opening(1), frame(1, 0, {"emit_megabytes": 100})]))
+                    if any(type(event) is link.Done for event in events):
+                        break
+    finally:
+        relay._process.reap(0)
+        relay._socket.close()
+    assert sum(sizes) > 100_000_000 and max(sizes) < actor.BYTES_PER_READ + pipe.BUFFER_BYTES
 
 
 def test_a_call_that_holds_the_gil_is_not_taken_for_a_lost_node(server):
