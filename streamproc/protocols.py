@@ -15,7 +15,7 @@ from streamproc._gateway.routes import CALLER, ENGINE, Route
 __all__ = ["Conversation", "Refused", "Route", "client", "shared"]
 
 _T = TypeVar("_T")
-_shared: WeakKeyDictionary[web.Application, dict[Callable[[], Any], Any]] = WeakKeyDictionary()
+_shared: WeakKeyDictionary[web.Application, dict[tuple[object, str | None], Any]] = WeakKeyDictionary()
 
 
 def client(request: web.Request) -> AsyncClient:
@@ -26,9 +26,12 @@ def client(request: web.Request) -> AsyncClient:
     return AsyncClient(Embedded(request.app[ENGINE], request[CALLER]), reconnect_for=0)
 
 
-def shared(request: web.Request, make: Callable[[], _T]) -> _T:
-    """This server's one result of `make`. A global would also be shared with servers on other loops."""
-    made = _shared.setdefault(request.app, {})
-    if make not in made:
-        made[make] = make()
-    return cast(_T, made[make])
+def shared(request: web.Request, make: Callable[[], _T], *, per_key: bool = False) -> _T:
+    """This server's one result of `make`. A global would also be shared with servers on other loops.
+
+    With `per_key` there is one for each API key, or for each group of keys that share their streams.
+    """
+    made, name = _shared.setdefault(request.app, {}), (make, request[CALLER].space if per_key else None)
+    if name not in made:
+        made[name] = make()
+    return cast(_T, made[name])

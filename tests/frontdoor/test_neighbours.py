@@ -1,5 +1,6 @@
 """What one client can and cannot do to the gateway that others use."""
 
+import asyncio
 import os
 import resource
 import signal
@@ -10,6 +11,8 @@ from contextlib import ExitStack
 
 import streamproc
 from streamproc._gateway.access import WRONG_KEYS_PER_MINUTE
+from streamproc._gateway.protocols.replies import Converter
+from streamproc._protocol import wire
 from tests.frontdoor.clients import bearer, dial, replies, reply
 from tests.frontdoor.handlers import ECHO
 from tests.servers import eventually
@@ -77,3 +80,18 @@ def test_large_results_keep_their_order_and_outlive_their_converter(serve):
             plain.send(message)
         *results, closed = replies(plain)
     assert [len(each["data"]) for each in results] == [200000, 1, 300000] and closed["type"] == "closed"
+
+
+def test_keys_take_turns_at_the_converter_however_many_sockets_they_have():
+    async def order():
+        converter, served = Converter(), []
+
+        async def convert(key):
+            await converter.convert(wire.Result(0, wire.NIL), key)
+            served.append(key)
+
+        await asyncio.gather(*map(convert, ["greedy"] * 20 + ["modest"]))
+        await converter.close()
+        return served
+
+    assert asyncio.run(order()).index("modest") == 1

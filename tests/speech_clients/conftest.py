@@ -23,7 +23,7 @@ def loopback_only(monkeypatch):
 
 
 def _running(*args):
-    keys = f"{KEY}, onlooker space={KEY} read-only"
+    keys = f"{KEY}, neighbour, onlooker space={KEY} read-only"
     # One thread, since several spin while they wait for each other on a busy machine.
     server = Server(*args, env={"STREAMPROC_API_KEYS": keys, "OMP_NUM_THREADS": "1"})
     yield server

@@ -100,7 +100,7 @@ def test_an_upload_stops_costing_when_its_client_leaves(server, tmp_path):
 
 
 @linux
-def test_large_files_take_turns_and_small_ones_pass_them(server, tmp_path):
+def test_large_files_take_turns_and_small_ones_and_other_keys_pass_them(server, tmp_path):
     large = seconds(*[""] * (recording.SMALL_BYTES // 32000 + 1))
     bare = "encoding=linear16&sample_rate=16000"
     with contextlib.ExitStack() as stack:
@@ -112,6 +112,8 @@ def test_large_files_take_turns_and_small_ones_pass_them(server, tmp_path):
         with start(server, WORDS, bare) as small:
             assert b"Hello. Bye." in small.getresponse().read()
         assert streams(server) == recording.AT_ONCE
+        with start(server, large, bare, bearer("neighbour")) as another_keys:
+            assert another_keys.getresponse().status == 200
         (tmp_path / "open").touch()
         assert {each.getresponse().status for each in waiting} == {200}
 
@@ -121,15 +123,34 @@ def test_the_spool_is_bounded(monkeypatch):
     monkeypatch.setattr(spool, "MAX_UPLOADS", 2)
 
     async def fill(uploads):
-        async with uploads.hold() as first:
+        async with uploads.hold(KEY) as first:
             await first.write(bytes(11))
-            async with uploads.hold() as second:
+            async with uploads.hold(KEY) as second:
                 with pytest.raises(Refused, match="10 bytes of uploads"):
                     await second.write(b"1")
                 with pytest.raises(Refused, match="2 uploads") as refused:
-                    await uploads.hold().__aenter__()
+                    await uploads.hold(KEY).__aenter__()
                 assert refused.value.status == 429
             await first.write(b"1")
+
+    asyncio.run(fill(spool.Spool()))
+
+
+def test_one_key_cannot_fill_the_spool_for_another(monkeypatch):
+    monkeypatch.setattr(spool, "MAX_BYTES", 10)
+    monkeypatch.setattr(spool, "MAX_UPLOADS", 2)
+
+    async def fill(uploads):
+        async with contextlib.AsyncExitStack() as stack:
+            for key in ("greedy", "greedy", "another", "a third"):
+                last = await stack.enter_async_context(uploads.hold(key))
+                await last.write(bytes(5))
+            with pytest.raises(Refused, match="this key is at its limit of 2 uploads"):
+                await uploads.hold("greedy").__aenter__()
+            with pytest.raises(Refused, match="the server is at its limit of 4 uploads"):
+                await uploads.hold("a fourth").__aenter__()
+            with pytest.raises(Refused, match="the server is at its limit of 20 bytes"):
+                await last.write(b"1")
 
     asyncio.run(fill(spool.Spool()))
 
@@ -139,7 +160,7 @@ def test_a_full_disk_is_named(monkeypatch):
     monkeypatch.setattr("tempfile.TemporaryFile", functools.partial(open, "/dev/full", "wb"))
 
     async def write():
-        async with spool.Spool().hold() as upload:
+        async with spool.Spool().hold(KEY) as upload:
             await upload.write(b"1")
 
     with pytest.raises(Refused, match=os.strerror(errno.ENOSPC)):

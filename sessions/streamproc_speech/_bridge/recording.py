@@ -14,13 +14,13 @@ from streamproc import BadFrame, Error, TooLarge, protocols
 from streamproc_speech import _upload
 from streamproc_speech._bridge import HANDLER, failures, heard
 from streamproc_speech._bridge.heard import Segment
-from streamproc_speech._bridge.spool import Spooled
+from streamproc_speech._bridge.spool import SHARES, Spooled
 from streamproc_speech._subtitles import Timeline
 
 MAX_SECONDS = 12 * 3600
 #: Files up to this size have turns of their own, so that a voice agent's utterance never waits for a film.
 SMALL_BYTES = 4 * 2**20
-#: Of small files, and again of large ones. Each has a decoder process.
+#: Of one API key's small files, and again of its large ones. Each has a decoder process.
 AT_ONCE = 4
 
 _FRAME_BYTES = 2**17
@@ -31,8 +31,15 @@ Options = dict[str, Any]
 
 
 class _Turns:
-    def __init__(self) -> None:
-        self.small, self.large = asyncio.Semaphore(AT_ONCE), asyncio.Semaphore(AT_ONCE)
+    def __init__(self, count: int = AT_ONCE) -> None:
+        self._small, self._large = asyncio.Semaphore(count), asyncio.Semaphore(count)
+
+    def take(self, small: bool) -> asyncio.Semaphore:
+        return self._small if small else self._large
+
+
+def _turns_of_all_keys() -> _Turns:
+    return _Turns(SHARES * AT_ONCE)
 
 
 class Recording:
@@ -90,8 +97,10 @@ class Recording:
             rate, samples = plain
             yield {"encoding": "s16le", "sample_rate": rate, "channels": 1}, _read(file, samples)
             return
-        turns = protocols.shared(self._request, _Turns)
-        async with turns.small if small else turns.large:
+        async with (
+            protocols.shared(self._request, _Turns, per_key=True).take(small),
+            protocols.shared(self._request, _turns_of_all_keys).take(small),
+        ):
             if "encoding" in options:
                 yield {}, _read(file, range(size))
                 return

@@ -8,11 +8,14 @@ from collections.abc import AsyncIterator, Callable
 from http import HTTPStatus
 from typing import IO
 
-from streamproc.protocols import Refused
+from aiohttp import web
 
-MAX_UPLOADS = 256
-#: For all uploads together. One that is alone has only the server's limit on a body.
-MAX_BYTES = 4 * 2**30
+from streamproc.protocols import Refused, shared
+
+#: For one API key's uploads together. One that is alone has only the server's limit on a body.
+MAX_UPLOADS, MAX_BYTES = 256, 4 * 2**30
+#: All keys together get this many times what one does, so that no one of them can shut the others out.
+SHARES = 2
 
 
 class Spooled:
@@ -42,27 +45,39 @@ class Spool:
     """A server's uploads."""
 
     def __init__(self) -> None:
-        self._uploads: set[Spooled] = set()
+        #: Each with whose it is.
+        self._uploads: dict[Spooled, object] = {}
 
     @contextlib.asynccontextmanager
-    async def hold(self) -> AsyncIterator[Spooled]:
-        if len(self._uploads) >= MAX_UPLOADS:
-            raise _busy(f"{MAX_UPLOADS} uploads")
+    async def hold(self, owner: object) -> AsyncIterator[Spooled]:
+        for who, shares, uploads in self._crowds(owner):
+            if len(uploads) >= shares * MAX_UPLOADS:
+                raise _busy(who, f"{shares * MAX_UPLOADS} uploads")
         try:
-            upload = Spooled(tempfile.TemporaryFile(), self._check_room)  # noqa: SIM115
+            upload = Spooled(tempfile.TemporaryFile(), lambda: self._check_room(owner))  # noqa: SIM115
         except OSError as error:
             raise _no_room(error) from None
-        self._uploads.add(upload)
+        self._uploads[upload] = owner
         try:
             yield upload
         finally:
-            self._uploads.remove(upload)
+            del self._uploads[upload]
             # Freeing a large file's blocks takes a while.
             asyncio.get_running_loop().run_in_executor(None, _discard, upload.file)
 
-    def _check_room(self) -> None:
-        if len(self._uploads) > 1 and sum(upload.size for upload in self._uploads) > MAX_BYTES:
-            raise _busy(f"{MAX_BYTES} bytes of uploads")
+    def _check_room(self, owner: object) -> None:
+        for who, shares, uploads in self._crowds(owner):
+            if len(uploads) > 1 and sum(upload.size for upload in uploads) > shares * MAX_BYTES:
+                raise _busy(who, f"{shares * MAX_BYTES} bytes of uploads")
+
+    def _crowds(self, owner: object) -> list[tuple[str, int, list[Spooled]]]:
+        own = [upload for upload, whose in self._uploads.items() if whose is owner]
+        return [("this key", 1, own), ("the server", SHARES, list(self._uploads))]
+
+
+def hold(request: web.Request) -> contextlib.AbstractAsyncContextManager[Spooled]:
+    """A place for the request's upload. Raises `Refused` where there is none."""
+    return shared(request, Spool).hold(owner=shared(request, object, per_key=True))
 
 
 def _discard(file: IO[bytes]) -> None:
@@ -71,8 +86,8 @@ def _discard(file: IO[bytes]) -> None:
         file.close()
 
 
-def _busy(limit: str) -> Refused:
-    return Refused(HTTPStatus.TOO_MANY_REQUESTS, f"the server is at its limit of {limit}; try again later")
+def _busy(who: str, limit: str) -> Refused:
+    return Refused(HTTPStatus.TOO_MANY_REQUESTS, f"{who} is at its limit of {limit}; try again later")
 
 
 def _no_room(error: OSError) -> Refused:

@@ -8,12 +8,10 @@ from typing import TypeVar
 import msgspec
 from aiohttp import web
 
-from streamproc import protocols
-from streamproc_speech._bridge import heard
+from streamproc_speech._bridge import heard, spool
 from streamproc_speech._bridge.failures import bad_request
 from streamproc_speech._bridge.heard import Segment, Word
 from streamproc_speech._bridge.recording import Recording
-from streamproc_speech._bridge.spool import Spool
 from streamproc_speech._deepgram import query
 from streamproc_speech._deepgram.shapes import Message, Receipt, alternative
 from streamproc_speech._lines import SENTENCE_END
@@ -25,7 +23,7 @@ _PARAGRAPH_PAUSE_S, _PARAGRAPH_SENTENCES = 1.5, 5
 
 async def transcribe(request: web.Request) -> web.Response:
     asked, receipt = query.prerecorded(list(request.query.items())), Receipt()
-    async with protocols.shared(request, Spool).hold() as upload:
+    async with spool.hold(request) as upload:
         async for data in request.content.iter_any():
             # By the body, since clients label JSON and audio alike with whatever type comes to hand.
             if not upload.size and data.lstrip().startswith(b"{") and b'"url"' in data[:1024]:

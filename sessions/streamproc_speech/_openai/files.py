@@ -7,8 +7,8 @@ import msgspec
 from aiohttp import web
 
 from streamproc import protocols
+from streamproc_speech._bridge import spool
 from streamproc_speech._bridge.recording import Recording
-from streamproc_speech._bridge.spool import Spool
 from streamproc_speech._openai import form, formats, shapes
 
 
@@ -21,7 +21,7 @@ async def translate(request: web.Request) -> web.StreamResponse:
 
 
 async def _answer(request: web.Request, task: str) -> web.StreamResponse:
-    async with protocols.shared(request, Spool).hold() as upload:
+    async with spool.hold(request) as upload:
         asked = await form.read(request, upload, task)
         recording = Recording(request, upload, asked.options)
         if asked.stream:

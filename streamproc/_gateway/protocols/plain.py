@@ -23,7 +23,7 @@ class Plain(StreamSocket):
 
     def __init__(self, request: web.Request, caller: Caller, socket: ClientSocket) -> None:
         super().__init__(request, caller, socket)
-        self._replies = JsonReplies(socket, request.app[CONVERTER], self.on_writable)
+        self._replies = JsonReplies(socket, request.app[CONVERTER], caller.space, self.on_writable)
         self._query = query(request)
         self._max_elements = request.app[ENGINE].port.limits.max_elements
         self._next_seq = 0

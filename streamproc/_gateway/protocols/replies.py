@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import sys
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 
 from aiohttp import web
@@ -21,9 +21,11 @@ class Converter:
     def __init__(self) -> None:
         self._process: asyncio.subprocess.Process | None = None
         self._turn = asyncio.Lock()
+        #: Each API key has one message in the line for a turn, however many sockets it has.
+        self._lines: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def convert(self, message: wire.WithData) -> bytes:
-        async with self._turn:
+    async def convert(self, message: wire.WithData, space: str) -> bytes:
+        async with self._lines[space], self._turn:
             try:
                 return await self._ask(message)
             except (OSError, RuntimeError, asyncio.IncompleteReadError) as error:
@@ -62,8 +64,10 @@ CONVERTER = web.AppKey("converter", Converter)
 class JsonReplies:
     """Sends in order. While a message is converted it is not writable, and calls `on_writable` after."""
 
-    def __init__(self, socket: ClientSocket, converter: Converter, on_writable: Callable[[], None]) -> None:
-        self._socket, self._converter, self._on_writable = socket, converter, on_writable
+    def __init__(
+        self, socket: ClientSocket, converter: Converter, space: str, on_writable: Callable[[], None]
+    ) -> None:
+        self._socket, self._converter, self._space, self._on_writable = socket, converter, space, on_writable
         #: A close is a reason in place of a message.
         self._waiting: deque[wire.ServerMessage | wire.ViewerMessage | str] = deque()
         self._task: asyncio.Task[None] | None = None
@@ -90,7 +94,7 @@ class JsonReplies:
             if isinstance(message, str):
                 self._socket.close(reason=message)
             elif isinstance(message, wire.WithData) and _is_large(message):
-                self._socket.send(await self._converter.convert(message), text=True)
+                self._socket.send(await self._converter.convert(message, self._space), text=True)
             else:
                 self._socket.send(json_text.message(message), text=True)
         self._waiting.clear()

@@ -29,7 +29,11 @@ class Watch(NamedSocket):
         self._socket, self._caller, self._port = socket, caller, request.app[ENGINE].port
         self._query, self._names = query(request), dict(request.match_info)
         converter = request.app[CONVERTER]
-        self._json = JsonReplies(socket, converter, self.on_writable) if self.speaks_text(request) else None
+        self._json = (
+            JsonReplies(socket, converter, caller.space, self.on_writable)
+            if self.speaks_text(request)
+            else None
+        )
         self._view: View | None = None
 
     def start(self) -> None:
