@@ -1,6 +1,7 @@
 """The `speech` handler: audio bytes in, final segments and an interim guess out."""
 
 import threading
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -32,6 +33,8 @@ _LARGE_FRAME = 2**18
 _CATCH_UP_S = 0.5
 # One thread listens to this many samples in a few milliseconds.
 _SMALL_LISTEN = 2**16
+# With steps in the background, nothing else paces the streams that wait for a row.
+_ROW_POLL_S = 0.005
 
 
 class Speech(streamproc.Handler):
@@ -144,9 +147,10 @@ class Speech(streamproc.Handler):
 
     @streamproc.batched(max_size=4096)
     def wait_for_row(self, items: list[None]) -> list[None]:
-        """Does nothing but give the other streams their turn, and a call in the background time to end."""
-        with self._device:
-            return items
+        """Does nothing but give the other streams their turn."""
+        if self.step.background:
+            time.sleep(_ROW_POLL_S)
+        return items
 
     async def _take(self, stream: Stream, data: bytes, flush: bool) -> dict[str, Any]:
         state: State = stream.state

@@ -78,7 +78,8 @@ class SessionCore:
         #: Why the server ended the last connection, where it is worth coming back.
         self.refusal: errors.Error | None = None
         #: Whether it has had a frame or an answer that would hold up other streams on a shared connection.
-        self.large = False
+        self.large = len(options) >= LARGE_BYTES
+        self._large_answers = self._has_had_partials = False
         self._options = Raw(options)
         self._reopen, self._adopt, self._doubts = reopen, adopt, doubts
         #: Whether the current connection is for small messages only.
@@ -120,7 +121,14 @@ class SessionCore:
     @property
     def must_move(self) -> bool:
         """It has outgrown a shared connection, and a move now would lose no frame's partials."""
-        return self.large and self._narrow and self.attached and not (self._flying or self._close_sent)
+        if not (self.large and self._narrow and self.attached):
+            return False
+        if not self._flying:
+            return not self._close_sent
+        # A large frame can wait to be sent, but large answers hold up the others until it has moved.
+        return self._large_answers and not (
+            self._has_had_partials and any(pending.reply.wants_partials for pending in self._flying)
+        )
 
     @property
     def options(self) -> bytes:
@@ -278,7 +286,7 @@ class SessionCore:
         if self.done or self.refusal is not None:
             return
         if len(data) >= LARGE_BYTES:
-            self.large = True
+            self.large = self._large_answers = True
         try:
             if type(message := wire.from_server(data)) is wire.Result:
                 return self._result(message)
@@ -325,6 +333,7 @@ class SessionCore:
         self._send_what_fits()
 
     def _partial(self, message: wire.Partial) -> None:
+        self._has_had_partials = True
         if 0 <= (index := message.seq - self._ack) < len(self._flying):
             reply = self._flying[index].reply
             if not reply.wants_partials:

@@ -20,6 +20,7 @@ from websockets.uri import WebSocketURI
 from streamproc import errors
 from streamproc._client.line import Line
 from streamproc._client.server import Channel, Target
+from streamproc._protocol.sharing import MAX_NAME_LENGTH
 from streamproc._websocket import Listener, WebSocket
 
 _DIAL_SECONDS = 10.0
@@ -119,10 +120,12 @@ class Remote:
         """Connections are made as streams need them."""
 
     async def dial(self, target: Target, share: bool) -> Channel:
-        share = share and time.monotonic() >= self._unshared_until
+        name = f"{quote(target.handler, safe='')}/{quote(target.stream_id, safe='')}"
+        # A name that is far too long is refused on a connection of its own, where it cuts no other stream.
+        fits = max(len(target.handler), len(target.stream_id)) <= MAX_NAME_LENGTH
+        share = share and fits and time.monotonic() >= self._unshared_until
         if share and (channel := await self._share(target)) is not None:
             return channel
-        name = f"{quote(target.handler, safe='')}/{quote(target.stream_id, safe='')}"
         if target.watch:
             return await self._connect(f"/v1/watch/{name}", f"_binary=1&_options=1&_frames={target.frames:d}")
         socket = await self._connect(f"/v1/streams/{name}")

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from streamproc._links import Link, Owner
+from streamproc._links.watch import LEAST_STILL_SECONDS
 from streamproc._protocol import link
 from streamproc._router.placement import Slot
 from streamproc._router.router import Router
@@ -146,7 +147,7 @@ class Supervisor:
             if now - self._abandoned[step.key, step.seq] < limit or self._link is None:
                 continue
             cause = f"work that nobody waits for has run on for {limit:g} s (--abandoned-seconds)"
-            if step.kind in link.BLOCKING:
+            if step.kind in link.BLOCKING or sighting.stalled_seconds >= LEAST_STILL_SECONDS:
                 self._kill_reason = cause
                 self._link.kill()
             elif not self.slot.draining:

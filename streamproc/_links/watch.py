@@ -9,7 +9,7 @@ from streamproc._worker.board import Board
 #: Time is counted in looks, not by the clock: a stall of the watcher's is no fault of the worker's.
 LOOK_SECONDS = 0.25
 #: A healthy worker's idle loop can stand still for part of this.
-_LEAST_FROZEN_SECONDS = 2.0
+LEAST_STILL_SECONDS = 2.0
 
 
 def running_on(board: Board) -> list[link.Step]:
@@ -22,7 +22,7 @@ class Watch:
         #: By row: how often it had been written at the last look, and for how long it has been the same.
         self._rows: dict[int, tuple[int, float]] = {}
         self._cpu_time = b""
-        self._frozen_seconds = 0.0
+        self._frozen_seconds = self._stalled_seconds = 0.0
 
     def look(self) -> link.Sighting:
         """Call every `LOOK_SECONDS`."""
@@ -44,9 +44,12 @@ class Watch:
                 loop_is_held = loop_is_still and kind != link.IDLE
             if kind != link.IDLE:
                 steps.append(link.Step(kind, key, seq, seconds))
-        frozen = stopped or (loop_is_still and not steps)
+        stalled = loop_is_still and not loop_is_held
+        # A model may keep the GIL for long. Decoding and saving have no such excuse.
+        frozen = stopped or (stalled and all(step.kind in (link.DECODE, link.SNAPSHOT) for step in steps))
+        self._stalled_seconds = self._stalled_seconds + LOOK_SECONDS if stalled else 0.0
         self._frozen_seconds = self._frozen_seconds + LOOK_SECONDS if frozen else 0.0
-        return link.Sighting(steps, self._frozen_seconds)
+        return link.Sighting(steps, self._frozen_seconds, self._stalled_seconds)
 
     def reason_to_kill(self, sighting: link.Sighting) -> str | None:
         spec, frozen_limit = self._spec, self._spec.frozen_seconds
@@ -54,7 +57,9 @@ class Watch:
             if any(s.kind in link.BLOCKING and s.seconds >= spec.max_call_seconds for s in sighting.steps):
                 return f"a call ran for over {spec.max_call_seconds:g} s (--max-call-seconds)"
             frozen_limit = min(frozen_limit, spec.max_call_seconds)
-        if sighting.frozen_seconds >= max(frozen_limit, _LEAST_FROZEN_SECONDS):
+            if sighting.steps and sighting.stalled_seconds >= max(spec.max_call_seconds, LEAST_STILL_SECONDS):
+                return f"a thread kept the GIL for over {spec.max_call_seconds:g} s (--max-call-seconds)"
+        if sighting.frozen_seconds >= max(frozen_limit, LEAST_STILL_SECONDS):
             return f"it was frozen for {sighting.frozen_seconds:g} s (--frozen-seconds)"
         return None
 

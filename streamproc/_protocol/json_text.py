@@ -3,7 +3,9 @@
 Run as a program, it converts the wire messages on its input, each behind its length.
 """
 
+import itertools
 import math
+import operator
 import struct
 import sys
 from typing import Any
@@ -18,26 +20,42 @@ LENGTH = struct.Struct("<Q")
 _MAX_EMPTY_LISTS = 1024
 
 
+class TooManyLists(Exception):
+    pass
+
+
 def _simplify(value: Any) -> Any:
     if isinstance(value, np.ndarray):
-        return [] if not value.size and _count_lists(value.shape) > _MAX_EMPTY_LISTS else value.tolist()
+        return value.tolist() if _count_lists(value) else []
     if isinstance(value, complex):
         return [value.real, value.imag]
     raise TypeError(f"a {type(value).__name__} has no JSON form")
 
 
-def _count_lists(shape: tuple[int, ...]) -> int:
-    return math.prod(shape[: shape.index(0)])
+def _count_lists(array: np.ndarray[Any, Any]) -> int:
+    """In its JSON form. An empty one that would have too many has none."""
+    if array.size:
+        return 1 + sum(itertools.accumulate(array.shape[:-1], operator.mul))
+    rows = list(itertools.accumulate(array.shape[: array.shape.index(0)], operator.mul))
+    return 0 if rows and rows[-1] > _MAX_EMPTY_LISTS else 1 + sum(rows)
 
 
 encode = msgspec.json.Encoder(enc_hook=_simplify).encode
 
 
-def message(given: wire.ServerMessage | wire.ViewerMessage) -> bytes:
+def message(given: wire.ServerMessage | wire.ViewerMessage, max_lists: float = math.inf) -> bytes:
+    """Raises `TooManyLists` before arrays become more than `max_lists`. A byte can cost 31 of them."""
     if not isinstance(given, wire.WithData):
         return encode(given)
+
+    def simplify(value: Any) -> Any:
+        nonlocal max_lists
+        if isinstance(value, np.ndarray) and (max_lists := max_lists - _count_lists(value)) < 0:
+            raise TooManyLists
+        return _simplify(value)
+
     try:
-        data = encode(codec.decode(given.data))
+        data = msgspec.json.encode(codec.decode(given.data), enc_hook=simplify)
     except codec.DECODE_ERRORS as error:
         return failed(given, str(error))
     return encode(msgspec.structs.replace(given, data=msgspec.Raw(data)))

@@ -60,8 +60,10 @@ class Sighting(msgspec.Struct, frozen=True):
     """A worker as seen from outside."""
 
     steps: list[Step] = []
-    #: For how long it has been stopped, or has stood still in no handler's code.
+    #: For how long it has been stopped, or has stood still in nothing that could be a model call.
     frozen_seconds: float = 0.0
+    #: For how long its loop has stood still outside the handler's code, as when a thread keeps the GIL.
+    stalled_seconds: float = 0.0
 
 
 class _Message(msgspec.Struct, array_like=True, tag=True, gc=False):

@@ -14,6 +14,8 @@ from streamproc._protocol.wire import Count, Reader, reader
 CONNECTION = 0
 #: The most entries in one message from a client.
 MAX_ENTRIES = 1024
+#: A longer name in a `Join` makes the whole list invalid.
+MAX_NAME_LENGTH = 1024
 #: What a message costs in credit beyond its bytes, since holding even an empty one takes memory.
 ENTRY_BYTES = 64
 #: A list is sent as soon as it holds this much.
@@ -25,8 +27,8 @@ class _Control(msgspec.Struct, tag_field="type", gc=False):
 
 
 class Join(_Control, tag="join"):
-    handler: Annotated[str, Meta(max_length=1024)]
-    stream_id: Annotated[str, Meta(max_length=1024)]
+    handler: Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
+    stream_id: Annotated[str, Meta(max_length=MAX_NAME_LENGTH)]
     #: The channel's first message.
     open: bytes
 

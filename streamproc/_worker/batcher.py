@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -66,6 +66,8 @@ class Batch(Generic[Owner]):
             started = clock()
             try:
                 outputs = self.method.fn([call.items[index] for call, index in slots])
+                if isinstance(outputs, Iterator):  # its work, and its faults, are yet to come
+                    outputs = list(outputs)
             except HANDLER_FAULTS as error:
                 after_failure()
                 if len(slots) == 1:
@@ -197,11 +199,10 @@ class Batcher(Generic[Owner]):
         # Only with nothing else to run: the streams in another method's batch may be on their way here.
         if not due and everyone_waits and not self._running:
             due = able
-        due = [
-            name
-            for name in due
-            if name[0].background == background and not (full_only and queues[name].size < name[0].max_size)
-        ]
+        due = [name for name in due if name[0].background == background]
+        if full_only:
+            full = self._with_full_batches()
+            due = [name for name in due if name[0] in full]
         if not due:
             return None
         if len(due) > 1 or queues[due[0]].size > due[0][0].max_size:
@@ -235,16 +236,13 @@ class Batcher(Generic[Owner]):
     def _able(self, only: Owner | None) -> list[_Name]:
         if only is None and not self._running:
             return list(self._queues)
-        return [
-            name
-            for name in self._queues
-            if only in (None, name[2]) and (name[0] not in self._running or self._may_wait_in_line(name))
-        ]
+        busy = set(self._running)
+        busy -= {each for each in self._quick & self._with_full_batches() if self._running.count(each) == 1}
+        return [name for name in self._queues if only in (None, name[2]) and name[0] not in busy]
 
-    def _may_wait_in_line(self, name: _Name) -> bool:
-        method = name[0]
-        is_full = self._queues[name].size >= method.max_size
-        return is_full and method in self._quick and self._running.count(method) == 1
+    def _with_full_batches(self) -> set[Method]:
+        """Such a method's short queues compete too, or its full ones would pass them for ever."""
+        return {name[0] for name, queue in self._queues.items() if queue.size >= name[0].max_size}
 
     def _due_at(self, name: _Name) -> float:
         (method, _, suspect), queue = name, self._queues[name]

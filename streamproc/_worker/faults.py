@@ -17,7 +17,10 @@ _MAX_TRACE = 16_000
 
 
 def describe(error: BaseException) -> str:
-    text = str(error)[:_MAX_MESSAGE]
+    try:
+        text = str(error)[:_MAX_MESSAGE]
+    except HANDLER_FAULTS:  # `__str__` is the handler's code too
+        text = ""
     if not isinstance(error, Error):
         if isinstance(error, RuntimeError) and "event loop" in text:
             text = f"{text}; {FOREIGN_AWAIT}"

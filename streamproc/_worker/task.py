@@ -107,6 +107,13 @@ class Task:
         return Cancelled()
 
     @property
+    def crashes_ahead(self) -> int:
+        """The most crashes that a step which it has yet to begin is suspected of."""
+        close = self._close_command
+        closing = close.crashes if close is not None and close.seq != self.seq else 0
+        return max([closing, *(job.frame.crashes for job in self.jobs.queue)])
+
+    @property
     def will_call_again(self) -> bool:
         """A guess at whether it will want another batch as soon as it has this one's outputs."""
         return self.calls > 1 or self.jobs.backlog > 0

@@ -3,8 +3,7 @@
 Only the board convicts. A trial that cannot get the worker to itself proves nothing, and harms nobody.
 """
 
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from streamproc._protocol import link
 from streamproc._worker.task import Task
@@ -15,16 +14,19 @@ _FIRST_PATIENCE_SECONDS = 0.25
 #: Between two trials the others run for as long as the first took, up to this.
 _RECESS_SECONDS = 0.05
 _POLL_SECONDS = 0.002
+#: How long a suspect waits for a likelier one that has yet to reach its step.
+_DEFERENCE_SECONDS = 5.0
 
 
 class Trials:
     """`resume` gives a task back to the worker."""
 
-    def __init__(self, pools: list[Pool], resume: Callable[[Task], None]) -> None:
-        self.waiting: deque[Task] = deque()
+    def __init__(self, tasks: Mapping[int, Task], pools: list[Pool], resume: Callable[[Task], None]) -> None:
+        #: Each with since when.
+        self.waiting: dict[Task, float] = {}
         #: While there is one, no other stream's code starts.
         self.accused: Task | None = None
-        self._pools, self._resume = pools, resume
+        self._tasks, self._pools, self._resume = tasks, pools, resume
         self._held: list[Task] = []
         self._seq = 0
         self._begun = False
@@ -42,12 +44,27 @@ class Trials:
         if self.accused is not None and self._begun and (now >= self._until or self._is_over(self.accused)):
             self._end(now)
         if self.accused is None and self.waiting and now >= self._until:
-            self.accused, self._begun, self._since = self.waiting.popleft(), False, now
-            self._seq, self._until = self.accused.seq, now + _patience(self.accused)
-            self._admit(self._is_the_accuseds)
+            self._accuse_the_likeliest(now)
         if self.accused and not self._begun and (now >= self._until or not any(p.busy for p in self._pools)):
             self._begun, self._until = True, now + _patience(self.accused)
             self._resume(self.accused)
+
+    def _accuse_the_likeliest(self, now: float) -> None:
+        """The order matters: a suspect that is merely slow outlasts its trial, and spoils the next."""
+        crashes = {task: task.crashes_ahead for task in self._tasks.values()}
+        crashes |= {task: task.crashes for task in self.waiting}
+        patient = now < min(self.waiting.values()) + _DEFERENCE_SECONDS
+        # Among equals the order turns round with each crash, since whoever started last is the likeliest.
+        likeliest = max(
+            crashes if patient else self.waiting,
+            key=lambda task: (crashes[task], task.key if crashes[task] % 2 else -task.key),
+        )
+        if self.waiting.pop(likeliest, None) is None:
+            self._until = now + _RECESS_SECONDS
+            return
+        self.accused, self._begun, self._since = likeliest, False, now
+        self._seq, self._until = likeliest.seq, now + _patience(likeliest)
+        self._admit(self._is_the_accuseds)
 
     def due_at(self, now: float) -> float | None:
         if self.accused is None:

@@ -32,7 +32,7 @@ class Worker:
         self._batcher: Batcher[Task] = Batcher()
         self._groups = Groups()
         self._turns = Turns()
-        self._trials = Trials(host.pools, self._schedule)
+        self._trials = Trials(self.tasks, host.pools, self._schedule)
         #: One thread for each background method.
         self._lanes: dict[Method, Pool] = {}
         #: Appended to by other threads.
@@ -104,7 +104,11 @@ class Worker:
         for call in batch.calls:
             task = call.owner
             task.seconds += seconds
-            if not call.missing or call.error is not None or task.interrupted:
+            if not call.missing:
+                self._turns.add(task, now)
+            elif call.error is not None or task.interrupted:
+                # Now, or in the background the rest of its items would start before it has its turn.
+                self._batcher.withdraw(call)
                 self._turns.add(task, now)
 
     def seconds_until_due(self) -> float | None:
@@ -221,7 +225,7 @@ class Worker:
             self._schedule(task)
         elif awaited is TRIAL:
             task.waits_for = awaited
-            self._trials.waiting.append(task)
+            self._trials.waiting[task] = self._now
         elif type(awaited) is ThreadCall:
             task.awaited = True
             # Either way, the thread's partials cannot overtake what is in the outbox.

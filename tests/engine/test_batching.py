@@ -75,6 +75,23 @@ def test_a_wrong_number_of_outputs_names_the_method_and_both_counts(client):
         client.call("scripted", {"miscount": [1, 2, 3]})
 
 
+def test_a_fault_in_a_generator_of_outputs_is_that_items_alone():
+    class Lazy(streamproc.Handler):
+        async def process(self, stream, frame):
+            return await self.invert(frame)
+
+        @streamproc.batched(max_size=3, max_wait=600)
+        def invert(self, items):
+            return (1 / item for item in items)
+
+    with streamproc.local(Lazy) as client:
+        sessions = [client.session("lazy") for _ in range(3)]
+        one, zero, two = [session.submit(item) for session, item in zip(sessions, [1, 0, 2], strict=True)]
+        assert (one.result(), two.result()) == (1, 0.5)
+        with pytest.raises(streamproc.HandlerError, match="ZeroDivisionError"):
+            zero.result()
+
+
 def test_endless_streams_starve_nobody(stack):
     client = stack.enter_context(streamproc.local(SCRIPTED, settings={"model.max_size": 2}))
     *hogs, late = open_all(stack, client, 5)

@@ -100,6 +100,24 @@ def test_a_frame_that_holds_the_loop_after_its_deadline_costs_the_worker(serve, 
     eventually(lambda: "--abandoned-seconds" in server.log)
 
 
+def test_a_decode_that_keeps_the_gil_is_a_frozen_worker(unruly, connect):
+    hung, neighbour = connect(unruly)
+    pid = neighbour.submit({}).result()[1]
+    future = hung.submit({"keep the GIL in": "decode"})
+    eventually(lambda: unruly.get("/healthz")[0] == 503)
+    future.cancel()
+    count, new_pid, _ = neighbour.submit({}).result()
+    assert (count, new_pid != pid) == (2, True)
+
+
+@pytest.mark.parametrize("flag", ["--max-call-seconds", "--abandoned-seconds"])
+def test_a_thread_that_keeps_the_gil_counts_as_holding_the_loop(serve, connect, flag):
+    hung, neighbour = connect(server := serve(UNRULY, flag, 1, "--drain-seconds", 600))
+    hung.submit({"keep the GIL in": "thread"}, timeout=1)
+    eventually(lambda: "died" in server.log and flag in server.log)
+    assert [neighbour.submit({}).result()[0], hung.submit({}).result()[0]] == [1, 1]
+
+
 def test_a_drain_has_a_deadline(serve, connect, gate):
     (session,) = connect(server := serve(UNRULY, "--drain-seconds", 0.2), 1)
     pid = session.submit({}).result()[1]
@@ -192,3 +210,11 @@ def test_no_result_ends_a_session(unruly, connect, result, outcome):
     assert session.submit({}).result()[0] == (1 if outcome else 2)
     if outcome == "handler_error":
         assert len(eventually(lambda: "Error: " in unruly.log[logged:] and unruly.log[logged:])) < 20_000
+
+
+def test_an_exception_that_cannot_be_printed_is_only_its_frames_error(unruly, connect):
+    (session,) = connect(unruly, 1)
+    pid = session.submit({}).result()[1]
+    with pytest.raises(streamproc.HandlerError, match="Speechless"):
+        session.submit({"result": "an exception without words"}).result()
+    assert session.submit({}).result()[:2] == [2, pid]

@@ -13,7 +13,7 @@ from websockets.sync.client import connect
 
 import streamproc
 from tests.engine.tools import SCRIPTED, Proxy
-from tests.servers import PATIENCE
+from tests.servers import PATIENCE, eventually
 
 LARGE = {"add": 1, "padding": bytes(100_000)}
 
@@ -180,6 +180,31 @@ def test_large_answers_get_their_own_connection(proxy):
         sessions[1].submit({"blob": 100_000}).result()
         assert totals(sessions) == [1, 1]
     assert proxy.paths[1:] == ["/v1/shared", "/v1/streams/scripted/large"]
+
+
+def test_a_stream_with_large_answers_moves_without_waiting_for_the_rest(proxy, gate):
+    with streamproc.connect(proxy.url) as client:
+        sessions = [client.session("scripted", name) for name in ("first", "large")]
+        first = sessions[1].submit({"blob": 100_000})
+        held = sessions[1].submit({"add": 1, "gate": gate.path})
+        first.result()
+        eventually(lambda: "/v1/streams/scripted/large" in proxy.paths)
+        gate.open()
+        assert held.result()["total"] == 1
+
+
+@pytest.mark.parametrize(
+    ("stream_id", "options", "error"),
+    [("x" * 1025, {}, streamproc.errors.BadMessage), ("x", {"x": bytes(2**26)}, streamproc.errors.TooLarge)],
+    ids=["its name", "its options"],
+)
+def test_an_open_that_no_list_can_hold_is_refused_alone(proxy, stream_id, options, error):
+    with streamproc.connect(proxy.url) as client:
+        sessions = [client.session("scripted") for _ in range(3)]
+        with pytest.raises(error):
+            client.session("scripted", stream_id, options=options)
+        assert totals(sessions) == [1] * 3
+    assert proxy.paths.count("/v1/shared") == 1
 
 
 @pytest.mark.parametrize("answer", [b"HTTP/1.1 404 No\r\n\r\n", b"HTTP/1.1 502 No\r\n\r\n", b""])

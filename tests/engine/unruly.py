@@ -30,6 +30,8 @@ class Unruly(streamproc.Handler):
 
     def decode(self, data):
         hold(data.get("decode"))
+        if data.get("keep the GIL in") == "decode":
+            _keep_the_gil()
         return data
 
     async def process(self, stream, frame):
@@ -39,6 +41,8 @@ class Unruly(streamproc.Handler):
             stream.checkpoint()
         if "thread" in frame:
             await stream.run_in_thread(hold, frame["thread"])
+        if frame.get("keep the GIL in") == "thread":
+            await stream.run_in_thread(_keep_the_gil)
         if "background" in frame:
             await self.model(frame["background"])
         hold(frame.get("loop"))
@@ -62,6 +66,19 @@ class Unruly(streamproc.Handler):
         return {"count": snapshot[0], "gate": None}
 
 
+def _keep_the_gil():
+    ctypes.PyDLL(None).sleep(600)
+
+
+class Speechless(Exception):
+    def __str__(self):
+        return 1
+
+
+def _stammer():
+    raise Speechless
+
+
 def _shout():
     raise ValueError("x" * 10**7)
 
@@ -73,4 +90,5 @@ RESULTS = {
     "a map as a key": lambda: {type("Key", (dict,), {"__hash__": lambda _: 0})(): 1},
     "large": lambda: bytes(2**21),
     "a long exception": _shout,
+    "an exception without words": _stammer,
 }

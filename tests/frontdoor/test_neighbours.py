@@ -1,6 +1,8 @@
 """What one client can and cannot do to the gateway that others use."""
 
 import asyncio
+import itertools
+import json
 import os
 import resource
 import signal
@@ -8,11 +10,17 @@ import socket
 import subprocess
 import time
 from contextlib import ExitStack
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from msgspec import Raw
 
 import streamproc
 from streamproc._gateway.access import WRONG_KEYS_PER_MINUTE
-from streamproc._gateway.protocols.replies import Converter
-from streamproc._protocol import wire
+from streamproc._gateway.protocols import replies as json_replies
+from streamproc._gateway.protocols.replies import Converter, JsonReplies
+from streamproc._protocol import codec, wire
 from tests.frontdoor.clients import bearer, dial, replies, reply
 from tests.frontdoor.handlers import ECHO
 from tests.servers import eventually
@@ -95,3 +103,41 @@ def test_keys_take_turns_at_the_converter_however_many_sockets_they_have():
         return served
 
     assert asyncio.run(order()).index("modest") == 1
+
+
+@pytest.mark.parametrize(
+    ("value", "small"),
+    [
+        (np.zeros(60_000, np.uint8), True),
+        (np.zeros((1000, 4), np.float32), True),
+        (np.zeros((250, 250, 1), np.uint8), False),
+        ([np.zeros((64, *[1] * 31), np.uint8)] * 400, False),
+        ([np.zeros((1000, 0))] * 1000, False),
+    ],
+)
+def test_a_result_is_small_by_the_lists_that_it_makes_too(value, small):
+    async def convert():
+        return Converter().convert_if_small(wire.Result(0, Raw(codec.encode(value))), "")
+
+    assert len(codec.encode(value)) < 2**16
+    assert (asyncio.run(convert()) is not None) == small
+
+
+def test_many_small_results_of_one_key_let_the_loop_turn(monkeypatch):
+    clock, sent = itertools.count(0, 0.01), []
+    monkeypatch.setattr(json_replies, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    transport = SimpleNamespace(is_closing=lambda: False)
+    socket = SimpleNamespace(
+        send=lambda data, text: sent.append(json.loads(data)["seq"]), transport=transport
+    )
+
+    async def flood():
+        converter, caught_up = Converter(), asyncio.Event()
+        greedy, modest = (JsonReplies(socket, converter, key, caught_up.set) for key in ("greedy", "modest"))
+        for seq in range(20):
+            greedy.send(wire.Result(seq, wire.NIL))
+        modest.send(wire.Result(100, wire.NIL))
+        await caught_up.wait()
+
+    asyncio.run(flood())
+    assert sent == [0, 1, 2, 100, *range(3, 20)]

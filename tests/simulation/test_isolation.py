@@ -34,6 +34,27 @@ def test_a_camera_that_keeps_killing_workers_is_ended_and_its_neighbours_lose_no
     assert [neighbour.outcomes for neighbour in neighbours] == [["result"] * 21] * 2
 
 
+@pytest.mark.parametrize("killer_first", [False, True])
+def test_a_slow_neighbour_does_not_keep_a_killer_from_its_trial(seed, killer_first):
+    with World(Setup(seed, workers=1)) as world:
+        killer, slow = [started(world), started(world)][:: 1 if killer_first else -1]
+        # So that it has frames to replay, and comes to its trial second.
+        killer.send("batch")
+        world.run_until(lambda: len(killer.outcomes) == 2)
+        slow.send("thread")
+
+        def with_endless_threads(condition):
+            for process in world.server.living():
+                process.host.pools[1].started.clear()
+            return condition
+
+        world.run_until(lambda: with_endless_threads(world.server.living()[0].host.pools[1].busy))
+        killer.send("killer in process")
+        since = world.now
+        world.run_until(lambda: with_endless_threads(len(killer.outcomes) == 3))
+        assert killer.outcomes[-1] == "worker_crashed" and world.now - since < 10
+
+
 def test_one_crash_costs_no_stream_its_threads(seed):
     with World(Setup(seed, workers=1)) as world:
         clients = [started(world) for _ in range(3)]

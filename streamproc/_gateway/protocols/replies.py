@@ -3,26 +3,49 @@
 import asyncio
 import contextlib
 import sys
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 
 from aiohttp import web
 
+from streamproc._engine.soon import Soon
 from streamproc._gateway.websocket import ClientSocket
 from streamproc._protocol import json_text, wire
 
 #: Up to here a conversion takes a few milliseconds at most.
-_SMALL_BYTES = 2**16
+_SMALL_BYTES, _FEW_LISTS = 2**16, 2**13
+#: One API key's small conversions stop after this much of a turn of the loop, and go on in the next.
+_TURN_SECONDS = 0.025
+
+Message = wire.ServerMessage | wire.ViewerMessage
 
 
 class Converter:
-    """One process, started when it is first needed. A thread would not do: the work holds the GIL."""
+    """Large messages go to one process, started when it is first needed. A thread would hold the GIL."""
 
     def __init__(self) -> None:
         self._process: asyncio.subprocess.Process | None = None
         self._turn = asyncio.Lock()
         #: Each API key has one message in the line for a turn, however many sockets it has.
         self._lines: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._spent_seconds: dict[str, float] = defaultdict(float)
+        self._start_afresh = Soon(self._spent_seconds.clear)
+
+    def has_time(self, space: str) -> bool:
+        return self._spent_seconds[space] < _TURN_SECONDS
+
+    def convert_if_small(self, message: Message, space: str) -> bytes | None:
+        if isinstance(message, wire.WithData) and len(message.data) > _SMALL_BYTES:
+            return None
+        started = time.perf_counter()
+        try:
+            return json_text.message(message, _FEW_LISTS)
+        except json_text.TooManyLists:
+            return None
+        finally:
+            self._spent_seconds[space] += time.perf_counter() - started
+            self._start_afresh()
 
     async def convert(self, message: wire.WithData, space: str) -> bytes:
         async with self._lines[space], self._turn:
@@ -69,16 +92,17 @@ class JsonReplies:
     ) -> None:
         self._socket, self._converter, self._space, self._on_writable = socket, converter, space, on_writable
         #: A close is a reason in place of a message.
-        self._waiting: deque[wire.ServerMessage | wire.ViewerMessage | str] = deque()
+        self._waiting: deque[Message | str] = deque()
         self._task: asyncio.Task[None] | None = None
 
     @property
     def writable(self) -> bool:
         return self._task is None and self._socket.writable
 
-    def send(self, message: wire.ServerMessage | wire.ViewerMessage) -> None:
-        if self._task is None and not _is_large(message):
-            return self._socket.send(json_text.message(message), text=True)
+    def send(self, message: Message) -> None:
+        at_once = self._task is None and self._converter.has_time(self._space)
+        if at_once and (text := self._converter.convert_if_small(message, self._space)):
+            return self._socket.send(text, text=True)
         self._waiting.append(message)
         self._task = self._task or asyncio.get_running_loop().create_task(self._send_waiting())
 
@@ -90,17 +114,15 @@ class JsonReplies:
 
     async def _send_waiting(self) -> None:
         while self._waiting and not self._socket.transport.is_closing():
-            message = self._waiting.popleft()
-            if isinstance(message, str):
+            if not self._converter.has_time(self._space):
+                await asyncio.sleep(0)
+            elif isinstance(message := self._waiting.popleft(), str):
                 self._socket.close(reason=message)
-            elif isinstance(message, wire.WithData) and _is_large(message):
-                self._socket.send(await self._converter.convert(message, self._space), text=True)
+            elif text := self._converter.convert_if_small(message, self._space):
+                self._socket.send(text, text=True)
             else:
-                self._socket.send(json_text.message(message), text=True)
+                assert isinstance(message, wire.WithData)
+                self._socket.send(await self._converter.convert(message, self._space), text=True)
         self._waiting.clear()
         self._task = None
         self._on_writable()
-
-
-def _is_large(message: object) -> bool:
-    return isinstance(message, wire.WithData) and len(message.data) > _SMALL_BYTES
