@@ -229,6 +229,12 @@ class Counter:
         return counter
 
 
+def count_entries(result: dict[str, Any]) -> int:
+    """The events and the counts by label that `Counter.count` has added to a result."""
+    by_label = sum(map(len, result.get("label_counts", {}).values()))
+    return by_label + len(result.get("events", ())) + len(result.get("recalled", ()))
+
+
 def _copy(fields: dict[Any, Any]) -> dict[Any, Any]:
     """Only dicts are changed in place, and a deep copy would cost more than all else in a snapshot."""
     return {key: _copy(value) if isinstance(value, dict) else value for key, value in fields.items()}

@@ -3,9 +3,10 @@
 import functools
 import logging
 import math
+import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ import streamproc
 from streamproc import BadOptions, SetupError
 from streamproc.media import Decoder
 from streamproc_tracking._camera import Camera, Plan
+from streamproc_tracking._counting import count_entries
 from streamproc_tracking._detector import Detector, FunctionDetector, Rows, load_detector
 from streamproc_tracking._frames import Frame, FrameReader, are_fractions
 from streamproc_tracking._options import Options, check_range
@@ -26,7 +28,8 @@ _log = logging.getLogger("streamproc.tracking.streams")
 # A stream takes turns with the others: so many images in a detector call, and so many boxes or seconds on the
 # worker's loop before it moves to a thread.
 _IMAGES_A_TURN, _BOXES_A_TURN, _SECONDS_A_TURN = 8, 300, 0.02
-_MAX_EVENTS = 50_000
+#: In all the results of one list. Counts by label and recalled events are repeated in each.
+_MAX_ENTRIES = 50_000
 
 
 class Tracking(streamproc.Handler):
@@ -85,6 +88,7 @@ class Tracking(streamproc.Handler):
         self._detect_every, self._detect_rate = detect_every, detect_rate
         self._skip_still, self._camera_motion = skip_still, camera_motion
         self._deblock = deblock
+        self._tracking_on_threads = threading.Semaphore(2)
         self._reader = FrameReader(self._detector, max_pixels, max_boxes)
 
     def find_objects(self, images: list[NDArray[np.uint8]]) -> Iterable[Any]:
@@ -204,7 +208,7 @@ class Tracking(streamproc.Handler):
             detected += await self.detect.map(due[start : start + _IMAGES_A_TURN])
 
         results: list[dict[str, Any]] = []
-        first_event, turn_began = camera.counter.events, time.monotonic()
+        entries, turn_began = 0, time.monotonic()
         for plan in plans:
             frame = plan.frame
             found = (
@@ -219,14 +223,21 @@ class Tracking(streamproc.Handler):
             )
             crowded = len(camera.tracks if found is None else found) > _BOXES_A_TURN
             if crowded or (results and time.monotonic() - turn_began > _SECONDS_A_TURN):
-                results.append(await stream.run_in_thread(advance))
+                results.append(await stream.run_in_thread(self._in_turn, advance))
                 turn_began = time.monotonic()
             else:
                 results.append(advance())
-            if camera.counter.events - first_event > _MAX_EVENTS:
+            if (entries := entries + count_entries(results[-1])) > _MAX_ENTRIES:
                 # Not `BadFrame`, since the state has changed and has to be rolled back.
-                raise ValueError(f"the list gives over {_MAX_EVENTS:,} events; send shorter lists")
+                raise ValueError(
+                    f"the list gives over {_MAX_ENTRIES:,} events and counts; send shorter lists"
+                )
         return results
+
+    def _in_turn(self, advance: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        # It is mostly Python, and each thread that wants the GIL makes the worker's loop wait longer for it.
+        with self._tracking_on_threads:
+            return advance()
 
     def _in_pixels(self, rows: Rows, frame: Frame, min_score: float) -> Rows:
         """The detector's rows that are worth tracking, cut to the image."""

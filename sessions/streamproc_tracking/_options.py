@@ -10,8 +10,8 @@ from streamproc import BadOptions
 
 # A label is repeated for each track of each result, and all of them are in each snapshot.
 _MAX_LABEL, _MAX_LABELS = 100, 50_000
-# Looking for a near miss is slow.
-_MAX_HINTED = 200
+# Looking for a near miss is slow, and most of all between long names.
+_MAX_HINTED, _LONGEST_HINTED = 200, 24
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,8 @@ def check_range(name: str, value: float | None, highest: float) -> None:
 def _hint(name: str, known: list[str]) -> str:
     if not known:
         return "the classes have no names here: give their numbers, or name them with labels"
-    close = difflib.get_close_matches(name.lower(), known[:_MAX_HINTED], n=1, cutoff=0.8)
+    short = [each for each in known[:_MAX_HINTED] if len(each) <= _LONGEST_HINTED]
+    close = difflib.get_close_matches(name.lower(), short, n=1, cutoff=0.8)
     guess = f"did you mean {close[0]!r}? " if close else ""
     return f"{guess}the classes are {', '.join(known[:_MAX_HINTED])}" + " and more" * (
         len(known) > _MAX_HINTED

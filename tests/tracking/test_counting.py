@@ -168,3 +168,13 @@ def test_keys_differ_between_sessions():
     with streamproc.local(Squares) as client:
         runs = [run(client, [walk((200, 400), (200, 200))], lines=DOOR)[0] for _ in range(2)]
     assert len({event["key"] for results in runs for result in results for event in result["events"]}) == 2
+
+
+def test_a_list_cannot_repeat_the_counts_by_label_without_end():
+    zones = {f"zone {number}": TILL["till"] for number in range(32)}
+    crowd = {"detections": [person(110 + 9 * kind, 300, kind) for kind in range(20)]}
+    with streamproc.local("tracking", settings={"model": "none"}) as client:
+        session = client.session("tracking", options={"zones": zones})
+        assert len(list(session.map([crowd] * 4))[-1]["label_counts"]["zone 0"]) == 20
+        with pytest.raises(streamproc.HandlerError, match="over 50,000 events and counts"):
+            session.submit([{"detections": []}] * 256).result()

@@ -251,7 +251,7 @@ def test_a_long_list_takes_turns_with_other_streams(monkeypatch):
         while True:
             call = running.send(answer)
             waits.append(len(getattr(call, "items", [])))
-            answer = handler.detect.fn(call.items) if waits[-1] else call.fn()
+            answer = handler.detect.fn(call.items) if waits[-1] else call.fn(*call.args)
     assert waits == [8, 8, 4] + [0] * 19
 
 
