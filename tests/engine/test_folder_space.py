@@ -1,8 +1,12 @@
 """A state folder on a small disk."""
 
 import contextlib
+import itertools
+import multiprocessing
 import os
+import resource
 import sqlite3
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -58,6 +62,40 @@ def test_space_is_given_back(tmp_path, first_release):
         assert used(tmp_path) < MIB
     with contextlib.closing(Folder(tmp_path)) as folder:
         assert [record.identity.uid for record in folder.records] == [*before, "z", "a"]
+
+
+def fill_and_halve(path, limit):
+    """In a process of its own, since the limit holds for every file. Returns the sizes, full and after."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+    with contextlib.closing(Folder(path)) as folder:
+        for count in itertools.count():
+            change = session(str(count), 0)
+            change.record.snapshot.append(bytes(200_000))
+            try:
+                folder.write([change])
+            except StoreError:
+                break
+        full = used(path)
+        folder.write([Change(str(older), 0, None) for older in range(count // 2)] + [change])
+        folder.write([session("another", 2)])
+        return full, used(path)
+
+
+def test_a_folder_that_is_full_to_its_limit_takes_sessions_again_when_older_ones_end(tmp_path):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        full, after = pool.submit(fill_and_halve, tmp_path, 16 * MIB).result()
+    assert 14 * MIB < full < 16 * MIB and after < 14 * MIB
+
+
+def test_checkpointed_results_do_not_pile_up_in_one_record(disk):
+    with (
+        streamproc.serve(
+            {"scripted": f"{SCRIPTED_FILE}:Scripted"}, port=0, device="cpu", state_dir=disk
+        ) as server,
+        streamproc.connect(server.url, reconnect_for=1) as client,
+        client.session("scripted") as session,
+    ):
+        assert len(list(session.map([{"blob": 500_000, "checkpoint": True}] * 100))) == 100
 
 
 def test_a_session_that_does_not_fit_fails_alone(disk):

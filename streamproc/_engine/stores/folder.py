@@ -80,7 +80,8 @@ class Folder:
                 ((run,),) = self._db.execute("UPDATE runs SET count = count + 1 RETURNING count")
                 self.records = list(self._read(run))
             except (OSError, sqlite3.OperationalError) as error:
-                raise SetupError(f"cannot use the state folder {folder}: {error}") from None
+                full = " (the disk is full)" if folder.is_dir() and self._free_bytes() < _SPARE_BYTES else ""
+                raise SetupError(f"cannot use the state folder {folder}: {error}{full}") from None
             except sqlite3.DatabaseError as error:
                 raise SetupError(
                     f"{self.path} is damaged ({error}) and was left as it is; "
@@ -174,7 +175,14 @@ class Folder:
             raise self._failure(f"the disk has {free} bytes free, and {needed} are needed", full=True)
 
     def _free_bytes(self) -> int:
-        return shutil.disk_usage(self.path.parent).free
+        """A limit on a file's size counts as a disk of that size."""
+        import resource
+
+        free, (limit, _) = shutil.disk_usage(self.path.parent).free, resource.getrlimit(resource.RLIMIT_FSIZE)
+        if limit == resource.RLIM_INFINITY:
+            return free
+        used = sum(file.stat().st_size for file in self.path.parent.glob(f"{FILE_NAME}*"))
+        return max(0, min(free, limit - used))
 
     def _tidy(self, only_if_sparse: bool = False) -> None:
         """Give the disk back the file's free pages and the log, as far as that can be done now."""
@@ -187,11 +195,18 @@ class Folder:
             if only_if_sparse and not sparse:
                 return
             if can_shrink:
-                db.executescript("PRAGMA incremental_vacuum")
+                self._shrink(free, page_bytes)
             elif sparse:  # the first release made this file
                 db.executescript("PRAGMA auto_vacuum = INCREMENTAL; VACUUM")
         with contextlib.suppress(sqlite3.Error):
             db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def _shrink(self, pages: int, page_bytes: int) -> None:
+        """In steps, since each page that is moved needs room in the log first."""
+        while pages > 0:
+            self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            pages -= (step := max(16, self._free_bytes() // page_bytes // 4))
+            self._db.executescript(f"PRAGMA incremental_vacuum({step})")
 
     def _commit(self, changes: Sequence[Change]) -> None:
         db, rows, in_pieces = self._db, [], {}
