@@ -56,7 +56,7 @@ async def _settled(
             if worker["id"] == draining and worker.get("drain_error"):
                 raise Unavailable(
                     f"{draining} goes on with its old code, because the new worker cannot start: "
-                    f"{worker['drain_error']} (if there is no room for both, use --stop-first)"
+                    f"{worker['drain_error']} (--stop-first replaces it anyway, and needs no room for both)"
                 )
         if (handler := status["handlers"][unsettled[0]])["failed_starts"] > earlier:
             raise Unavailable(

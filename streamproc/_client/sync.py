@@ -35,7 +35,11 @@ class _Background:
         if not self.thread.is_alive():
             work.close()
             raise Error("the client is closed")
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after a Ctrl-C, a roll must not go on unseen
 
     def close(self, abort: bool) -> None:
         client = self.client

@@ -78,11 +78,17 @@ class Fleet:
         workers = {each.slot.id: each for each in sorted(self, key=lambda each: not each.retiring)}
         if worker_id not in workers:
             raise SetupError(f"no worker {worker_id[:100]!r}; this server has: {', '.join(workers)}")
-        logger.info("worker %s is draining, by request", worker_id, extra={"worker": worker_id})
         worker = workers[worker_id]
+        others = [each.slot for each in self._staying(worker.slot.pool.name) if each is not worker]
+        if stop_first and worker.slot.serving and others and not any(each.serving for each in others):
+            raise SetupError(
+                f"{worker_id} is the last worker that serves; wait until {others[0].id} is ready"
+            )
+        logger.info("worker %s is draining, by request", worker_id, extra={"worker": worker_id})
         self.drain_errors.pop(worker_id, None)
+        # One that is starting already may have read older code.
+        self._call_off_successor(worker.slot)
         if stop_first or not worker.slot.ready:
-            self._call_off_successor(worker.slot)
             worker.drain()
         else:
             self.replace(worker.slot)
@@ -167,8 +173,21 @@ class Fleet:
             max_result_bytes=limits.max_result_bytes,
             max_call_seconds=limits.max_call_seconds,
             frozen_seconds=limits.frozen_seconds,
+            inheritance=self._inheritance(slot),
         )
         return self._placement.launch(spec, owner)
+
+    def _inheritance(self, slot: Slot) -> link.Inheritance | None:
+        """What it has to take over, if a worker of its ID is still serving."""
+        pool, registry = slot.pool, self._router.registry
+        old = next((each for each in pool.slots if each.id == slot.id and each.serving), None)
+        if old is None:
+            return None
+        snapshots = filter(None, (registry[name].snapshot for name in old.streams.values()))
+        return link.Inheritance(
+            streams=math.ceil(registry.streams_by_handler[pool.name] / self._wanted[pool.name]),
+            snapshot=min(snapshots, key=lambda pieces: sum(map(len, pieces)), default=[]),
+        )
 
     def replace(self, slot: Slot) -> None:
         """Start its successor. The slot serves on until that one is ready."""

@@ -23,7 +23,7 @@ def receive(connection: Connection, data: bytes | bytearray) -> None:
         case wire.Cancel():
             connection.cancel(message.seq)
         case wire.Ping():
-            connection.ping()
+            connection.ping(message.ack)
         case wire.Close():
             connection.close()
         case wire.Abort():

@@ -198,8 +198,10 @@ class Connection:
         if session := self._opened(self.keep_alive):
             self._router.keep_alive(session)
 
-    def ping(self) -> None:
+    def ping(self, ack: int = 0) -> None:
         if not self._over:
+            if self._session is not None:
+                self._router.acknowledge(self._session, ack)
             self._peer.send(wire.Pong())
 
     def deliver(self) -> None:

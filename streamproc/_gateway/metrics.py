@@ -80,7 +80,11 @@ class Metrics:
         router = self._engine.router
         for name, meaning, value in [
             ("connections", "Open sockets.", len(self._sockets)),
-            ("log_bytes", "Frames and snapshots kept for replays.", router.admission.logs.total),
+            (
+                "log_bytes",
+                "Frames, snapshots and results kept for replays and resumes.",
+                router.admission.logs.total,
+            ),
             ("store_failing", "1 while the store cannot be used.", bool(router.store_error)),
         ]:
             yield GaugeMetricFamily(f"streamproc_{name}", meaning, value)

@@ -1,5 +1,6 @@
 """Users' values to and from msgpack, with arrays as ext type 1."""
 
+import gc
 import math
 import re
 import sys
@@ -122,15 +123,20 @@ decode = msgspec.msgpack.Decoder(ext_hook=_read_array).decode
 _decode_in_place = msgspec.msgpack.Decoder(ext_hook=_view_array).decode
 
 
-def encode_readable(value: Any) -> bytes:
-    """`encode`, but raises for what `decode` would refuse, such as a map whose keys are maps."""
-    data, kind = encode(value), type(value)
+def check_readable(value: Any, data: bytes) -> None:
+    """Raise if `decode` would refuse the value's encoding, as it does a map whose keys are maps."""
+    kind = type(value)
     if kind not in _SCALARS and not (kind is np.ndarray and value.size and value.ndim <= MAX_DIMENSIONS):
+        # With many containers the collector would triple the time, and none of them outlives this call.
+        if paused := len(data) > 2**20 and gc.isenabled():
+            gc.disable()
         try:
             _decode_in_place(data)
         except DECODE_ERRORS as error:
             raise TypeError(f"no client could read this {kind.__name__}: {error}") from None
-    return data
+        finally:
+            if paused:
+                gc.enable()
 
 
 def decode_untrusted(data: bytes | memoryview, max_depth: int, max_elements: int) -> Any:

@@ -20,6 +20,15 @@ IDLE, TURN, BATCH, DECODE, THREAD, SNAPSHOT = range(6)
 BLOCKING = (TURN, BATCH)
 
 
+class Inheritance(msgspec.Struct, frozen=True):
+    """What a worker that replaces another must be able to take over, or else it does not start."""
+
+    #: Its even share of the handler's streams.
+    streams: int
+    #: One of theirs, if any has one.
+    snapshot: list[bytes]
+
+
 class Spec(msgspec.Struct, frozen=True):
     """All that a worker needs to start."""
 
@@ -35,6 +44,7 @@ class Spec(msgspec.Struct, frozen=True):
     max_result_bytes: int = 2**27
     max_call_seconds: float | None = None
     frozen_seconds: float = 10.0
+    inheritance: Inheritance | None = None
 
 
 class Traits(msgspec.Struct, frozen=True):
@@ -131,6 +141,12 @@ class Drop(_Message):
     key: int
 
 
+class Proceed(_Message):
+    """The snapshot that the stream waits for holds its results back no longer."""
+
+    key: int
+
+
 class Ready(_Message):
     pid: int
     traits: Traits
@@ -186,6 +202,8 @@ class Saved(_Message):
     key: int
     position: int
     skipped: int
+    #: The stream runs no further frame until it gets `Proceed`.
+    waits: bool = False
 
 
 class Closed(_Message):
@@ -222,7 +240,7 @@ class Ran(_Message):
     waited: float
 
 
-Command = Open | Frame | Close | Cancel | Leave | Drop
+Command = Open | Frame | Close | Cancel | Leave | Drop | Proceed
 StreamEvent = Opened | Partial | Done | Failed | Piece | Saved | Closed | Lost | Left | Stuck
 Event = StreamEvent | Ready | StartFailed | Ran
 

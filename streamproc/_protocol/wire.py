@@ -54,7 +54,7 @@ class Cancel(_Message, tag="cancel"):
 
 
 class Ping(_Message, tag="ping"):
-    pass
+    ack: Count = 0
 
 
 class Close(_Message, tag="close"):

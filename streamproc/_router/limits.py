@@ -23,7 +23,7 @@ class Limits:
     window_bytes: int = _limit(64 * MIB, "a stream's frame bytes without an outcome")
     max_result_bytes: int = _limit(128 * MIB, "the size of one result or partial")
     max_unread_bytes: int = _limit(256 * MIB, "results held for a client that does not read them")
-    max_log_bytes: int = _limit(8192 * MIB, "all logs and snapshots together, shared among the keys")
+    max_log_bytes: int = _limit(8192 * MIB, "all logs, snapshots and kept results, shared among the keys")
     max_fatal_frames: int = _limit(
         3, "frames of one stream that may kill or hang a worker before it is ended"
     )

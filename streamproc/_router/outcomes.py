@@ -13,6 +13,8 @@ class Outcomes:
         self.count = count
         self.first = count - len(kept)
         self._kept = deque(kept)
+        #: The bytes of the results among them.
+        self.size = sum(len(each.data) for each in kept if type(each) is wire.Result)
         #: Results that wait for their snapshot's commit, and hold back those behind them.
         self._held: deque[int] = deque()
 
@@ -31,6 +33,8 @@ class Outcomes:
     def add(self, outcome: wire.Outcome, hold: bool = False) -> None:
         if hold:
             self._held.append(self.count)
+        if type(outcome) is wire.Result:
+            self.size += len(outcome.data)
         self._kept.append(outcome)
         self.count += 1
 
@@ -41,18 +45,21 @@ class Outcomes:
     def forget_before(self, seq: int) -> None:
         """After a restart `seq` may lie ahead: the client has those outcomes, so they count as made."""
         if seq > self.count:
-            self._kept.clear()
-            self.first = self.count = seq
+            self._start_at(seq)
         while self.first < seq:
-            self._kept.popleft()
+            if type(outcome := self._kept.popleft()) is wire.Result:
+                self.size -= len(outcome.data)
             self.first += 1
 
     def rewind(self, seq: int) -> None:
         """Count again from `seq`: the client that had later ones is gone, and will not send their frames."""
         if seq < self.count:
-            self._kept.clear()
             self._held.clear()
-            self.first = self.count = seq
+            self._start_at(seq)
+
+    def _start_at(self, seq: int) -> None:
+        self._kept.clear()
+        self.first, self.count, self.size = seq, seq, 0
 
     def bytes_from(self, seq: int) -> int:
         outcomes = (self._kept[-back] for back in range(1, self.count - seq + 1))

@@ -135,6 +135,9 @@ class Router:
         if not self.stopping:
             session.close()
 
+    def acknowledge(self, session: Session, ack: int) -> None:
+        session.acknowledge(ack)
+
     def keep_alive(self, session: Session) -> None:
         session.keep_alive()
 

@@ -5,6 +5,7 @@ from typing import Protocol
 from msgspec.structs import replace
 
 from streamproc._protocol import wire
+from streamproc._router.limits import Limits
 from streamproc._router.log import Log
 from streamproc._router.outcomes import Cursor, Outcomes
 
@@ -33,13 +34,17 @@ class Client(Protocol):
 class Sender:
     """Outlasts the client's connections, so that what one has left unread is there for the next."""
 
-    def __init__(self, log: Log, outcomes: Outcomes, window: int, window_bytes: int) -> None:
+    def __init__(self, log: Log, outcomes: Outcomes, window: int, limits: Limits) -> None:
         self.cursor = Cursor(outcomes, outcomes.count)
         self.client: Client | None = None
         self.greeted = False
         self._reading = True
         self._log, self._outcomes = log, outcomes
-        self._window, self._window_bytes = window, window_bytes
+        self._window, self._window_bytes, self._most_bytes = (
+            window,
+            limits.window_bytes,
+            limits.max_unread_bytes,
+        )
 
     def attach(self, client: Client, ack: int) -> None:
         self.dismiss(wire.error("superseded", "another connection resumed the session"))
@@ -82,6 +87,9 @@ class Sender:
         # A client that keeps to its window has read all but that many, whether it says so or not.
         if cursor.position - self._window > outcomes.first:
             outcomes.forget_before(cursor.position - self._window)
+        # Nor can the way to it hold so many bytes, beyond the messages that were being written and read.
+        while outcomes.size > self._most_bytes and outcomes.first < cursor.position - 2:
+            outcomes.forget_before(outcomes.first + 1)
         if not self._reading:
             self.pace()
 

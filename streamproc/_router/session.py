@@ -60,7 +60,7 @@ class Session:
         self._state = ENDED if last else DORMANT if restored else WAITING
         self._ledger = Ledger(record, pool.totals, context.clock())
         self._log, self._outcomes = self._ledger.log, self._ledger.outcomes
-        self._sender = Sender(self._log, self._outcomes, record.identity.window, context.limits.window_bytes)
+        self._sender = Sender(self._log, self._outcomes, record.identity.window, context.limits)
         self._stay: Stay | None = None
         self._last_worker: str | None = None
         self._active_at = context.clock()
@@ -127,14 +127,18 @@ class Session:
         return (self._saving.on and unsaved) or self._saving.ending
 
     @property
+    def snapshot(self) -> list[bytes]:
+        return self._log.snapshot
+
+    @property
     def log_bytes(self) -> int:
-        return self._log.size + len(self._identity.options)
+        return self._log.size + self._outcomes.size + len(self._identity.options)
 
     @property
     def held_bytes(self) -> int:
         """Of one that has ended."""
         final = len(self._last.data) if isinstance(self._last, wire.Closed) else 0
-        return self.log_bytes + self._outcomes.bytes_from(self._outcomes.first) + final
+        return self.log_bytes + final
 
     @property
     def reachable(self) -> bool:
@@ -335,6 +339,9 @@ class Session:
         if self._stay is not None:
             self._stay.close(self._closing)
 
+    def acknowledge(self, ack: int) -> None:
+        self._sender.acknowledge(ack)
+
     def keep_alive(self) -> None:
         self._active_at = self._context.clock()
 
@@ -481,8 +488,12 @@ class Session:
 
     def _saved(self, stay: Stay, event: link.Saved) -> None:
         self._log.cut(stay.take_snapshot(), event.position, event.skipped)
+        if event.waits:
+            stay.wait_at(event.position)
         if self._saving.on:
             self._write_record()
+        else:
+            stay.proceed(event.position)
 
     def _write_record(self) -> None:
         log, last = self._log, b"" if self._last is None else wire.encode(self._last)
@@ -495,6 +506,8 @@ class Session:
     def committed(self, record: Record) -> None:
         self._saving.committed(record)
         self._outcomes.release(record.position)
+        if self._stay is not None:
+            self._stay.proceed(record.position)
         self.deliver()
 
     def not_committed(self, message: str) -> None:

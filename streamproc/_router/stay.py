@@ -9,7 +9,7 @@ from streamproc._router.record import Identity
 class Stay:
     """Each has a new key, so that late events from an earlier one are ignored."""
 
-    __slots__ = ("_pieces", "expected", "key", "slot")
+    __slots__ = ("_pieces", "_waits_at", "expected", "key", "slot")
 
     def __init__(self, slot: Slot, identity: Identity, log: Log, answered: int, crashes: int) -> None:
         """Restore the snapshot and replay the log. Opening is restoring nothing."""
@@ -18,6 +18,8 @@ class Stay:
         self.expected = link.OPENING
         #: Of a snapshot that is on its way.
         self._pieces: list[bytes] = []
+        #: The position of the snapshot whose commit the worker waits for.
+        self._waits_at: int | None = None
         slot.send(
             link.Open(
                 key=self.key,
@@ -59,6 +61,14 @@ class Stay:
     def take_snapshot(self) -> list[bytes]:
         pieces, self._pieces = self._pieces, []
         return pieces
+
+    def wait_at(self, position: int) -> None:
+        self._waits_at = position
+
+    def proceed(self, durable: int) -> None:
+        if self._waits_at is not None and durable >= self._waits_at:
+            self._waits_at = None
+            self.slot.send(link.Proceed(self.key))
 
     def end(self, worker_has_let_go: bool) -> None:
         if worker_has_let_go:

@@ -119,7 +119,8 @@ class Host:
 
     def encode(self, output: Any) -> bytes:
         """A result or a partial. Raises unless a client can be sent it, and can read it."""
-        data = codec.encode_readable(output)
+        data = codec.encode(output)
         if len(data) > (limit := self._spec.max_result_bytes):
             raise TooLarge(f"the output has {len(data)} bytes; the limit is {limit} (--max-result-bytes)")
+        codec.check_readable(output, data)
         return data

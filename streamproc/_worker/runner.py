@@ -11,6 +11,7 @@ from streamproc._worker import loading
 from streamproc._worker.board import Board
 from streamproc._worker.faults import HANDLER_FAULTS, locate, trace
 from streamproc._worker.host import Host
+from streamproc._worker.inheriting import check_inheritance
 from streamproc._worker.sources import Message, ReadAhead, Source
 from streamproc._worker.threads import Threads
 from streamproc._worker.work import WorkQueue
@@ -41,6 +42,8 @@ class Runner:
     def run(self, on_loaded: Callable[[Handler], None] = lambda handler: None) -> None:
         try:
             handler = loading.load(self._spec)
+            if self._spec.inheritance is not None:
+                check_inheritance(handler, self._spec.inheritance)
         except HANDLER_FAULTS as error:
             return self._send([link.StartFailed(locate(error), trace(error))])
         on_loaded(handler)

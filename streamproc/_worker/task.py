@@ -22,6 +22,9 @@ from streamproc.handler import Stream
 logger = logging.getLogger("streamproc")
 
 _BULK_FRAMES = 16
+#: Checkpointed results are held until they are committed, and each commit has all that are held. So after
+#: this many bytes of them a stream waits for the store.
+_CHECKPOINTED_BYTES = 2**21
 
 _UNSAVEABLE = (
     "the stream's state cannot be saved ({}); give the handler `snapshot` and `restore` methods "
@@ -74,14 +77,14 @@ class Task:
         self.coroutine = self._run(command)
 
         self._close_command: link.Close | None = None
-        self._leaving = self._dropped = False
+        self._leaving = self._dropped = self._waits_for_store = False
         self._host = host
         self._handler = host.handler
         self._stream = Stream(command.stream_id, command.uid, self._emit, command.live)
         self._position = self._saved_position = command.position
         self._save_at = command.save_at
         self._skipped = command.skipped
-        self._log_bytes = 0
+        self._log_bytes = self._checkpointed_bytes = 0
         self._snapshot_size = sum(map(len, command.snapshot)) or host.snapshot_size
         self._partials = 0
 
@@ -129,6 +132,8 @@ class Task:
             self._close_command = command
         elif type(command) is link.Leave:
             self._leaving = True
+        elif type(command) is link.Proceed:
+            self._waits_for_store = False
         else:
             self._dropped = True
         waited = self.waits_for
@@ -211,7 +216,9 @@ class Task:
                 if self._position > self._saved_position:
                     await self._save(None)
                 return
-            if self.jobs.queue:
+            if self._waits_for_store:
+                await _wait(IDLE)
+            elif self.jobs.queue:
                 self.job = job = self.jobs.take()
                 if self._begin(job.frame.seq, job.frame.crashes):
                     await _wait(TRIAL)
@@ -329,7 +336,11 @@ class Task:
         self._saved_position, self._log_bytes, self.seconds = self._position, 0, 0.0
         if outcome is not None:
             host.outbox.append(outcome)
-        host.outbox.append(link.Saved(self.key, self._position, self._skipped))
+        if type(outcome) is link.Done and outcome.checkpoint:
+            self._checkpointed_bytes += len(outcome.data)
+        if self._checkpointed_bytes > _CHECKPOINTED_BYTES:
+            self._waits_for_store, self._checkpointed_bytes = True, 0
+        host.outbox.append(link.Saved(self.key, self._position, self._skipped, self._waits_for_store))
 
     def _emit(self, data: Any) -> None:
         if self.interrupted:

@@ -88,7 +88,11 @@ def _run(host: Host, events: list[link.Event], trial: Trial) -> Findings:
         for event in events:
             if getattr(event, "key", None) == 0:
                 _note(event, trial, findings, pieces)
+        # There is no store to wait for.
+        waiting = [event.key for event in events if type(event) is link.Saved and event.waits]
         events.clear()
+        if waiting:
+            settle([link.Proceed(key) for key in waiting])
 
     start = trial.position
     for key in keys:

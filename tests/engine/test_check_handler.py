@@ -98,3 +98,13 @@ def test_a_class_that_no_fresh_process_can_load_is_checked_here_with_a_warning()
 
     with pytest.warns(UserWarning, match="top level"), pytest.raises(CheckFailed, match="batch"):
         check_handler(Local, FRAMES)
+
+
+def test_large_checkpointed_results_wait_for_no_store():
+    class Large(streamproc.Handler):
+        async def process(self, stream, frame):
+            stream.checkpoint()
+            return bytes(2**21 + 1) if stream.seq < 4 else 1 / 0
+
+    with pytest.warns(UserWarning, match="top level"), pytest.raises(CheckFailed, match="frame 4 failed"):
+        check_handler(Large, FRAMES)

@@ -144,3 +144,23 @@ def test_too_many_connections_and_too_many_logged_bytes_give_overloaded(serve):
     assert "the logs hold" in Raw(server.url, "b").ask("open")["message"]
     extra = [Raw(server.url, str(number)) for number in range(3)]
     assert "limit of 3 connections" in extra[-1].receive()["message"]
+
+
+def test_results_that_were_sent_are_counted_bounded_and_let_go_once_read(serve):
+    server = serve(SCRIPTED, "--max-unread-bytes", 2**22)
+
+    def kept():
+        return round(server.status()["log_bytes"] / 2**20)
+
+    silent = Raw(server.url, "silent")
+    silent.ask("open")
+    for seq in range(10):
+        silent.ask("frame", seq=seq, data={"blob": 1_000_000})
+    eventually(lambda: kept() == 4)
+    silent.ask("ping", ack=10)
+    eventually(lambda: kept() == 0)
+    with streamproc.connect(server.url) as client, client.session("scripted") as session:
+        session.submit({"blob": 2_000_000}).result()
+        # Sizes are summed once a second, so this shows when a sum has seen the session's.
+        silent.ask("frame", seq=10, data={"blob": 1_000_000})
+        eventually(lambda: kept() == 1)
