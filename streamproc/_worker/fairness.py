@@ -5,6 +5,7 @@ waited, over what it will cost times the number of entries that its key has ther
 costly work, a key gains nothing by having more streams, and whatever waits long enough gets its turn.
 """
 
+import math
 from collections import Counter
 from collections.abc import Collection
 from typing import Protocol, TypeVar
@@ -13,6 +14,8 @@ from typing import Protocol, TypeVar
 CROWDED_SECONDS = 0.05
 #: Nothing is free, or a key with many entries of no known cost would lose nothing by their number.
 _LEAST_SECONDS = 1e-5
+#: What an entry may take beyond its cost unnoticed, what a key may owe, and the time in which that halves.
+SLACK_SECONDS, _MOST_DEBT_SECONDS, _DEBT_HALF_LIFE_SECONDS = 0.0005, 0.02, 0.25
 
 
 class Claim(Protocol):
@@ -41,6 +44,28 @@ def fair_order(claims: Collection[T], now: float) -> list[T]:
         return -max(1.0, (now - claim.since) / weight), weight
 
     return sorted(claims, key=rank)
+
+
+class Debts:
+    """A cost is only a guess. A key whose entries have lately taken longer than that goes behind the others.
+
+    Otherwise each of its streams that was cheap and turns costly would pass them once.
+    """
+
+    def __init__(self) -> None:
+        #: By key, the seconds that it owed, and when.
+        self._debts: dict[str, tuple[float, float]] = {}
+
+    def add(self, space: str, seconds: float, now: float) -> None:
+        self._debts[space] = self._owed(space, now) + seconds, now
+
+    def fair_order(self, claims: Collection[T], now: float) -> list[T]:
+        debtors = {space for space in self._debts if self._owed(space, now) > _MOST_DEBT_SECONDS}
+        return sorted(fair_order(claims, now), key=lambda claim: claim.space in debtors)
+
+    def _owed(self, space: str, now: float) -> float:
+        seconds, then = self._debts.get(space, (0.0, now))
+        return seconds * math.exp2((then - now) / _DEBT_HALF_LIFE_SECONDS)
 
 
 def next_cost(cost: float, seconds: float) -> float:

@@ -3,7 +3,7 @@
 from collections import deque
 
 from streamproc._protocol.link import OPENING
-from streamproc._worker.fairness import fair_order
+from streamproc._worker.fairness import SLACK_SECONDS, Debts, next_cost
 from streamproc._worker.task import Task
 
 #: A round that would take longer is cut short, so that a batch can run and light streams can pass.
@@ -23,6 +23,7 @@ class Turns:
         self._latest: Task | None = None
         #: Whether this round was ranked, and whether the next is to be.
         self._ranked = self._crowded = False
+        self._debts = Debts()
 
     def __bool__(self) -> bool:
         return bool(self.round or self._ready)
@@ -39,7 +40,7 @@ class Turns:
                 for task in self._ready:
                     if task.seq == OPENING and task.space == latest.space:
                         task.cost = latest.cost
-            self._ready = deque(fair_order(self._ready, now))
+            self._ready = deque(self._debts.fair_order(self._ready, now))
         self.round, self._ready = self._ready, self.round
         self._ends, self._latest = now + _ROUND_SECONDS, None
         self._ranked, self._crowded = self._crowded, False
@@ -59,6 +60,13 @@ class Turns:
         task = self._latest = self.round.popleft()
         task.scheduled = False
         return task
+
+    def spent(self, task: Task, seconds: float, now: float) -> None:
+        """Its turn has just taken this long."""
+        if seconds > task.cost + SLACK_SECONDS:
+            self._debts.add(task.space, seconds - task.cost, now)
+        task.seconds += seconds
+        task.cost = next_cost(task.cost, seconds)
 
     def _holds_up(self, latest: Task, cost: float) -> bool:
         """Whether a much lighter stream is waiting for a turn, or for the batch that ends this round."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from streamproc._worker.board import Row
-from streamproc._worker.fairness import CROWDED_SECONDS, fair_order, next_cost
+from streamproc._worker.fairness import CROWDED_SECONDS, SLACK_SECONDS, Debts, next_cost
 from streamproc._worker.faults import HANDLER_FAULTS
 
 #: Work that has run this long may have hung, and is no longer waited for by everybody.
@@ -78,6 +78,7 @@ class WorkQueue:
         self._ranked_at = 0.0
         #: The guess for a stream that has had no work here yet.
         self._latest_cost = 0.0
+        self._debts = Debts()
 
     def add(self, work: Work, now: float) -> None:
         work.since = now
@@ -97,14 +98,16 @@ class WorkQueue:
 
     def finished(self, work: Work, now: float) -> None:
         self.running.remove(work)
-        costs, self._latest_cost = work.tenant.costs, now - work.started
-        costs[work.kind] = next_cost(costs.get(work.kind, 0.0), self._latest_cost)
+        costs, seconds = work.tenant.costs, now - work.started
+        if (excess := seconds - costs.get(work.kind, self._latest_cost)) > SLACK_SECONDS:
+            self._debts.add(work.space, excess, now)
+        costs[work.kind], self._latest_cost = next_cost(costs.get(work.kind, 0.0), seconds), seconds
 
     def _rank(self, now: float) -> None:
         wanted = [work for work in self.waiting if not work.cancelled()]
         for work in wanted:
             work.cost = work.tenant.costs.get(work.kind, self._latest_cost)
-        self.waiting, self._ranked_at = deque(fair_order(wanted, now)), now
+        self.waiting, self._ranked_at = deque(self._debts.fair_order(wanted, now)), now
 
     def _choose(self, now: float) -> Work | None:
         running = self.running

@@ -7,7 +7,6 @@ from typing import Any
 from streamproc._calls import BatchCall, ThreadCall
 from streamproc._protocol import link
 from streamproc._worker.batcher import Batch, Batcher, Call, Method
-from streamproc._worker.fairness import next_cost
 from streamproc._worker.faults import FOREIGN_AWAIT, HANDLER_FAULTS
 from streamproc._worker.groups import Groups
 from streamproc._worker.host import Host
@@ -70,8 +69,7 @@ class Worker:
             self._resume(task)
             started = now
             now = self._now = self._clock()
-            task.seconds += now - started
-            task.cost = next_cost(task.cost, now - started)
+            turns.spent(task, now - started, now)
             if turns.round and (now >= self._slice_ends or self._batches_done):
                 break
         row.clear()

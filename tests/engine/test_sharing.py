@@ -91,6 +91,18 @@ def test_a_light_stream_passes_a_heavy_clients_work(streams, heavy, shapes, ligh
     assert sum(task.jobs.backlog for task in bench.worker.tasks.values()) > streams
 
 
+@pytest.mark.parametrize("keys", [1, 2])
+@pytest.mark.parametrize("seconds", [0.003, 0.05, 0.2])
+def test_streams_that_were_cheap_and_turn_costly_do_not_shut_out_another_key(seconds, keys):
+    bench, heavy = Bench(), range(600)
+    bench.worker.receive([opening(bench.LIGHT, "light"), *(opening(key, str(key % keys)) for key in heavy)])
+    bench.worker.receive([frame(key, 0, {"seconds": 0, "calls": 0}) for key in heavy])
+    bench.wait_for(bench.LIGHT, 0, {"seconds": 0.002})
+    bench.worker.receive([frame(key, 1, {"seconds": seconds, "calls": 0}) for key in heavy])
+    waits = [bench.wait_for(bench.LIGHT, seq, {"seconds": 0.002}) for seq in range(1, 5)]
+    assert max(waits) < 1
+
+
 def test_a_light_stream_that_never_rests_leaves_a_heavy_one_its_share():
     bench = Bench()
     bench.worker.receive([opening(1, "heavy"), opening(2, "light"), frame(2, 0, {"calls": 10**6})])
@@ -138,6 +150,21 @@ def test_two_keys_share_crowded_threads_evenly_whatever_their_streams():
         served.append(work.space)
         queued(queue, work.tenant, now)
     assert 0.4 < served[1000:].count("few") / 2000 < 0.6
+
+
+def test_work_that_was_cheap_and_turns_costly_does_not_shut_out_another_key():
+    queue, now = WorkQueue(size=1, spare=64), 0.0
+    for key in range(600):
+        queued(queue, Tenant(key, "heavy", {link.DECODE: 0.0}), now)
+    light, waits = Tenant(600, "light", {link.DECODE: 0.005}), []
+    queued(queue, light, now)
+    while len(waits) < 5:
+        work = queue.take(now)
+        queue.finished(work, now := now + (0.005 if work.tenant is light else 0.05))
+        if work.tenant is light:
+            waits.append(now - work.since)
+            queued(queue, light, now)
+    assert max(waits) < 0.3
 
 
 def test_a_snapshot_does_not_wait_for_a_handlers_threads(stack):
