@@ -44,7 +44,7 @@ class Watch:
                 loop_is_held = loop_is_still and kind != link.IDLE
             if kind != link.IDLE:
                 steps.append(link.Step(kind, key, seq, seconds))
-        stalled = loop_is_still and not loop_is_held
+        stalled = loop_is_still and not (loop_is_held or stopped)
         # A model may keep the GIL for long. Decoding and saving have no such excuse.
         frozen = stopped or (stalled and all(step.kind in (link.DECODE, link.SNAPSHOT) for step in steps))
         self._stalled_seconds = self._stalled_seconds + LOOK_SECONDS if stalled else 0.0
