@@ -353,7 +353,7 @@ class SessionCore:
             pending.reply.error = unreadable(message.seq, cause)
         pending.reply.done = True
         # The server keeps a result until it hears of it, and the next frame may be long in coming.
-        if self._large_answers and self.attached and len(message.data) >= LARGE_BYTES:
+        if self.attached and len(message.data) >= LARGE_BYTES:
             self.outgoing.append(wire.encode(wire.Ping(self._ack)))
         if self._durable:
             pending.frame.backlog = message.backlog

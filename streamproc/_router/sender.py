@@ -40,11 +40,8 @@ class Sender:
         self.greeted = False
         self._reading = True
         self._log, self._outcomes = log, outcomes
-        self._window, self._window_bytes, self._most_bytes = (
-            window,
-            limits.window_bytes,
-            limits.max_unread_bytes,
-        )
+        self._window, self._window_bytes = window, limits.window_bytes
+        self._most_bytes = limits.max_unread_bytes
 
     def attach(self, client: Client, ack: int) -> None:
         self.dismiss(wire.error("superseded", "another connection resumed the session"))
@@ -87,7 +84,7 @@ class Sender:
         # A client that keeps to its window has read all but that many, whether it says so or not.
         if cursor.position - self._window > outcomes.first:
             outcomes.forget_before(cursor.position - self._window)
-        # Nor can the way to it hold so many bytes, beyond the messages that were being written and read.
+        # No socket holds that many bytes, so the oldest have arrived. The last two may be of any size.
         while outcomes.size > self._most_bytes and outcomes.first < cursor.position - 2:
             outcomes.forget_before(outcomes.first + 1)
         if not self._reading:
