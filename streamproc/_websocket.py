@@ -242,6 +242,9 @@ class WebSocket(asyncio.BufferedProtocol):
                 self.on_handshake(event)
             elif event.opcode in frames.DATA_OPCODES:
                 self._add_fragment(event)
+        # Not only when the socket ends: by then the client may be asking for its stream on another.
+        if self.core.close_rcvd is not None and not self._is_client:
+            self._tell_of_the_end()
 
     def _add_fragment(self, frame: frames.Frame) -> None:
         if frame.opcode is not Opcode.CONT:
@@ -260,6 +263,9 @@ class WebSocket(asyncio.BufferedProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.core.receive_eof()
         self._unread, self._body, self._fragments = b"", None, None
+        self._tell_of_the_end()
+
+    def _tell_of_the_end(self) -> None:
         listener, self.listener = self.listener, None
         if listener is not None:
             farewell = self.core.close_rcvd

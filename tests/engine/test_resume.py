@@ -1,4 +1,9 @@
+import socket
+
+import msgpack
 import pytest
+from websockets.client import ClientProtocol
+from websockets.uri import parse_uri
 
 import streamproc
 from tests.engine.tools import SCRIPTED, Proxy, Raw
@@ -76,3 +81,21 @@ def test_a_sender_held_back_by_a_slow_model_is_neither_cut_nor_thought_idle(serv
     results = [raw.receive()["data"] for _ in range(20)]
     assert [result["total"] for result in results] == list(range(1, 21))
     assert max(result["backlog"] for result in results) <= 2
+
+
+def test_a_stream_is_free_once_its_close_is_answered_though_the_socket_is_still_open(server):
+    leaving = ClientProtocol(parse_uri(f"{server.url}/v1/streams/scripted/leaving"))
+    with socket.create_connection(("127.0.0.1", server.port)) as connection:
+
+        def exchange():
+            connection.sendall(b"".join(leaving.data_to_send()))
+            while not leaving.events_received():
+                leaving.receive_data(connection.recv(65536))
+
+        leaving.send_request(leaving.connect())
+        exchange()
+        leaving.send_binary(msgpack.packb({"type": "open"}))
+        exchange()
+        leaving.send_close(1000)
+        exchange()
+        assert Raw(server.url, "leaving").ask("open")["type"] == "opened"
