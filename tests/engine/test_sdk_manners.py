@@ -5,7 +5,6 @@ import contextlib
 import gc
 import itertools
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -172,24 +171,22 @@ def test_a_result_that_cannot_be_read_fails_only_its_frame():
     assert second.done and second.error is None and session.error is None
 
 
-def test_a_caught_interrupt_stops_a_roll(client, monkeypatch, stack):
-    stopped = threading.Event()
+def test_a_caught_interrupt_stops_a_roll(client, monkeypatch):
+    started, stopped = threading.Event(), threading.Event()
 
     async def endless_roll(*_):
         try:
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+            started.set()
             await asyncio.Event().wait()
         finally:
             stopped.set()
 
-    def interrupt(number, frame):
-        # Only once the caller waits, as it does for all but the first microseconds of a roll.
-        if frame.f_code.co_name != "wait":
-            return threading.Timer(0.01, signal.pthread_kill, [threading.get_ident(), number]).start()
+    def interrupted_wait(future):
+        started.wait()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("streamproc._client.operations.roll", endless_roll)
-    stack.callback(signal.signal, signal.SIGUSR1, signal.signal(signal.SIGUSR1, interrupt))
-    with pytest.raises(KeyboardInterrupt):
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("streamproc._client.operations.roll", endless_roll)
+        patch.setattr("concurrent.futures.Future.result", interrupted_wait)
         client.roll("scripted")
     assert stopped.wait(PATIENCE)
