@@ -86,7 +86,8 @@ def test_compressed_audio_goes_on_through_a_workers_death(whisper, kind):
             live.send_close_stream()
             *results, metadata = [*messages, *live]
         said = [(each.start, each.channel.alternatives[0].transcript) for each in results]
-        return said, metadata.duration
+        # A turn ends on an empty result only if its words have left already, which depends on the backlog.
+        return [(start, text) for start, text in said if text], metadata.duration
 
     said, seconds = hear(kill=True)
     assert plain(" ".join(text for _, text in said)) == TEXT
