@@ -55,10 +55,11 @@ def _fetch(model: str) -> Path:
         whole = ("config.json", "generation_config.json", "model.safetensors")
         if all((folder / name).exists() for name in whole):
             return folder
-    folder = Path(huggingface_hub.snapshot_download(model, allow_patterns=_SMALL_FILES))
+    folder = Path(huggingface_hub.hf_hub_download(model, "config.json")).parent
     _config(folder, model)
     for patterns in (_SAFETENSORS, _PICKLES):
-        folder = Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns))
+        # The folder is named after a commit. Asking for that one keeps the files of two versions apart.
+        huggingface_hub.snapshot_download(model, revision=folder.name, allow_patterns=_SMALL_FILES + patterns)
         if _matching(folder, patterns):
             break
     return folder

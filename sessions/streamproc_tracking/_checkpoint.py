@@ -101,8 +101,9 @@ def _from_hub(name: str) -> Path:
         if isinstance(cached, str) and _is_whole(Path(cached).parent):
             return Path(cached).parent
         folder = Path(hf_hub_download(name, "config.json")).parent
-        for patterns in (["*.json"], [_WEIGHTS[0]], [_WEIGHTS[1]]):
-            folder = Path(snapshot_download(name, allow_patterns=patterns))
+        for weights in _WEIGHTS:
+            # The folder is named after a commit. Asking for that one keeps the files of two versions apart.
+            snapshot_download(name, revision=folder.name, allow_patterns=["*.json", weights])
             if _is_whole(folder):
                 break
     except Exception as error:  # The hub's errors have no common base, and change with its HTTP library.
