@@ -24,6 +24,10 @@ _log = logging.getLogger("streamproc.media")
 
 Frames = Iterator[dict[str, Any]]
 
+#: Longer than nearly every camera's wait for a keyframe.
+_FIRST_PICTURE_SECONDS = 15.0
+_NO_PICTURE = "%s has sent %g s of video without a picture that can be decoded; does it send keyframes?"
+
 
 def video(
     source: str | int | os.PathLike[str],
@@ -109,7 +113,7 @@ class Video:
                 self._frames = _read_recording(opened, from_run)
             else:
                 self.mode, self._camera = "live", Camera(address, opened, reconnect_for)
-                self._frames = (frame for run in self._camera.runs() for frame in from_run(run))
+                self._frames = _read_camera(self._camera, from_run)
                 weakref.finalize(self, self._camera.close)
         #: The nominal rate. Each frame has its own time.
         self.fps = min(fps, max_fps)
@@ -149,6 +153,25 @@ def _open(address: Address, wait: bool) -> Demuxer | Unreachable:
         if not wait:
             raise
         return error
+
+
+def _read_camera(camera: Camera, from_run: Callable[[Run], Frames]) -> Frames:
+    began: float | None = None
+    settled = False
+
+    def watched(run: Run) -> Iterator[Arrival]:
+        nonlocal began, settled
+        for arrival in run.arrivals:
+            if not settled and arrival.at is not None:
+                began = began or arrival.at
+                if settled := arrival.at - began >= _FIRST_PICTURE_SECONDS:
+                    _log.warning(_NO_PICTURE, run.track.name, _FIRST_PICTURE_SECONDS)
+            yield arrival
+
+    for run in camera.runs():
+        for frame in from_run(Run(run.track, watched(run))):
+            settled = True
+            yield frame
 
 
 def _read_recording(demuxer: Demuxer, from_run: Callable[[Run], Frames]) -> Frames:

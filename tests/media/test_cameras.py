@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from streamproc import SetupError
-from streamproc.media import _address, _camera, _demux, packets, video
+from streamproc.media import _address, _camera, _demux, _video, packets, video
 from tests.media.cameras import Camera, Mjpeg, Rtsp, rtp
 from tests.media.clips import numbers, picture, write
 
@@ -99,6 +99,24 @@ def test_a_slow_reader_gets_the_newest_picture(camera, clip, monkeypatch, read):
     frames = take(source, 1)
     assert numbers(frames) == [29]
     assert read is video or len(frames[0]["packets"]) == 10  # Earlier groups were let go.
+
+
+@both
+@pytest.mark.parametrize(("start", "pictures", "warnings"), [(0, 30, 0), (21, 0, 1)])
+def test_a_camera_that_sends_no_keyframe_gets_one_warning(
+    camera, clip, monkeypatch, caplog, read, start, pictures, warnings
+):
+    # The packets come all at once, and are made to look a second apart.
+    seconds = itertools.count(1)
+    monkeypatch.setattr(
+        _camera, "Arrival", lambda packet, _, wall: _demux.Arrival(packet, next(seconds), wall)
+    )
+    monkeypatch.setattr(_video, "_FIRST_PICTURE_SECONDS", 5)
+    source = read(f"rtsp://{camera(Rtsp, rtp(clip('camera', 'ts'), start)).address}/live", reconnect_for=0)
+    frames = []
+    with pytest.raises(SetupError, match="gave up"):
+        frames.extend(source)
+    assert (len(frames), caplog.text.count("without a picture that can be decoded")) == (pictures, warnings)
 
 
 def test_a_camera_that_stays_away_is_an_error_without_its_password(camera, caplog):
