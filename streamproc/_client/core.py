@@ -2,7 +2,6 @@
 
 import contextlib
 import secrets
-from collections import deque
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -11,13 +10,10 @@ from msgspec import Raw
 
 from streamproc import errors
 from streamproc._client.reply import Backlog, Partial, Reply
+from streamproc._client.window import Pending, Window
 from streamproc._protocol import codec, wire
 from streamproc._protocol.framing import LARGE_BYTES
-from streamproc._protocol.shedding import Shedder
 
-#: Answered frames kept in case the server restarts. Past these, a restart gives `session_lost`.
-MAX_KEPT_FRAMES = 100_000
-MAX_KEPT_BYTES = 256 * 2**20
 #: A frame's partials that are held for a reader; the oldest go first.
 MAX_PARTIAL_BYTES = 32 * 2**20
 #: Room for a frame's other fields within the server's message limit.
@@ -41,13 +37,6 @@ def unreadable(seq: int, cause: Exception) -> errors.Error:
     error = errors.HandlerError(f"the frame was applied, but its result cannot be read: {cause}")
     error.seq = seq
     return error
-
-
-class _Pending(msgspec.Struct, eq=False, gc=False):
-    frame: wire.Frame
-    reply: Reply
-    size: int
-    cancelled: bool = False
 
 
 class SessionCore:
@@ -87,12 +76,7 @@ class SessionCore:
         self._detaching = False
         #: Each may yet reach the server, on a link that was given up, and take the session over.
         self._unanswered_opens = 0
-        self._unsent: deque[_Pending] = deque()
-        self._shedder: Shedder[_Pending] = Shedder()
-        #: Drops that the next frame is to tell of.
-        self._skipped = 0
-        self._flying: deque[_Pending] = deque()
-        self._kept: deque[wire.Frame] = deque()
+        self._window = Window(live)
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -100,14 +84,12 @@ class SessionCore:
         self._token: str | None = None
         #: Only gateways that share a store give one.
         self._epoch: int | None = None
-        self._ack = self._flying_bytes = self._kept_bytes = 0
         self._close_sent = self._durable = False
-        self._kept.clear()
 
     @property
     def waiting(self) -> bool:
         """Whether the server owes an answer."""
-        return bool(self._flying) or self.ending or not self.attached
+        return bool(self._window.flying) or self.ending or not self.attached
 
     @property
     def resumes(self) -> bool:
@@ -123,11 +105,11 @@ class SessionCore:
         """It has outgrown a shared connection, and a move now would lose no frame's partials."""
         if not (self.large and self._narrow and self.attached):
             return False
-        if not self._flying:
+        if not (flying := self._window.flying):
             return not self._close_sent
         # A large frame can wait to be sent, but large answers hold up the others until it has moved.
         return self._large_answers and not (
-            self._has_had_partials and any(pending.reply.wants_partials for pending in self._flying)
+            self._has_had_partials and any(pending.reply.wants_partials for pending in flying)
         )
 
     @property
@@ -141,15 +123,7 @@ class SessionCore:
         """For one more frame, behind `ahead` of about its size that are on their way here."""
         if self.opened is None or self.done:
             return self.done
-        if self.live:
-            # Only `keep` frames can pile up without a limit of their own.
-            return len(self._unsent) + ahead - self._shedder.waiting_video <= self.opened.window
-        return not self._unsent and self._fits(size * (1 + ahead), ahead)
-
-    def _fits(self, size: int, ahead: int = 0) -> bool:
-        opened, count = self.opened, len(self._flying) + ahead
-        assert opened is not None
-        return not count or (count < opened.window and self._flying_bytes + size <= opened.window_bytes)
+        return self._window.has_room(self.opened, size, ahead)
 
     def check(self, size: int) -> None:
         """Raise the reason, if any, why it cannot take such a frame."""
@@ -168,43 +142,15 @@ class SessionCore:
             reply.seq = None
             reply.fail(self.error or errors.Error(_ENDED))
             return reply
-        reply.seq = self._ack + len(self._flying) + len(self._unsent)
-        frame = wire.Frame(reply.seq, Raw(data), timeout, keep, self._skipped)
-        pending, self._skipped = _Pending(frame, reply, len(data)), 0
-        if pending.size >= LARGE_BYTES:
+        if len(data) >= LARGE_BYTES:
             self.large = True
-        self._unsent.append(pending)
-        if self.live and (stale := self._shedder.add(pending, data, frame.keep)):
-            self._drop_unsent(stale, "newer frames took its place before it was sent")
+        self._window.add(data, timeout, keep, reply)
         self._send_what_fits()
         return reply
 
-    def _drop_unsent(self, dropped: list[_Pending], reason: str) -> None:
-        for pending in dropped:
-            pending.reply.seq = None
-            pending.reply.fail(errors.Dropped(reason))
-        self._renumber()
-
-    def _renumber(self) -> None:
-        """The unsent frames that remain close up, and each is told of the drops just before it."""
-        queue, self._unsent, skipped = self._unsent, deque(), 0
-        for pending in queue:
-            skipped += pending.frame.skipped
-            if pending.reply.done:
-                skipped += 1
-                continue
-            pending.frame.seq = pending.reply.seq = self._ack + len(self._flying) + len(self._unsent)
-            pending.frame.skipped, skipped = skipped, 0
-            self._unsent.append(pending)
-        self._skipped += skipped
-
     def cancel(self, reply: Reply) -> None:
-        for queue in (self._flying, self._unsent):
-            for pending in queue:
-                if pending.reply is reply and not pending.cancelled:
-                    pending.cancelled = True
-                    if self.attached and queue is self._flying:
-                        self.outgoing.append(wire.encode(wire.Cancel(pending.frame.seq)))
+        if self._window.cancel(reply) and self.attached and reply.seq is not None:
+            self.outgoing.append(wire.encode(wire.Cancel(reply.seq)))
 
     def end(self) -> None:
         self.ending = True
@@ -232,39 +178,31 @@ class SessionCore:
     def fail(self, error: errors.Error) -> None:
         # In this order, for a thread that is looking.
         self.error = error
-        for pending in (*self._flying, *self._unsent):
-            pending.reply.fail(error)
-        self._flying.clear()
-        self._unsent.clear()
-        self._kept.clear()
+        self._window.fail(error)
         self.done, self.attached = True, False
 
     # To the server
 
     def _send_what_fits(self) -> None:
-        if self._detaching and not (self._unsent or self._flying):
+        window, opened = self._window, self.opened
+        if self._detaching and window.empty:
             self.done, self.attached = True, False
-        if not self.attached:
+        if not self.attached or opened is None:
             return
-        while self._unsent and self._fits(self._unsent[0].size) and not (self.large and self._narrow):
-            pending = self._unsent.popleft()
-            if self.live:
-                self._shedder.take(pending)
-            self._flying.append(pending)
-            self._flying_bytes += pending.size
+        while window.unsent and not (self.large and self._narrow) and (pending := window.launch(opened)):
             self._send(pending)
-        if self.ending and not (self._unsent or self._close_sent or self._detaching):
+        if self.ending and not (window.unsent or self._close_sent or self._detaching):
             self._close_sent = True
             self.outgoing.append(wire.encode(wire.Close()))
 
-    def _send(self, pending: _Pending) -> None:
-        pending.frame.ack = self._ack
+    def _send(self, pending: Pending) -> None:
+        pending.frame.ack = self._window.ack
         self.outgoing.append((wire.encode if pending.size < LARGE_BYTES else wire.split)(pending.frame))
         if pending.cancelled:
             self.outgoing.append(wire.encode(wire.Cancel(pending.frame.seq)))
 
     def connected(self, shared: bool = False) -> None:
-        ack = None if self._token is None else self._ack
+        ack = None if self._token is None else self._window.ack
         mode: Literal["live"] | None = "live" if self.live else None
         self.disconnected()
         # One that is large already has found no connection of its own.
@@ -303,29 +241,29 @@ class SessionCore:
                     self._no_result(message, wire.exception(message))
                 case wire.Error():
                     self._dismissed(wire.exception(message))
-                case wire.Closed() if self._flying or self._unsent:
-                    raise errors.BadMessage(f"the server closed where frame {self._ack} was due")
+                case wire.Closed() if not self._window.empty:
+                    raise errors.BadMessage(f"the server closed where frame {self._window.ack} was due")
                 case wire.Closed():
                     self.final, self.done, self.attached = codec.decode(message.data), True, False
-                    self._kept.clear()
+                    self._window.clear()
         except errors.BadMessage as error:
             self.fail(error)
         except codec.DECODE_ERRORS as error:
             self.fail(errors.BadMessage(f"the server sent data that cannot be read: {error}"))
 
     def _opened(self, opened: wire.Opened) -> None:
-        if opened.next_seq < self._ack - len(self._kept):
+        window = self._window
+        if opened.next_seq < window.ack - len(window.kept):
             return self._refused(
                 errors.SessionLost(f"the server needs frame {opened.next_seq}, which is no longer kept")
             )
         if self._token is None and opened.adopted:
-            self._ack = opened.next_seq
-            self._renumber()
+            window.start_at(opened.next_seq)
         self.opened, self._token, self.attached = opened, opened.token, True
         self._durable, self._epoch = opened.durable is not None, opened.epoch
         self._unanswered_opens -= 1
-        self.outgoing += [wire.encode(frame) for frame in self._kept if frame.seq >= opened.next_seq]
-        for pending in self._flying:
+        self.outgoing += [wire.encode(frame) for frame in window.kept if frame.seq >= opened.next_seq]
+        for pending in window.flying:
             if pending.frame.seq >= opened.next_seq:
                 self._send(pending)
             elif pending.cancelled:
@@ -334,16 +272,14 @@ class SessionCore:
 
     def _partial(self, message: wire.Partial) -> None:
         self._has_had_partials = True
-        if 0 <= (index := message.seq - self._ack) < len(self._flying):
-            reply = self._flying[index].reply
-            if not reply.wants_partials:
-                return
-            if reply.partials is None:
-                reply.partials = Backlog(MAX_PARTIAL_BYTES)
-            # One that cannot be read is a gap.
-            with contextlib.suppress(*codec.DECODE_ERRORS):
-                partial = Partial(message.index, message.attempt, codec.decode(message.data))
-                reply.partials.add(partial, len(message.data))
+        if (reply := self._window.awaiting(message.seq)) is None or not reply.wants_partials:
+            return
+        if reply.partials is None:
+            reply.partials = Backlog(MAX_PARTIAL_BYTES)
+        # One that cannot be read is a gap.
+        with contextlib.suppress(*codec.DECODE_ERRORS):
+            partial = Partial(message.index, message.attempt, codec.decode(message.data))
+            reply.partials.add(partial, len(message.data))
 
     def _result(self, message: wire.Result) -> None:
         pending = self._land(message.seq)
@@ -354,39 +290,24 @@ class SessionCore:
         pending.reply.done = True
         # The server keeps a result until it hears of it, and the next frame may be long in coming.
         if self.attached and len(message.data) >= LARGE_BYTES:
-            self.outgoing.append(wire.encode(wire.Ping(self._ack)))
+            self.outgoing.append(wire.encode(wire.Ping(self._window.ack)))
         if self._durable:
             pending.frame.backlog = message.backlog
-            self._keep(pending.frame, message.durable)
+            self._window.keep(pending.frame, message.durable)
 
     def _no_result(self, message: wire.Error | wire.Dropped, error: errors.Error) -> None:
         pending = self._land(message.seq)
         pending.reply.fail(error)
         if self._durable:
             dropped = isinstance(message, wire.Dropped)
-            self._keep(
-                msgspec.structs.replace(pending.frame, data=wire.NIL, void=True, dropped=dropped),
-                message.durable,
-            )
+            void = msgspec.structs.replace(pending.frame, data=wire.NIL, void=True, dropped=dropped)
+            self._window.keep(void, message.durable)
 
-    def _land(self, seq: int | None) -> _Pending:
-        if seq != self._ack or not self._flying:
-            raise errors.BadMessage(f"the server answered frame {seq} where {self._ack} was due")
-        pending = self._flying.popleft()
-        self._ack += 1
-        self._flying_bytes -= pending.size
-        if self._unsent or self._detaching:
+    def _land(self, seq: int | None) -> Pending:
+        pending = self._window.land(seq)
+        if self._window.unsent or self._detaching:
             self._send_what_fits()
         return pending
-
-    def _keep(self, frame: wire.Frame, durable: int | None) -> None:
-        kept = self._kept
-        kept.append(frame)
-        self._kept_bytes += len(frame.data)
-        while kept and (
-            kept[0].seq < (durable or 0) or len(kept) > MAX_KEPT_FRAMES or self._kept_bytes > MAX_KEPT_BYTES
-        ):
-            self._kept_bytes -= len(kept.popleft().data)
 
     def _dismissed(self, error: errors.Error) -> None:
         if not self.attached and not isinstance(error, errors.Superseded):
@@ -404,17 +325,10 @@ class SessionCore:
             or (isinstance(error, errors.ShuttingDown) and not self._durable)
         )
         if gone and self._reopen and not self.ending:
-            self._abandon()
+            self._start_afresh()
+            self._window.start_over()
         elif isinstance(error, errors.Superseded) and self._unanswered_opens:
             self._unanswered_opens -= 1
         elif gone or not error.retryable or (self.opened is None and not worth_waiting_for(error)):
             return self.fail(error)
         self.refusal, self.attached = error, False
-
-    def _abandon(self) -> None:
-        for pending in self._flying:
-            pending.reply.fail(errors.Dropped("the session was lost before the frame was answered"))
-        self._flying.clear()
-        self._start_afresh()
-        # A new session has not seen the start of the current group of pictures.
-        self._drop_unsent(self._shedder.cut(), "the session was lost before the frame was sent")

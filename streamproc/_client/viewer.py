@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import msgspec
 from msgspec import Raw
 
 from streamproc import errors
@@ -13,8 +12,6 @@ from streamproc._protocol import codec, wire
 
 #: Outcomes and frames that are held for a slow reader; the oldest go first.
 MAX_UNREAD_BYTES = 16 * 2**20
-
-_decode = msgspec.msgpack.Decoder(wire.ViewerMessage).decode
 
 
 class _Unread(NamedTuple):
@@ -94,7 +91,7 @@ class ViewerCore:
         if self.done or self.refusal is not None:
             return
         try:
-            match message := _decode(data):
+            match message := wire.to_viewer(data):
                 case wire.Options():
                     if self.opened is not None and self.opened.uid != message.uid:
                         self._next_seq = 0
@@ -110,8 +107,10 @@ class ViewerCore:
                 case wire.Closed():
                     self.final = codec.decode(message.data)
                     self.end()
-        except codec.DECODE_ERRORS as cause:
-            self.give_up(errors.BadMessage(f"the server sent no valid message: {str(cause)[:200]}"))
+        except errors.BadMessage as error:
+            self.give_up(error)
+        except codec.DECODE_ERRORS as error:
+            self.give_up(errors.BadMessage(f"the server sent data that cannot be read: {error}"))
 
     def _add(self, outcome: wire.Outcome, size: int) -> None:
         # Unlike the server's count, a gap in `seq` also covers the time without a connection.

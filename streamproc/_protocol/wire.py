@@ -164,6 +164,7 @@ def reader(kind: Any, refusal: str) -> Reader[Any]:
 encode = msgspec.msgpack.Encoder().encode
 from_client: Reader[ClientMessage] = reader(ClientMessage, "not a valid message")
 from_server: Reader[ServerMessage] = reader(ServerMessage, "the server sent no valid message")
+to_viewer: Reader[ViewerMessage] = reader(ViewerMessage, "the server sent no valid message")
 
 
 #: A message in two parts, which on the wire are one.

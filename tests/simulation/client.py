@@ -5,7 +5,8 @@ import math
 from collections import deque
 from dataclasses import dataclass
 
-from streamproc._client.core import Reply, SessionCore
+from streamproc._client.core import SessionCore
+from streamproc._client.reply import Reply
 from streamproc._protocol import codec
 from tests.simulation.ledger import BAD, Reference, mix
 from tests.simulation.network import Link

@@ -231,9 +231,9 @@ class World:
         if self.store is not None:
             self.store.kill(lands)
             for client in self.active():
-                if client.core._kept:
+                if client.core._window.kept:
                     self.reach("a client had frames to send again after a restart")
-                if any(frame.void for frame in client.core._kept):
+                if any(frame.void for frame in client.core._window.kept):
                     self.reach("a client had void frames to send again after a restart")
         self.server = Server(self, self.store)
 
