@@ -1,13 +1,16 @@
-"""The client that sends a session its frames: its place among the outcomes, and its window."""
+"""The client that sends a session its frames: its greeting, its place among the outcomes, and its window."""
 
 from typing import Protocol
 
+from msgspec import Raw
 from msgspec.structs import replace
 
 from streamproc._protocol import wire
 from streamproc._router.limits import Limits
 from streamproc._router.log import Log
 from streamproc._router.outcomes import Cursor, Outcomes
+from streamproc._router.record import Identity
+from streamproc._router.saving import Saving
 
 Last = wire.Closed | wire.Error
 
@@ -34,14 +37,24 @@ class Client(Protocol):
 class Sender:
     """Outlasts the client's connections, so that what one has left unread is there for the next."""
 
-    def __init__(self, log: Log, outcomes: Outcomes, window: int, limits: Limits) -> None:
+    def __init__(self, log: Log, outcomes: Outcomes, saving: Saving, window: int, limits: Limits) -> None:
         self.cursor = Cursor(outcomes, outcomes.count)
         self.client: Client | None = None
         self.greeted = False
+        #: Whether a client has been given a token, and whether an adopter still waits for its own.
+        self.has_token, self.adopting = saving.on, False
         self._reading = True
-        self._log, self._outcomes = log, outcomes
-        self._window, self._window_bytes = window, limits.window_bytes
-        self._most_bytes = limits.max_unread_bytes
+        self._log, self._outcomes, self._saving = log, outcomes, saving
+        self._window, self._limits = window, limits
+
+    @property
+    def has_left_too_much_unread(self) -> bool:
+        return self.cursor.behind > 1 and self.cursor.bytes_behind > self._limits.max_unread_bytes
+
+    @property
+    def can_be_sent_away(self) -> bool:
+        """Whether there is a client that would lose nothing by it."""
+        return self.client is not None and (not self.greeted or (self.client.can_leave and self._saving.on))
 
     def attach(self, client: Client, ack: int) -> None:
         self.dismiss(wire.error("superseded", "another connection resumed the session"))
@@ -51,6 +64,10 @@ class Sender:
         # At once, or each new connection would add a frame to a queue that is already full.
         self.pace()
 
+    def adopt(self, client: Client) -> None:
+        self.adopting = True
+        self.attach(client, self._outcomes.first)
+
     def detach(self) -> None:
         self.client, self.greeted = None, False
 
@@ -59,15 +76,28 @@ class Sender:
             self.detach()
             client.dismiss(last, finished)
 
-    def greet(self, opened: wire.Opened) -> None:
+    def greet(self, identity: Identity, worker: str | None) -> None:
         assert self.client is not None
-        self.greeted = True
+        if self.adopting:  # the outcomes so far were another client's
+            self._outcomes.forget_before(self._outcomes.count)
+            self.cursor = Cursor(self._outcomes, self._outcomes.count)
+        self.greeted, self.has_token, self.adopting = True, True, False
+        saving = self._saving
+        opened = wire.Opened(
+            token=identity.token,
+            uid=identity.uid,
+            next_seq=self._log.next_seq,
+            window=self._window,
+            window_bytes=self._limits.window_bytes,
+            worker=worker,
+            features=[],
+            max_message_bytes=self._limits.max_message_bytes,
+            durable=saving.durable if saving.on else None,
+            epoch=saving.epoch if saving.shared else None,
+            adopted=identity.adopted,
+            options=Raw(identity.options) if identity.adopted else wire.NIL,
+        )
         self.client.greet(opened)
-
-    def skip_all(self) -> None:
-        """The outcomes so far were another client's."""
-        self._outcomes.forget_before(self._outcomes.count)
-        self.cursor = Cursor(self._outcomes, self._outcomes.count)
 
     def acknowledge(self, ack: int) -> None:
         self._outcomes.forget_before(ack if ack < self.cursor.position else self.cursor.position)
@@ -76,8 +106,8 @@ class Sender:
         if self.greeted and self.client is not None and self.client.writable:
             self.client.send(partial)
 
-    def send_outcomes(self, durable: int | None) -> None:
-        client, cursor, outcomes = self.client, self.cursor, self._outcomes
+    def send_outcomes(self) -> None:
+        client, cursor, outcomes, durable = self.client, self.cursor, self._outcomes, self._saving.durable
         assert client is not None
         while cursor.position < outcomes.count and client.writable and (outcome := cursor.take()) is not None:
             client.send(outcome if durable is None else replace(outcome, durable=durable))
@@ -85,7 +115,7 @@ class Sender:
         if cursor.position - self._window > outcomes.first:
             outcomes.forget_before(cursor.position - self._window)
         # No socket holds that many bytes, so the oldest have arrived. The last two may be of any size.
-        while outcomes.size > self._most_bytes and outcomes.first < cursor.position - 2:
+        while outcomes.size > self._limits.max_unread_bytes and outcomes.first < cursor.position - 2:
             outcomes.forget_before(outcomes.first + 1)
         if not self._reading:
             self.pace()
@@ -94,7 +124,7 @@ class Sender:
         """Read on while the client keeps to its window."""
         log = self._log
         reading = log.next_seq - min(self.cursor.position, log.settled) <= self._window and (
-            log.unsettled_bytes <= self._window_bytes or log.next_seq - log.settled <= 1
+            log.unsettled_bytes <= self._limits.window_bytes or log.next_seq - log.settled <= 1
         )
         if reading != self._reading and self.client is not None:
             self._reading = reading

@@ -60,7 +60,8 @@ class Session:
         self._state = ENDED if last else DORMANT if restored else WAITING
         self._ledger = Ledger(record, pool.totals, context.clock())
         self._log, self._outcomes = self._ledger.log, self._ledger.outcomes
-        self._sender = Sender(self._log, self._outcomes, record.identity.window, context.limits)
+        self._saving = Saving(record, context.store)
+        self._sender = Sender(self._log, self._outcomes, self._saving, record.identity.window, context.limits)
         self._stay: Stay | None = None
         self._last_worker: str | None = None
         self._active_at = context.clock()
@@ -69,9 +70,6 @@ class Session:
         self._last: Last | None = last if isinstance(last, Last) else None
         #: Whether the handler's `open` has made a state, and whether its worker takes snapshots.
         self._has_state, self._recoverable = restored, True
-        self._saving = Saving(record, context.store)
-        #: Whether a client has been given a token, and whether an adopter still waits for its own.
-        self._has_token, self._adopting = restored, False
         self._judge = blame.Judge(context.limits)
         #: The worker that had no room to restore it. It waits for `retry`.
         self._refused_by: Slot | None = None
@@ -123,7 +121,7 @@ class Session:
 
     @property
     def waits_for_store(self) -> bool:
-        unsaved = self._saving.durable is None or self._outcomes.holds_back or self._adopting
+        unsaved = self._saving.durable is None or self._outcomes.holds_back or self._sender.adopting
         return (self._saving.on and unsaved) or self._saving.ending
 
     @property
@@ -143,7 +141,7 @@ class Session:
     @property
     def reachable(self) -> bool:
         """Whether a client is there, or could resume it."""
-        return self._has_token or self.attached
+        return self._sender.has_token or self.attached
 
     @property
     def adoptable(self) -> bool:
@@ -192,12 +190,11 @@ class Session:
     def adopt(self, client: Client, token: str, nonce: bytes, live: bool) -> None:
         """Give the stream to a client that has none of its frames. The old token stops working."""
         self._identity = replace(self._identity, token=token, nonce=nonce, live=live, adopted=True)
-        self._adopting = True
         self._outcomes.rewind(self._log.next_seq)
+        self._sender.adopt(client)
         if self._saving.on:
             self._saving.start_over()
             self._write_record()
-        self._sender.attach(client, self._outcomes.first)
         self.keep_alive()
         if self._state is DORMANT:
             self._become(WAITING)
@@ -277,7 +274,7 @@ class Session:
         if self._last is None:
             self._stop(last, keep_record)
             # Until the store has the end, another gateway could carry the session on, and end it otherwise.
-            if self._saving.shared and self._has_token and not keep_record:
+            if self._saving.shared and self._sender.has_token and not keep_record:
                 self._write_record()
             self.deliver()
 
@@ -313,7 +310,7 @@ class Session:
 
     def submit(self, frame: wire.Frame, stopping: bool) -> float | None:
         """Returns the frame's deadline, if it has one."""
-        if self._adopting:
+        if self._sender.adopting:
             raise errors.BadMessage(_TOO_EARLY)
         self._sender.acknowledge(frame.ack)
         if frame.seq < self._log.next_seq or self._last is not None or stopping:
@@ -333,7 +330,7 @@ class Session:
     def close(self) -> None:
         if self._last is not None or self._closing is not None:
             return
-        if self._adopting:
+        if self._sender.adopting:
             raise errors.BadMessage(_TOO_EARLY)
         self._closing = self._ledger.accept_close()
         if self._stay is not None:
@@ -368,11 +365,8 @@ class Session:
         if not sender.greeted:
             if not self._may_greet():
                 return self.dismiss(last) if isinstance(last, wire.Error) else None
-            if self._adopting:
-                sender.skip_all()
-            self._has_token, self._adopting = True, False
-            sender.greet(self._greeting())
-        sender.send_outcomes(self._saving.durable)
+            sender.greet(self._identity, self._stay.slot.id if self._stay else None)
+        sender.send_outcomes()
         if last is not None and not sender.cursor.behind:
             sender.dismiss(last, finished=True)
             self.keep_alive()
@@ -381,26 +375,10 @@ class Session:
         # A token is given out only for a session that a restart would find again.
         if not self._has_state or (self._saving.on and self._saving.durable is None):
             return False
-        if not self._adopting:
+        if not self._sender.adopting:
             return True
         # An adopter could not send the earlier frames again, so they have to be in the snapshot.
         return self._state is PLACED and (self.saved if self._saving.on else not self.busy)
-
-    def _greeting(self) -> wire.Opened:
-        return wire.Opened(
-            token=self._identity.token,
-            uid=self._identity.uid,
-            next_seq=self._log.next_seq,
-            window=self._identity.window,
-            window_bytes=self._context.limits.window_bytes,
-            worker=self._stay.slot.id if self._stay else None,
-            features=[],
-            max_message_bytes=self._context.limits.max_message_bytes,
-            durable=self._saving.durable if self._saving.on else None,
-            epoch=self.epoch if self._saving.shared else None,
-            adopted=self._identity.adopted,
-            options=Raw(self._identity.options) if self._identity.adopted else wire.NIL,
-        )
 
     # Viewers
 
@@ -474,11 +452,11 @@ class Session:
     def _answered(self) -> None:
         if not self._recoverable:
             self._log.cut([], self._log.settled, 0)
-        if self._adopting:
+        if self._sender.adopting:
             self._hand_over()
         self.deliver()
-        cursor, limit = self._sender.cursor, self._context.limits.max_unread_bytes
-        if cursor.behind > 1 and cursor.bytes_behind > limit:
+        if self._sender.has_left_too_much_unread:
+            limit = self._context.limits.max_unread_bytes
             self.discard(wire.error("too_large", f"unread results passed the limit of {limit} bytes"))
 
     def _explain(self, event: link.Failed | link.Lost) -> str:
@@ -498,7 +476,7 @@ class Session:
     def _write_record(self) -> None:
         log, last = self._log, b"" if self._last is None else wire.encode(self._last)
         position = self._outcomes.count if last else log.position
-        unread = [] if self._adopting else self._outcomes.encoded_before(position)
+        unread = [] if self._sender.adopting else self._outcomes.encoded_before(position)
         self._saving.save(
             Record(self._identity, position, log.skipped, unread, log.snapshot, self.epoch, last)
         )
@@ -518,8 +496,7 @@ class Session:
 
     def send_away(self, reason: wire.Error) -> None:
         """Dismiss the client, unless that would lose it the session."""
-        client = self._sender.client
-        if client is not None and (not self._sender.greeted or (client.can_leave and self._saving.on)):
+        if self._sender.can_be_sent_away:
             self.dismiss(reason)
 
     def tick(self, now: float) -> None:
