@@ -15,7 +15,7 @@ CROWDED_SECONDS = 0.05
 #: Nothing is free, or a key with many entries of no known cost would lose nothing by their number.
 _LEAST_SECONDS = 1e-5
 #: What an entry may take beyond its cost unnoticed, what a key may owe, and the time in which that halves.
-SLACK_SECONDS, _MOST_DEBT_SECONDS, _DEBT_HALF_LIFE_SECONDS = 0.0005, 0.02, 0.25
+_SLACK_SECONDS, _MOST_DEBT_SECONDS, _DEBT_HALF_LIFE_SECONDS = 0.0005, 0.02, 0.25
 
 
 class Claim(Protocol):
@@ -56,8 +56,10 @@ class Debts:
         #: By key, the seconds that it owed, and when.
         self._debts: dict[str, tuple[float, float]] = {}
 
-    def add(self, space: str, seconds: float, now: float) -> None:
-        self._debts[space] = self._owed(space, now) + seconds, now
+    def note(self, space: str, excess: float, now: float) -> None:
+        """An entry of this key has taken `excess` seconds more than its cost."""
+        if excess > _SLACK_SECONDS:
+            self._debts[space] = self._owed(space, now) + excess, now
 
     def fair_order(self, claims: Collection[T], now: float) -> list[T]:
         debtors = {space for space in self._debts if self._owed(space, now) > _MOST_DEBT_SECONDS}

@@ -3,7 +3,7 @@
 from collections import deque
 
 from streamproc._protocol.link import OPENING
-from streamproc._worker.fairness import SLACK_SECONDS, Debts, next_cost
+from streamproc._worker.fairness import Debts, next_cost
 from streamproc._worker.task import Task
 
 #: A round that would take longer is cut short, so that a batch can run and light streams can pass.
@@ -63,8 +63,7 @@ class Turns:
 
     def spent(self, task: Task, seconds: float, now: float) -> None:
         """Its turn has just taken this long."""
-        if seconds > task.cost + SLACK_SECONDS:
-            self._debts.add(task.space, seconds - task.cost, now)
+        self._debts.note(task.space, seconds - task.cost, now)
         task.seconds += seconds
         task.cost = next_cost(task.cost, seconds)
 

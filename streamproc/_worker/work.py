@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from streamproc._worker.board import Row
-from streamproc._worker.fairness import CROWDED_SECONDS, SLACK_SECONDS, Debts, next_cost
+from streamproc._worker.fairness import CROWDED_SECONDS, Debts, next_cost
 from streamproc._worker.faults import HANDLER_FAULTS
 
 #: Work that has run this long may have hung, and is no longer waited for by everybody.
@@ -99,8 +99,7 @@ class WorkQueue:
     def finished(self, work: Work, now: float) -> None:
         self.running.remove(work)
         costs, seconds = work.tenant.costs, now - work.started
-        if (excess := seconds - costs.get(work.kind, self._latest_cost)) > SLACK_SECONDS:
-            self._debts.add(work.space, excess, now)
+        self._debts.note(work.space, seconds - costs.get(work.kind, self._latest_cost), now)
         costs[work.kind], self._latest_cost = next_cost(costs.get(work.kind, 0.0), seconds), seconds
 
     def _rank(self, now: float) -> None:
