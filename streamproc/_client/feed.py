@@ -19,21 +19,21 @@ class Feed:
     """The source is read apart from the answers, so that a source that stalls holds none of them back."""
 
     def __init__(self, sender: Sender, frames: Frames, timeout: float | None) -> None:
-        self._sender = sender
-        self._waiting = sender.waiting
+        #: None once the reader has left, so that a source that blocks does not keep the session open.
+        self._sender: Sender | None = sender
+        self._core, self._waiting = sender.core, sender.waiting
         self._frames = frames
         self._timeout = timeout
         self._sent: deque[tuple[Any, Reply]] = deque()
         self._source_ended = False
         self._source_error: BaseException | None = None
-        self._abandoned = False
         #: Once the reader has left, no frame of the source may slip in behind what it sends next.
         self._leaving = threading.RLock()
 
     async def outcomes(self) -> AsyncGenerator[Outcome, None]:
-        sender, sent, waiting = self._sender, self._sent, self._waiting
+        sender, core, sent, waiting = self._sender, self._core, self._sent, self._waiting
+        assert sender is not None
         await sender.open()
-        core = sender.core
         interrupt = waiting.spawn(self._feed())
         try:
             while True:
@@ -48,7 +48,7 @@ class Feed:
                 yield Outcome(reply.seq, frame, reply.value, None if dropped else reply.error, dropped)
         finally:
             with self._leaving:
-                self._abandoned = True
+                self._sender = None
             waiting.notify()
             interrupt()
         if self._source_error is not None:
@@ -57,18 +57,18 @@ class Feed:
             raise sender.reporting(core.error)
 
     def _ready(self) -> object:
-        ended = self._source_ended or self._sender.core.error
+        ended = self._source_ended or self._core.error
         return first[1].done if (first := oldest(self._sent)) else ended
 
     async def _feed(self) -> None:
-        core, waiting = self._sender.core, self._waiting
+        core, waiting = self._core, self._waiting
         assert core.opened is not None
         ahead = core.opened.window * (_LIVE_WINDOWS if core.live else 1)
         try:
             async for frame in waiting.iterate(self._frames):
                 await self._send(frame)
-                await waiting.until(lambda: len(self._sent) < ahead or self._abandoned)
-                if self._abandoned:
+                await waiting.until(lambda: len(self._sent) < ahead or self._sender is None)
+                if self._sender is None:
                     break
         except BaseException as error:
             self._source_error = error
@@ -79,8 +79,8 @@ class Feed:
         reply = Reply(wants_partials=False)
         try:
             data = encode(frame, errors.BadFrame)
-            while not self._try_to_send(data, reply):
-                await self._sender.wait_for_room(len(data))
+            while not self._try_to_send(data, reply) and (sender := self._sender) is not None:
+                await sender.wait_for_room(len(data))
         except (errors.BadFrame, errors.TooLarge) as error:
             reply.seq = None
             reply.fail(error)
@@ -89,4 +89,4 @@ class Feed:
 
     def _try_to_send(self, data: bytes, reply: Reply) -> bool:
         with self._leaving:
-            return self._abandoned or self._sender.try_submit(data, self._timeout, False, reply)
+            return self._sender is None or self._sender.try_submit(data, self._timeout, False, reply)

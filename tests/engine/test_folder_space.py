@@ -49,6 +49,19 @@ def test_the_log_never_takes_the_room_that_emptying_it_needs(disk):
         folder.write([session("next", 10), Change("fits", 0, None)])
 
 
+def open_on_a_full_disk(path):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+    Folder(path)
+
+
+def test_a_start_on_a_full_disk_says_so(tmp_path):
+    with (
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
+        pytest.raises(streamproc.SetupError, match=r"cannot use the state folder .*\(the disk is full\)"),
+    ):
+        pool.submit(open_on_a_full_disk, tmp_path).result()
+
+
 @pytest.mark.parametrize("first_release", [False, True])
 def test_space_is_given_back(tmp_path, first_release):
     if first_release:

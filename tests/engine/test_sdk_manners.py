@@ -118,6 +118,25 @@ def test_a_dropped_session_is_closed_behind_its_frames(client):
     assert ([outcome.result["total"] for outcome in watch], watch.final) == ([2], {"total": 2})
 
 
+def test_a_dropped_session_is_closed_while_the_source_of_its_map_still_blocks(client):
+    stalled = threading.Event()
+
+    def camera():
+        yield 2
+        stalled.wait()
+        yield 5
+
+    session = client.session("scripted", "dropped")
+    watch = client.watch("scripted", "dropped")
+    try:
+        assert next(session.map(camera()))["total"] == 2
+        del session
+        eventually(lambda: not client.streams(search="dropped"))
+    finally:
+        stalled.set()
+    assert ([outcome.result["total"] for outcome in watch], watch.final) == ([2], {"total": 2})
+
+
 def test_an_async_client_serves_one_loop_after_another_and_frees_a_dropped_session(server):
     client = streamproc.connect_async(server.url)
 
