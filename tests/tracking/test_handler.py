@@ -110,6 +110,8 @@ def test_classes_and_min_score(client):
     [
         ({"classes": ["Blue"]}, "did you mean 'blue'"),
         ({"classes": ["giraffe"]}, "the classes are red, blue"),
+        # Long names are too slow to compare.
+        ({"classes": ["a" * 30], "labels": ["a" * 31]}, "^(?!.*did you mean).*the classes are"),
         ({"fps": 0}, "fps"),
         ({"keep_lost": -1}, "keep_lost"),
         ({"min_score": 90}, "min_score"),
