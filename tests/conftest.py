@@ -1,6 +1,11 @@
+import os
+
 import pytest
 
 from tests.servers import Server
+
+# Otherwise a command's output depends on whether an earlier test has downloaded its model.
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 
 @pytest.fixture
