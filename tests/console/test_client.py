@@ -37,6 +37,12 @@ def load(page, proxy):
     return proxy
 
 
+def submit_once_cut_off(page):
+    """A frame that is sent before the page sees the cut is in flight, and a fresh start drops those."""
+    eventually(lambda: page.evaluate("session.state") == "reconnecting")
+    page.evaluate("void (window.later = send([1]))")
+
+
 @pytest.fixture
 def proxy(page, proxy_to, server):
     return load(page, proxy_to(server))
@@ -158,11 +164,23 @@ def test_a_lost_session_fails_unless_it_may_reopen(page, proxy, server):
     with streamproc.connect(server.url) as other:
         for name in ("strict", "lenient"):
             eventually(lambda name=name: takes_over(other, name))
-    page.evaluate("void (window.later = send([1]))")
+    submit_once_cut_off(page)
     proxy.refusing = False
     assert page.evaluate("outcome(strict.closed)") == "session_lost"
     assert page.evaluate("later") == [1]
     assert page.evaluate("session.uid") != uid
+
+
+def test_a_fresh_start_drops_the_frames_in_flight_and_sends_those_that_waited(page, proxy, server):
+    page.evaluate("start('afresh', {onLost: 'reopen'}).then(() => send([5]))")
+    proxy.refusing = True
+    proxy.silence()
+    page.evaluate("void (window.later = send([1, 1, 1, 1, 2, 3]))")
+    proxy.cut()
+    with streamproc.connect(server.url) as other:
+        eventually(lambda: takes_over(other, "afresh"))
+    proxy.refusing = False
+    assert page.evaluate("later") == ["dropped"] * 4 + [2, 5]
 
 
 def takes_over(client, name):
@@ -197,7 +215,7 @@ def test_a_session_that_may_reopen_does_so_after_a_restart(page, proxy_to, serve
     # This frame keeps the server stopping for a while, and refusing each new open meanwhile.
     page.evaluate("client.session('total', 'busy').then((other) => void other.submit({sleep: 0.5}))")
     getattr(server, stop)()
-    page.evaluate("void (window.later = send([1]))")
+    submit_once_cut_off(page)
     server.start()
     assert page.evaluate("later") == [1]
     assert page.evaluate("cause") == {"stop": "shutting_down", "kill": "session_lost"}[stop]

@@ -5,6 +5,7 @@ import pytest
 import streamproc
 from tests.console.handlers import TOTAL
 from tests.console.test_client import SETUP
+from tests.servers import eventually
 
 
 @pytest.fixture
@@ -94,7 +95,8 @@ def test_without_a_shared_store_only_the_home_is_believed(page, proxy_to, server
     page.evaluate("start('lenient', {onLost: 'reopen'}).then(() => send([5]))")
     other.refusing, home.refusing = False, True
     home.cut()
-    page.wait_for_function("states.includes('reconnecting')")
+    # Both, since a frame that is sent before its own session sees the cut would be dropped.
+    eventually(lambda: page.evaluate("states").count("reconnecting") >= 2)
     assert page.evaluate("send([1])") == [1]
     home.refusing = False
     assert page.evaluate("strict.submit(1)") == 6
