@@ -119,8 +119,10 @@ def test_viewers_find_a_stream_from_either_gateway_and_follow_it(pair):
         assert viewer.receive() == {"type": "frame", "seq": 2, "data": {"add": 1}}
         assert viewer.receive()["data"]["total"] == 6
     # The client had not read frame 2, so it is made again. The viewers have it already.
-    raw = Raw(b.url, "watched")
+    old, raw = raw, Raw(b.url, "watched")
     raw.ask("open", token=opened["token"], ack=2)
+    # Until it lets go, the old owner greets viewers and lists the stream as its own.
+    assert old.receive()["code"] == "superseded"
     for server in pair:
         Viewer(server, "watched")
     eventually(lambda: listed(b, "q=watched")["streams"][0]["viewers"] == 2)
