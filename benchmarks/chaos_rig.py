@@ -12,7 +12,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
-from streamproc._cli.own_server import clean_environment
+from streamproc._children import server_environment
 
 HANDLERS = Path(__file__).with_name("chaos_handler.py")
 KEY, RIVAL_KEY = "the-well-behaved-key", "the-key-that-makes-trouble"
@@ -57,7 +57,7 @@ class Server:
         with self.log.open("ab") as log:
             self.process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-m", "streamproc", "serve", *flags, *self._arguments),
-                env=clean_environment() | keys,
+                env=server_environment() | keys,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=log,
             )

@@ -22,7 +22,7 @@ if not __package__:
 import streamproc
 from benchmarks import speech_corpus, speech_live
 from benchmarks.speech_delays import BYTES_PER_SECOND, Speaker
-from streamproc._cli.own_server import clean_environment
+from streamproc._children import server_environment
 
 TURN_S = 4.0
 LISTENING_S = (0.3, 1.7)
@@ -85,7 +85,7 @@ def main() -> None:
     command = [sys.executable, "-m", "streamproc", "serve", "speech", "--device", "cpu"]
     command += ["--set", f"speech.model={args.model}", "--port"]
     print("| talkers | turns | p50 s | p99 s | WER % |\n" + "|---" * 5 + "|")
-    with speech_live.server(command, clean_environment()) as (url, _):
+    with speech_live.server(command, server_environment()) as (url, _):
         asyncio.run(talk(url, 0, recordings[-1][-1:]))
         for count in args.talkers:
             print(asyncio.run(measure(url, [script(number) for number in range(count)])), flush=True)

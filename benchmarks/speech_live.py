@@ -26,7 +26,7 @@ if not __package__:
 import streamproc
 from benchmarks import processes, speech_corpus
 from benchmarks.speech_delays import BYTES_PER_SECOND, Speaker
-from streamproc._cli.own_server import clean_environment
+from streamproc._children import server_environment
 
 CHUNK_S = 0.1
 # whisper-live has no way to end a stream in order, so it is given time to finish.
@@ -155,7 +155,7 @@ def main() -> None:
     if args.streams:
         command = [sys.executable, "-m", "streamproc", "serve", "speech", "--device", "cpu"]
         command += ["--workers", args.workers, "--set", f"speech.model={speech_corpus.MODEL}", "--port"]
-        sides.append(("streamproc", speak_to_streamproc, command, clean_environment(), args.streams))
+        sides.append(("streamproc", speak_to_streamproc, command, server_environment(), args.streams))
     if args.peer_streams:
         python, model = speech_corpus.peer()
         command = [python, speech_corpus.PEERS / "whisper_live_server.py", model]

@@ -24,7 +24,8 @@ import streamproc
 from benchmarks import processes
 from benchmarks.cameras import clips, runs
 from benchmarks.cameras.tables import RATE, heading, row
-from streamproc._cli.own_server import clean_environment, launched
+from streamproc._children import server_environment
+from streamproc._cli.own_server import launched
 
 CAMERAS = {"street": "MOT16-09", "square": "MOT16-09", "crossing": "KITTI-17"}
 REBOOTED, RENDERED = "square", "crossing"
@@ -112,7 +113,7 @@ class Site:
 
     def _start(self, name: str, command: list, stdout: int | None = None) -> subprocess.Popen:
         with (self._out / f"{name}.log").open("ab") as log:
-            process = subprocess.Popen(command, stdout=stdout or log, stderr=log, env=clean_environment())
+            process = subprocess.Popen(command, stdout=stdout or log, stderr=log, env=server_environment())
         self._stack.callback(processes.stop, process)
         return process
 

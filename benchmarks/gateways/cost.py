@@ -21,7 +21,7 @@ from benchmarks.postgres import Postgres
 from benchmarks.scale import heading, measure, median, row
 from streamproc._bench.scripts import WORKLOADS, GruScript, Unchecked
 from streamproc._bench.target import Target
-from streamproc._cli.own_server import clean_environment
+from streamproc._children import server_environment
 from streamproc.media import packets
 from streamproc_tracking._mot import read_detections
 
@@ -32,7 +32,7 @@ CAMERAS = 1000
 @contextlib.contextmanager
 def server(*arguments: str) -> Iterator[str]:
     command = [sys.executable, "-m", "streamproc", "serve", "--port=0", "--device=cpu", "--log-level=warning"]
-    environment = clean_environment() | {"STREAMPROC_STATE_SECRET": "for one run"}
+    environment = server_environment() | {"STREAMPROC_STATE_SECRET": "for one run"}
     with subprocess.Popen(
         [*command, *arguments], env=environment, stdout=subprocess.PIPE, text=True
     ) as process:

@@ -12,7 +12,7 @@ import urllib.request
 from pathlib import Path
 
 from benchmarks import processes
-from streamproc._cli.own_server import clean_environment
+from streamproc._children import server_environment
 
 HANDLER = f"lottery={Path(__file__).with_name('handler.py')}:Lottery"
 #: Each is a bridge. This process, nginx and Postgres are at its address 1.
@@ -69,7 +69,7 @@ class Gateway:
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
                 [*self._inside, sys.executable, "-m", "streamproc", "serve", HANDLER, *flags],
-                env=clean_environment() | self._environment,
+                env=server_environment() | self._environment,
                 stdout=log,
                 stderr=log,
             )

@@ -16,7 +16,7 @@ from benchmarks import processes
 from benchmarks.serving import peers
 from streamproc._bench.load import Load, Measurement
 from streamproc._bench.scripts import WORKLOADS
-from streamproc._cli.own_server import clean_environment
+from streamproc._children import server_environment
 from streamproc._runtime import take_turns
 
 WARM_UP_SECONDS = 0.4
@@ -52,7 +52,7 @@ def main(name: str, workload: str, counts: list[int], seconds: float) -> None:
         port = spare.getsockname()[1]
     # What tunes this client must not reach a server that did not ask for it.
     environment = {
-        key: value for key, value in clean_environment().items() if key not in peers.CLIENT_ENVIRONMENT
+        key: value for key, value in server_environment().items() if key not in peers.CLIENT_ENVIRONMENT
     }
     with tempfile.TemporaryDirectory(prefix=f"serving-{name}-") as folder:
         command = peer.command(workload, port, Path(folder))

@@ -3,12 +3,12 @@
 import contextlib
 import os
 import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
 
+from streamproc import _children
 from streamproc.errors import SetupError
 
 _STOP_SECONDS = 10
@@ -27,10 +27,14 @@ def own_server(*arguments: str) -> Iterator[str]:
 @contextlib.contextmanager
 def launched(*arguments: str, log: Path | None = None) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
     """`own_server`, for a caller that measures or kills the process. Its log is added to `log`."""
-    command = [sys.executable, "-m", "streamproc", "serve", "--host=127.0.0.1", "--port=0", *arguments]
+    command = _children.command("streamproc", "serve", "--host=127.0.0.1", "--port=0", *arguments)
     with log.open("a+b") if log else tempfile.TemporaryFile() as errors:
         server = subprocess.Popen(
-            command, env=clean_environment(), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors
+            command,
+            env=_children.server_environment(),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=errors,
         )
         assert server.stdout is not None
         try:
@@ -51,15 +55,6 @@ def launched(*arguments: str, log: Path | None = None) -> Iterator[tuple[str, su
             server.kill()
             server.wait()
             server.stdout.close()
-
-
-def clean_environment() -> dict[str, str]:
-    """Ours, without the variables that configure a server. Converted models are worth sharing."""
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith("STREAMPROC_") or name == "STREAMPROC_CACHE"
-    }
 
 
 def _discard(descriptor: int) -> None:
