@@ -14,16 +14,16 @@ from collections.abc import Iterator
 import numpy as np
 
 import streamproc
-from benchmarks.cameras.clips import data, real
-from benchmarks.cameras.runs import light_model
-from benchmarks.mot_scores import sequences
 from benchmarks.postgres import Postgres
 from benchmarks.scale import heading, measure, median, row
+from benchmarks.tracking.cameras.clips import data, real
+from benchmarks.tracking.cameras.runs import light_model
+from benchmarks.tracking.mot_scores import sequences
 from streamproc._bench.scripts import WORKLOADS, GruScript, Unchecked
 from streamproc._bench.target import Target
 from streamproc._children import server_environment
 from streamproc.media import packets
-from streamproc_tracking._mot import read_detections
+from streamproc_tracking._runner.mot import read_detections
 
 STREAMS = 64
 CAMERAS = 1000

@@ -15,13 +15,15 @@ from numpy.typing import NDArray
 import streamproc
 from streamproc import BadOptions, SetupError
 from streamproc.media import Decoder
-from streamproc_tracking._camera import Camera, Plan
-from streamproc_tracking._counting import count_entries
-from streamproc_tracking._detector import Detector, FunctionDetector, Rows, load_detector
-from streamproc_tracking._frames import Frame, FrameReader, are_fractions
-from streamproc_tracking._options import Options, check_range
-from streamproc_tracking._places import check_together, read_places
+from streamproc_tracking._boxes import are_fractions
+from streamproc_tracking._counting.counter import count_entries
+from streamproc_tracking._counting.places import check_together, read_places
+from streamproc_tracking._detectors.detector import Detector, FunctionDetector, load_detector
+from streamproc_tracking._stream.frames import FrameReader, TrackingFrame
+from streamproc_tracking._stream.options import TrackingOptions, check_range
+from streamproc_tracking._stream.state import FramePlan, TrackingState
 from streamproc_tracking._tracker import Tracker
+from streamproc_tracking._types import Rows
 
 _log = logging.getLogger("streamproc.tracking.streams")
 
@@ -114,10 +116,10 @@ class Tracking(streamproc.Handler):
         lines: dict[Any, Any] | None = None,
         zones: dict[Any, Any] | None = None,
         counts: dict[str, dict[str, int]] | None = None,
-    ) -> Camera:
+    ) -> TrackingState:
         check_range("start_score", start_score, 1)
         check_range("keep_lost", keep_lost, 3600)
-        options = Options(
+        options = TrackingOptions(
             classes=list(classes) if classes else None,
             labels=list(labels or ()),
             min_score=min_score,
@@ -129,30 +131,30 @@ class Tracking(streamproc.Handler):
             camera_motion=self._camera_motion if camera_motion is None else camera_motion,
         )
         options.check(self.labels)
-        camera = Camera(options, Tracker(keep_lost, start_score, fps))
+        state = TrackingState(options, Tracker(keep_lost, start_score, fps))
         try:
-            camera.counter.set_places(*read_places(lines, zones))
-            check_together(camera.counter.lines, camera.counter.zones)
-            camera.counter.start_from(counts or {})
+            state.counter.set_places(*read_places(lines, zones))
+            check_together(state.counter.lines, state.counter.zones)
+            state.counter.start_from(counts or {})
         except ValueError as error:
             raise BadOptions(str(error)) from None
-        return camera
+        return state
 
-    def decode(self, data: Any) -> Frame | list[Frame]:
+    def decode(self, data: Any) -> TrackingFrame | list[TrackingFrame]:
         return self._reader.read(data)
 
-    async def process(self, stream: streamproc.Stream, frame: Frame | list[Frame]) -> Any:
-        camera: Camera = stream.state
+    async def process(self, stream: streamproc.Stream, frame: TrackingFrame | list[TrackingFrame]) -> Any:
+        state: TrackingState = stream.state
         frames = frame if isinstance(frame, list) else [frame]
-        camera.check(frames)
-        revealed, warned = (camera.tracker.next_id, camera.counter.events), camera.schedule.warning
-        if isinstance(frame, Frame) and frame.has_no_picture_or_boxes:
-            results = [camera.answer_without_picture(frame, stream.uid)]
+        state.check(frames)
+        revealed, warned = (state.tracker.next_id, state.counter.events), state.schedule.warning
+        if isinstance(frame, TrackingFrame) and frame.has_no_picture_or_boxes:
+            results = [state.answer_without_picture(frame, stream.uid)]
         else:
             results = await self._track(stream, await self._plan(stream, frames))
-        if (warning := camera.schedule.warning) and not warned:
+        if (warning := state.schedule.warning) and not warned:
             _log.warning("stream %r: %s", stream.id, warning)
-        if revealed != (camera.tracker.next_id, camera.counter.events):
+        if revealed != (state.tracker.next_id, state.counter.events):
             # A replay may round differently, and must not take back an event or give an ID to another object.
             stream.checkpoint()
         return results if isinstance(frame, list) else results[0]
@@ -162,21 +164,21 @@ class Tracking(streamproc.Handler):
         assert self._detector is not None  # Without one, `decode` refuses images.
         return self._detector.detect(images, self._lowest_min_score)
 
-    def snapshot(self, state: Camera) -> dict[str, Any]:
+    def snapshot(self, state: TrackingState) -> dict[str, Any]:
         return state.snapshot()
 
-    def restore(self, snapshot: dict[str, Any]) -> Camera:
-        return Camera.restore(snapshot)
+    def restore(self, snapshot: dict[str, Any]) -> TrackingState:
+        return TrackingState.restore(snapshot)
 
-    async def _plan(self, stream: streamproc.Stream, frames: list[Frame]) -> list[Plan]:
-        camera: Camera = stream.state
+    async def _plan(self, stream: streamproc.Stream, frames: list[TrackingFrame]) -> list[FramePlan]:
+        state: TrackingState = stream.state
         if frames and frames[0].packets is not None:  # These are never in a list.
-            camera.decoder = camera.decoder or self._new_decoder(frames[0].packets)
-            camera.decoder.check(frames[0].packets)
+            state.decoder = state.decoder or self._new_decoder(frames[0].packets)
+            state.decoder.check(frames[0].packets)
             return [await stream.run_in_thread(self._plan_packets, stream, frames[0])]
         # Each dropped frame is taken to have been a list as long as this one.
         skipped = stream.skipped * len(frames)
-        return [camera.plan(each, stream, 0 if index else skipped) for index, each in enumerate(frames)]
+        return [state.plan(each, stream, 0 if index else skipped) for index, each in enumerate(frames)]
 
     def _new_decoder(self, keyframe: dict[str, Any]) -> Decoder:
         Decoder(self._reader.max_pixels).check(keyframe)
@@ -186,11 +188,11 @@ class Tracking(streamproc.Handler):
             deblock = height < 3 * self._detector.input_size(height, width)[0]
         return Decoder(self._reader.max_pixels, deblock=deblock is not False)
 
-    def _plan_packets(self, stream: streamproc.Stream, frame: Frame) -> Plan:
+    def _plan_packets(self, stream: streamproc.Stream, frame: TrackingFrame) -> FramePlan:
         """All the work on a whole picture, so that a frame makes one trip to a thread."""
         picture = stream.state.decoder.decode(frame.packets)
         frame.picture, frame.size = picture, picture.size
-        plan: Plan = stream.state.plan(frame, stream, stream.skipped)
+        plan: FramePlan = stream.state.plan(frame, stream, stream.skipped)
         if plan.needs_detector:
             assert self._detector is not None
             height, width = self._detector.input_size(*picture.size[::-1])
@@ -198,10 +200,10 @@ class Tracking(streamproc.Handler):
             frame.prepared = self._detector.prepare(frame.sample)
         return plan
 
-    async def _track(self, stream: streamproc.Stream, plans: list[Plan]) -> list[dict[str, Any]]:
-        camera: Camera = stream.state
+    async def _track(self, stream: streamproc.Stream, plans: list[FramePlan]) -> list[dict[str, Any]]:
+        state: TrackingState = stream.state
         due = [(plan.frame.prepared, plan.frame.bgr) for plan in plans if plan.needs_detector]
-        min_score = (self._min_score if camera.options.min_score is None else camera.options.min_score) or 0
+        min_score = (self._min_score if state.options.min_score is None else state.options.min_score) or 0
         self._lowest_min_score = min(self._lowest_min_score, min_score)
         detected: deque[Rows] = deque()
         for start in range(0, len(due), _IMAGES_A_TURN):
@@ -217,11 +219,11 @@ class Tracking(streamproc.Handler):
                 else frame.detections
             )
             # A client's own boxes have its own class numbers, which need not be the model's.
-            labels = self.labels if frame.detections is None else camera.options.labels or self._given_labels
+            labels = self.labels if frame.detections is None else state.options.labels or self._given_labels
             advance = functools.partial(
-                camera.advance, plan, found, labels, stream.uid, self._reader.max_boxes
+                state.advance, plan, found, labels, stream.uid, self._reader.max_boxes
             )
-            crowded = len(camera.tracks if found is None else found) > _BOXES_A_TURN
+            crowded = len(state.tracks if found is None else found) > _BOXES_A_TURN
             if crowded or (results and time.monotonic() - turn_began > _SECONDS_A_TURN):
                 results.append(await stream.run_in_thread(self._in_turn, advance))
                 turn_began = time.monotonic()
@@ -239,7 +241,7 @@ class Tracking(streamproc.Handler):
         with self._tracking_on_threads:
             return advance()
 
-    def _in_pixels(self, rows: Rows, frame: Frame, min_score: float) -> Rows:
+    def _in_pixels(self, rows: Rows, frame: TrackingFrame, min_score: float) -> Rows:
         """The detector's rows that are worth tracking, cut to the image."""
         assert frame.size is not None
         rows = rows[np.isfinite(rows).all(axis=1) & (rows[:, 4] >= min_score)].astype(np.float64)

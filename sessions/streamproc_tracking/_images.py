@@ -7,8 +7,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from streamproc import BadFrame
-
-Pixels = NDArray[np.uint8]
+from streamproc_tracking._types import Pixels
 
 
 def check_array(array: NDArray[Any], max_pixels: int) -> Pixels:

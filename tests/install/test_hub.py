@@ -6,7 +6,7 @@ import huggingface_hub
 import pytest
 
 from streamproc_speech import _checkpoint as speech
-from streamproc_tracking import _checkpoint as tracking
+from streamproc_tracking._detectors import checkpoint as tracking
 
 
 @pytest.mark.parametrize("fetch", [speech._fetch, tracking._from_hub])

@@ -18,7 +18,7 @@ from streamproc_speech._vocabulary import Vocabulary
 from streamproc_speech._whisper import Whisper
 from tests.speech import by_hand, clips
 from tests.speech.clips import pcm, sentence
-from tests.tracking.test_checkpoints import operations_of
+from tests.tracking.detectors.test_checkpoints import operations_of
 
 
 def predictions(whisper, windows, rows):

@@ -132,9 +132,9 @@ def _save_graph(path, nodes, constants, takes, gives, metadata):
 
 def export_in_process(folder, int8=False):
     """Fills the cache without the seconds that a child takes to import torch."""
-    from streamproc_tracking import _checkpoint, _export
+    from streamproc_tracking._detectors import checkpoint, export
 
-    path = _export._cache_path(_checkpoint.find(str(folder)), int8)
+    path = export._cache_path(checkpoint.find(str(folder)), int8)
     path.parent.mkdir(parents=True, exist_ok=True)
-    assert _export._main(str(folder), "0", "int8" if int8 else "float", str(path)) == 0
+    assert export._main(str(folder), "0", "int8" if int8 else "float", str(path)) == 0
     return path

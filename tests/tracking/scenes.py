@@ -9,6 +9,7 @@ from PIL import Image
 
 from streamproc_tracking import Tracking
 
+SQUARES = "tracking=tests.tracking.scenes:Squares"
 WIDTH, HEIGHT = 160, 120
 
 

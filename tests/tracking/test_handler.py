@@ -8,7 +8,7 @@ import pytest
 
 import streamproc
 from streamproc import BadFrame, BadOptions
-from streamproc_tracking import Tracking, _frames, _handler
+from streamproc_tracking import Tracking, _handler
 from tests.tracking.driving import opened, run, step
 from tests.tracking.scenes import Squares, boxes, clip, encode, ids, photo, scene, squares_in
 
@@ -216,7 +216,7 @@ def test_a_camera_is_as_slow_as_its_fps_says(client):
 
 
 def test_a_decoded_frame_gives_its_rgb_image(monkeypatch):
-    monkeypatch.setattr(_frames, "_MAX_KEPT_PIXELS", 2 * 160 * 120)
+    monkeypatch.setattr("streamproc_tracking._stream.frames._MAX_KEPT_PIXELS", 2 * 160 * 120)
     handler = Squares()
     frames = handler.decode([scene(0)[..., ::-1], encode(scene(1)), encode(scene(2)), {"detections": []}])
     monkeypatch.setattr(handler, "decode", lambda frames: frames)
@@ -238,7 +238,9 @@ def test_a_version_1_snapshot_carries_on():
     handler = Squares()
     stream = opened(handler)
     stream.state = handler.restore(
-        json.loads(Path(__file__).with_name("snapshot-1.json").read_text(), object_hook=arrays)
+        json.loads(
+            Path(__file__).with_name("stream").joinpath("snapshot-1.json").read_text(), object_hook=arrays
+        )
     )
     results = [step(handler, stream, scene(index)[..., ::-1]) for index in range(10, 14)]
     assert ids(results) == [[("blue", 2), ("red", 1)]] * 4

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from streamproc import SetupError, commands
-from streamproc_tracking._command import sources
 from streamproc_tracking._command.job import TrackJob
-from streamproc_tracking._command.outputs import Paths
-from streamproc_tracking._command.site.run import run_site
+from streamproc_tracking._runner import sources
+from streamproc_tracking._runner.outputs import OutputPaths
+from streamproc_tracking._site.run import run_site
 
 HELP = "track objects in videos, folders of images, cameras or detection files"
 
@@ -83,7 +83,9 @@ def _run_sources(args: argparse.Namespace) -> int:
         # Sources come first: a mistyped name should not wait for a model to load.
         opened = _sources(args)
         names = args.sources + args.detections
-        paths = [Paths(stem, args.out, args.format, args.render) for stem in commands.output_names(names)]
+        paths = [
+            OutputPaths(stem, args.out, args.format, args.render) for stem in commands.output_names(names)
+        ]
         if args.out:
             commands.prepare_folder(args.out, [path for each in paths for path in each.all()], names)
         settings, options = None if args.sources else {"model": "none"}, _options(args)
@@ -95,13 +97,13 @@ def _run_sources(args: argparse.Namespace) -> int:
             return commands.run_jobs(jobs, screen)
 
 
-def _sources(args: argparse.Namespace) -> list[sources.Source]:
+def _sources(args: argparse.Namespace) -> list[sources.TrackSource]:
     packets = True
     if args.server and args.sources:
         with commands.open_client(args, "tracking") as client:
             packets = sources.takes_packets(client)
 
-    def video(name: str) -> sources.Source:
+    def video(name: str) -> sources.TrackSource:
         return sources.video(name, packets=packets, fps=args.fps, track=args.track, retry_for=args.retry_for)
 
     # At once, because a camera that is off may take ten seconds not to answer.

@@ -7,19 +7,19 @@ from typing import Any
 
 from streamproc import Cancelled, Client, Outcome, Session, SetupError, StreamBusy
 from streamproc.commands import Job, Screen
-from streamproc_tracking._command.outputs import Paths, writer
-from streamproc_tracking._command.report import Report
-from streamproc_tracking._command.sources import Source
+from streamproc_tracking._runner.outputs import OutputPaths, writer
+from streamproc_tracking._runner.report import RunReport
+from streamproc_tracking._runner.sources import TrackSource
 
 
 class TrackJob(Job):
     def __init__(
-        self, client: Client, screen: Screen, options: dict[str, Any], source: Source, paths: Paths
+        self, client: Client, screen: Screen, options: dict[str, Any], source: TrackSource, paths: OutputPaths
     ) -> None:
         super().__init__(source.name)
         self._client, self._screen, self._options = client, screen, options
         self._source, self._paths = source, paths
-        self._report = Report(source.name, screen.say)
+        self._report = RunReport(source.name, screen.say)
         self._unreadable: SetupError | None = None
 
     def run(self) -> None:
@@ -68,7 +68,7 @@ class TrackJob(Job):
             # Somebody else has a file of the same name on this server.
             return session(f"{self._paths.stem}-{secrets.token_hex(3)}")
 
-    def _claim(self) -> Paths:
+    def _claim(self) -> OutputPaths:
         paths = self._paths.claim(self._source.is_camera)
         if paths != self._paths:
             self._screen.say(f"{self.name}: keeping an earlier run's files, and writing {paths.all()[0]}")

@@ -1,0 +1,1 @@
+"""Benchmarks of tracking: the detectors, the tracker, the whole handler, and cameras."""

@@ -1,0 +1,1 @@
+"""Counting tracks at lines and in zones."""

@@ -1,0 +1,1 @@
+"""Detectors: transformers checkpoints, ONNX files and functions of the user's own."""

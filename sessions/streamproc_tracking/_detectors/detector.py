@@ -1,0 +1,105 @@
+"""What the handler needs of a detector, and the choice of one from its settings."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from streamproc import SetupError
+from streamproc_tracking._images import as_rgb, resize
+from streamproc_tracking._types import Pixels, Rows
+
+_log = logging.getLogger("streamproc.tracking")
+
+
+class Detector(Protocol):
+    labels: Sequence[str]
+    #: Boxes scored below this are not worth tracking.
+    min_score: float
+
+    def input_size(self, height: int, width: int) -> tuple[int, int]:
+        """The height and width it wants for such a picture. `prepare` leaves one of that size as it is."""
+
+    def prepare(self, image: Pixels) -> Any:
+        """Do the share of the work that needs one image only. Runs on the decoding threads."""
+
+    def detect(self, images: list[tuple[Any, bool]], min_score: float = 0) -> list[Rows]:
+        """Take prepared images, each with whether it is BGR. Give N x 6 rows for each, with the corners
+        as fractions of the image. An image's rows do not depend on the other images.
+
+        Rows scored under `min_score` are not needed, and may be left out.
+        """
+
+
+class FunctionDetector:
+    """A user's own function from RGB images to boxes in pixels."""
+
+    labels: Sequence[str] = ()
+    min_score = 0.0
+
+    def __init__(self, find: Callable[[list[Pixels]], Iterable[Any]], longest: int | None = None) -> None:
+        if longest is not None and longest < 1:
+            raise SetupError(f"longest_side must be 1 or more, not {longest}")
+        self._find, self._longest = find, longest
+
+    def input_size(self, height: int, width: int) -> tuple[int, int]:
+        scale = min(1, self._longest / max(height, width)) if self._longest else 1
+        return max(1, round(height * scale)), max(1, round(width * scale))
+
+    def prepare(self, image: Pixels) -> Pixels:
+        return resize(image, self.input_size(*image.shape[:2]))
+
+    def detect(self, images: list[tuple[Pixels, bool]], min_score: float = 0) -> list[Rows]:
+        # Copies, which the function may write to.
+        found = list(self._find([as_rgb(*image).copy() for image in images]))
+        if len(found) != len(images):
+            raise ValueError(f"find_objects gave {len(found)} arrays for {len(images)} images")
+        return [_fractions(boxes, *image.shape[:2]) for boxes, (image, _) in zip(found, images, strict=True)]
+
+
+def _fractions(boxes: Any, height: int, width: int) -> Rows:
+    rows = np.asarray(boxes.tolist() if hasattr(boxes, "cpu") else boxes, np.float64)
+    if rows.size and rows.shape[1:] != (6,):
+        raise ValueError(
+            f"find_objects must give N x 6 rows (x1, y1, x2, y2, score, class), not {rows.shape}"
+        )
+    return rows.reshape(-1, 6) / np.array([width, height, width, height, 1, 1], np.float64)
+
+
+def load_detector(
+    model: str, device: str, runtime: str, side: int | None, int8: bool, layout: str = "auto"
+) -> Detector:
+    if runtime not in ("auto", "onnx", "torch"):
+        raise SetupError(f"runtime must be auto, onnx or torch, not {runtime!r}")
+    if side is not None and not 32 <= side <= 4096:
+        raise SetupError(f"side must be from 32 to 4096, not {side}")
+    if model.lower().endswith(".onnx"):
+        if runtime == "torch" or int8:
+            raise SetupError("an ONNX file runs as it is: runtime=torch and int8 are for checkpoints")
+        from streamproc_tracking._detectors.yolo import YoloDetector
+
+        return YoloDetector(model, device, side, layout)
+    if layout != "auto":
+        raise SetupError("layout is for an ONNX file: a checkpoint says what it is")
+
+    from streamproc_tracking._detectors.checkpoint import find
+
+    on_onnx = runtime == "onnx" or (runtime == "auto" and device == "cpu")
+    if int8 and not (on_onnx and device == "cpu"):
+        raise SetupError("int8 is for ONNX Runtime on a CPU")
+    checkpoint = find(model, side)
+    if on_onnx:
+        from streamproc_tracking._detectors.export import ExportFailed, exported
+        from streamproc_tracking._detectors.onnx_runtime import OnnxDetector
+
+        try:
+            return OnnxDetector(checkpoint, exported(checkpoint, int8), device)
+        except ExportFailed as error:
+            if runtime == "onnx" or int8:
+                raise
+            _log.warning("%s; running it in torch instead (runtime=torch skips the attempt)", error)
+
+    from streamproc_tracking._detectors.torch_runtime import TorchDetector
+
+    return TorchDetector(checkpoint, device)

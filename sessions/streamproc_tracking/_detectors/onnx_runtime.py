@@ -1,0 +1,73 @@
+"""An exported checkpoint on ONNX Runtime."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from streamproc import SetupError
+from streamproc_tracking._detectors.checkpoint import DetectorCheckpoint
+from streamproc_tracking._images import as_rgb, resize
+from streamproc_tracking._types import Pixels, Rows
+
+_log = logging.getLogger("streamproc.tracking")
+
+
+class OnnxDetector:
+    def __init__(self, checkpoint: DetectorCheckpoint, path: Path, device: str) -> None:
+        self.labels: Sequence[str] = checkpoint.labels
+        self.min_score = checkpoint.min_score
+        self._checkpoint = checkpoint
+        try:
+            self._session = open_session(path, device)
+        except Exception as error:  # ONNX Runtime's errors share no other base.
+            raise SetupError(f"cannot load {path}; delete it to export again ({first_line(error)})") from None
+        runs_on_gpu(self._session, device)
+
+    def input_size(self, height: int, width: int) -> tuple[int, int]:
+        return self._checkpoint.input_size(height, width)
+
+    def prepare(self, image: Pixels) -> Pixels:
+        return resize(image, self.input_size(*image.shape[:2]), self._checkpoint.bicubic)
+
+    def detect(self, images: list[tuple[Pixels, bool]], min_score: float = 0) -> list[Rows]:
+        # A CPU gains nothing from stacking images, and one that runs alone cannot be affected by another.
+        inputs = (np.ascontiguousarray(as_rgb(*image)[None]) for image in images)
+        return [self._session.run(None, {"pixels": pixels})[0][0] for pixels in inputs]
+
+
+def open_session(model: Path | bytes, device: str = "cpu", threads: int | None = None) -> Any:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # Errors are raised anyway.
+    options.intra_op_num_threads = threads or cores()
+    # Spinning threads would take the cores from decoding and other workers.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    providers: list[Any] = ["CPUExecutionProvider"]
+    if device.startswith("cuda") and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+        onnxruntime.preload_dlls()  # Without this it does not find the CUDA libraries that pip installs.
+        providers.insert(0, ("CUDAExecutionProvider", {"device_id": int(device.partition(":")[2] or 0)}))
+    return onnxruntime.InferenceSession(model, options, providers=providers)
+
+
+def runs_on_gpu(session: Any, device: str) -> bool:
+    """Warns if it was meant to and does not, because ONNX Runtime falls back to the CPU in silence."""
+    on_gpu = "CUDAExecutionProvider" in session.get_providers()
+    if device.startswith("cuda") and not on_gpu:
+        _log.warning("detecting on the CPU: %s needs onnxruntime-gpu and its CUDA libraries", device)
+    return on_gpu
+
+
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
+def cores() -> int:
+    """This worker's share of the cores. ONNX Runtime by itself would count the whole host's."""
+    share = os.environ.get("OMP_NUM_THREADS", "")
+    if share.isdecimal() and int(share):
+        return int(share)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

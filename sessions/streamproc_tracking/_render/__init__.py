@@ -1,0 +1,1 @@
+"""Drawing results on their pictures, and writing those as a video."""

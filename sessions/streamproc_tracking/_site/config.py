@@ -1,0 +1,175 @@
+"""Reads a site file. No message repeats a value that may hold a password."""
+
+import json
+import os
+import re
+import tomllib
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+from urllib.parse import urlsplit
+
+import msgspec
+
+from streamproc import SetupError
+from streamproc_tracking._runner.sources import may_be_live
+
+T = TypeVar("T")
+_MAX_NAME = 200
+
+
+class _SiteTable(msgspec.Struct):
+    server: str | None = None
+    state: str | None = None
+    defaults: dict[str, Any] = {}
+    cameras: dict[str, Any] = {}
+    receivers: dict[str, Any] = {}
+
+
+class CameraConfig(msgspec.Struct):
+    source: str | int
+    track: str | int | None = None
+    mode: Literal["live", "lossless"] | None = None
+    #: All its other keys, over the defaults. The handler is the judge of them.
+    options: dict[str, Any] = {}
+
+
+class ReceiverConfig(msgspec.Struct):
+    file: str | None = None
+    webhook: str | None = None
+    mqtt: str | None = None
+    backlog: Annotated[int, msgspec.Meta(ge=1)] = 100_000
+    headers: dict[str, str] = {}
+    topic: str = "streamproc"
+    protocol: Literal["5", "3.1.1"] = "5"
+    ca_cert: str | None = None
+
+
+#: For each kind of receiver, its URL schemes and the keys that go with it.
+_KINDS = {
+    "file": ((), ()),
+    "webhook": (("http", "https"), ("headers", "ca_cert")),
+    "mqtt": (("mqtt", "mqtts"), ("topic", "protocol", "ca_cert")),
+}
+
+
+@dataclass(frozen=True)
+class SiteConfig:
+    path: Path
+    server: str | None
+    state: Path
+    defaults: dict[str, Any]
+    cameras: dict[str, CameraConfig] = field(repr=False)
+    receivers: dict[str, ReceiverConfig] = field(repr=False)
+
+
+def place(*keys: str) -> str:
+    """Keys as TOML would have them."""
+    return ".".join(
+        key if re.fullmatch(r"[\w-]+", key, re.ASCII) else json.dumps(key, ensure_ascii=False) for key in keys
+    )
+
+
+def read_site(path: Path) -> SiteConfig:
+    import webencodings
+
+    try:
+        table = tomllib.loads(webencodings.decode(path.read_bytes(), "utf-8", "strict")[0])
+        top = _checked(table, _SiteTable)
+        if not top.cameras:
+            raise ValueError('there are no cameras; add [cameras.NAME] with source = "..."')
+        cameras = {name: _camera(name, keys, top.defaults, path.parent) for name, keys in top.cameras.items()}
+        receivers = {name: _receiver(name, keys, path.parent) for name, keys in top.receivers.items()}
+        server = top.server and _expanded(top.server, "server")
+    except OSError as error:
+        raise SetupError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise SetupError(f"{path}, line {line}: this is not UTF-8, which TOML must be saved as") from None
+    except tomllib.TOMLDecodeError as error:
+        raise SetupError(f"{path} is not TOML: {error}") from None
+    except ValueError as error:
+        raise SetupError(f"{path}: {error}") from None
+    state = path.parent / (top.state or f"{path.stem}.sqlite")
+    return SiteConfig(
+        path, server, state, top.defaults, cameras, receivers or {"output": ReceiverConfig(file="-")}
+    )
+
+
+def _checked(table: Any, kind: type[T], *where: str) -> T:
+    known = [each.name for each in msgspec.structs.fields(kind)]  # type: ignore[arg-type]
+    for key in table if isinstance(table, dict) else ():
+        if key not in known:
+            close = get_close_matches(key.lower(), known, 1)
+            hint = f"did you mean {close[0]}?" if close else f"the keys here are {', '.join(known)}"
+            raise ValueError(f"{place(*where, key)}: unknown key; {hint}")
+    try:
+        return msgspec.convert(table, kind)
+    except msgspec.ValidationError as error:
+        reason, _, key = str(error).replace("`", "").partition(" - at $.")
+        reason = reason.replace("object", "table").replace(" | null", "")
+        raise ValueError(f"{'.'.join(filter(None, [place(*where), key]))}: {reason}") from None
+
+
+def _camera(name: str, keys: Any, defaults: dict[str, Any], folder: Path) -> CameraConfig:
+    where = place("cameras", name)
+    if not 0 < len(name) <= _MAX_NAME:
+        raise ValueError(f"{where}: a camera's name has 1 to {_MAX_NAME} characters")
+    if not isinstance(keys, dict) or "source" not in keys:
+        raise ValueError(f'{where}: a camera is a table [{where}] with source = "..."')
+    options = defaults | keys
+    own = {key: options.pop(key) for key in ("source", "track", "mode") if key in options}
+    camera = _checked(own | {"options": options}, CameraConfig, "cameras", name)
+    camera.source = source = _expanded(str(camera.source), f"{where}.source")
+    if not may_be_live(source):
+        if not source or not os.path.exists(folder / source):
+            # Not named, since it may be a URL that lacks its scheme.
+            raise ValueError(
+                f"{where}.source: this is neither a URL, such as rtsp://..., nor a file that exists"
+            )
+        camera.source = str(folder.absolute() / source)
+    return camera
+
+
+def _receiver(name: str, keys: Any, folder: Path) -> ReceiverConfig:
+    where, receiver = place("receivers", name), _checked(keys, ReceiverConfig, "receivers", name)
+    if len(kinds := [kind for kind in _KINDS if kind in keys]) != 1:
+        raise ValueError(f"{where}: give exactly one of {', '.join(_KINDS)}")
+    schemes, others = _KINDS[kind := kinds[0]]
+    for key in keys.keys() - {kind, "backlog", *others}:
+        raise ValueError(f"{where}.{key}: this has no meaning with {kind}")
+    address = _expanded(keys[kind], f"{where}.{kind}")
+    if schemes:
+        _check_url(address, schemes, f"{where}.{kind}")
+    elif address != "-":
+        address = str(folder / address)
+    setattr(receiver, kind, address)
+    for header, value in receiver.headers.items():
+        receiver.headers[header] = value = _expanded(value, at := f"{where}.headers.{place(header)}")
+        if not (re.fullmatch(r"[\w-]+", header, re.ASCII) and value.isprintable()):
+            raise ValueError(f"{at}: this cannot be sent as an HTTP header")
+    if not re.fullmatch(r"[^#+\x00-\x1f]+", receiver.topic):
+        raise ValueError(f"{where}.topic: a topic cannot be empty, or hold #, + or control characters")
+    if receiver.ca_cert:
+        receiver.ca_cert = str(folder / receiver.ca_cert)
+    return receiver
+
+
+def _check_url(address: str, schemes: tuple[str, ...], where: str) -> None:
+    try:
+        url = urlsplit(address)
+        if url.scheme in schemes and url.hostname and url.port != 0 and "@" not in url.fragment:
+            return
+    except ValueError:
+        pass
+    forms = " or ".join(f"{scheme}://" for scheme in schemes)
+    raise ValueError(f"{where}: this is not a URL of {forms}; in a password, write / ? # as %2F %3F %23")
+
+
+def _expanded(text: str, where: str) -> str:
+    """With each ${NAME} taken from the environment, so that the file need hold no password."""
+    try:
+        return re.sub(r"\$\{(\w+)\}", lambda found: os.environ[found[1]], text)
+    except KeyError as error:
+        raise ValueError(f"{where}: the variable {error.args[0]} is not set") from None

@@ -1,0 +1,215 @@
+"""Runs a site: starts its cameras and receivers, and follows its file through each SIGHUP."""
+
+import argparse
+import contextlib
+import math
+import queue
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+from streamproc import BadOptions, Client, Error, SetupError, Unavailable, commands
+from streamproc_tracking._runner.outputs import OutputPaths
+from streamproc_tracking._site.camera import SiteCamera, SiteContext
+from streamproc_tracking._site.config import ReceiverConfig, SiteConfig, place, read_site
+from streamproc_tracking._site.delivery import EventDelivery
+from streamproc_tracking._site.outbox import Event, EventOutbox
+from streamproc_tracking._site.senders import EventSender, sender_for
+
+#: How long cameras, and then receivers, have to finish when told to stop.
+_STOP_SECONDS = 5.0
+
+
+def run_site(args: argparse.Namespace) -> int:
+    site = read_site(args.config)
+    args.server = args.server or site.server
+    if args.out:
+        commands.prepare_folder(args.out, [], [])
+    inbox: queue.SimpleQueue[Literal["reload", "ended"]] = queue.SimpleQueue()
+    with (
+        _on_signal("SIGHUP", lambda: inbox.put("reload")),
+        _on_signal("SIGTERM", lambda: sys.exit(128 + signal.SIGTERM)),
+        commands.Screen() as screen,
+        contextlib.closing(EventOutbox(site.state)) as outbox,
+        commands.open_client(args, "tracking", reconnect_for=math.inf) as client,
+    ):
+        running = _RunningSite(args, client, screen, outbox, lambda: inbox.put("ended"))
+        _waiting_for_the_server(lambda: running.follow(site), screen)
+        try:
+            while not running.is_done():
+                if inbox.get() == "reload":
+                    _reload(site, running, screen)
+        except (KeyboardInterrupt, SystemExit):
+            running.finish(patient=False)
+            raise
+        return running.finish(patient=True)
+
+
+def _waiting_for_the_server(start: Callable[[], object], screen: commands.Screen) -> None:
+    told = ""
+    while True:
+        try:
+            start()
+            return
+        except Unavailable as error:
+            if told != (told := str(error)):
+                screen.say(f"{error}; waiting for it")
+            time.sleep(1)
+
+
+def _reload(first: SiteConfig, running: "_RunningSite", screen: commands.Screen) -> None:
+    try:
+        site = read_site(first.path)
+        if (site.server, site.state) != (first.server, first.state):
+            raise SetupError(f"{site.path}: a change of server or state needs a restart")
+        changes = running.follow(site)
+    except Error as error:
+        screen.say(f"streamproc: {error}; nothing was changed")
+    else:
+        screen.say(f"{site.path} was read again: {changes or 'nothing has changed'}")
+
+
+@contextlib.contextmanager
+def _on_signal(name: str, act: Callable[[], object]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if (number := getattr(signal, name, None)) and threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, number, signal.signal(number, lambda *_: act()))
+        yield
+
+
+class _RunningSite:
+    """The main thread's. Cameras' threads call only `_publish`."""
+
+    def __init__(
+        self,
+        args: argparse.Namespace,
+        client: Client,
+        screen: commands.Screen,
+        outbox: EventOutbox,
+        ended: Callable[[], None],
+    ) -> None:
+        self._args, self._client, self._screen, self._outbox = args, client, screen, outbox
+        self._shared = SiteContext(client, screen, self._publish, outbox.counts, ended)
+        self._cameras: dict[str, SiteCamera] = {}
+        #: Those that were removed, in case their names come back before they have ended.
+        self._leaving: dict[str, SiteCamera] = {}
+        self._receivers: dict[str, ReceiverConfig] = {}
+        self._deliveries: dict[str, EventDelivery] = {}
+        self._outbox_problem = ""
+
+    def follow(self, site: SiteConfig) -> str:
+        """Become what the file describes, and say what changed. A mistake raises before anything does."""
+        running = {name: tracked.camera for name, tracked in self._cameras.items()}
+        cameras = {name: each for name, each in site.cameras.items() if running.get(name) != each}
+        receivers = {name: each for name, each in site.receivers.items() if self._receivers.get(name) != each}
+        senders = {name: _sender(site, name) for name in receivers}
+        # Defaults first, so that a mistake there is not blamed on a camera.
+        defaults = {key: value for key, value in site.defaults.items() if key not in ("track", "mode")}
+        for where, options in [
+            ("defaults", defaults),
+            *((place("cameras", n), c.options) for n, c in cameras.items()),
+        ]:
+            try:
+                self._client.session("tracking", options=options).close()
+            except BadOptions as error:
+                raise SetupError(f"{site.path}: {where}: {error}") from None
+
+        changes = [
+            *_changes("camera", running, site.cameras),
+            *_changes("receiver", self._receivers, site.receivers),
+        ]
+        self._follow_receivers(site, senders)
+        self._follow_cameras(site, list(cameras))
+        return ", ".join(changes)
+
+    def _follow_receivers(self, site: SiteConfig, senders: dict[str, EventSender]) -> None:
+        self._outbox.address_to({name: each.backlog for name, each in site.receivers.items()})
+        for name, delivery in self._deliveries.items():
+            if name in senders or name not in site.receivers:
+                delivery.stop()
+        new = {
+            name: EventDelivery(name, each, self._outbox, self._screen.say) for name, each in senders.items()
+        }
+        self._deliveries = {name: new.get(name) or self._deliveries[name] for name in site.receivers}
+        self._receivers = site.receivers
+        for delivery in new.values():
+            delivery.start()
+        for name, count in self._outbox.waiting().items():
+            if name not in site.receivers:
+                self._screen.say(f"{count} events are kept for the receiver {name}, which is not in the file")
+
+    def _follow_cameras(self, site: SiteConfig, changed: list[str]) -> None:
+        self._leaving = {name: each for name, each in self._leaving.items() if not each.done.is_set()}
+        for name in self._cameras.keys() - site.cameras.keys():
+            self._leaving[name] = self._cameras.pop(name)
+            self._leaving[name].stop(for_good=True)
+        stems = commands.output_names(f"{name.replace('/', '_')}.camera" for name in site.cameras)
+        for name, stem in zip(site.cameras, stems, strict=True):
+            if name in changed:
+                if before := self._cameras.get(name):
+                    before.stop()
+                paths = OutputPaths(stem, self._args.out, self._args.format, self._args.render, quiet=True)
+                after = before or self._leaving.get(name)
+                self._cameras[name] = SiteCamera(name, site.cameras[name], paths, self._shared, after)
+
+    def _publish(self, camera: str, events: list[Event], counts: dict[str, Any]) -> None:
+        try:
+            self._outbox.add(camera, events, counts)
+            self._outbox_problem = ""
+        except SetupError as error:
+            if self._outbox_problem != str(error):
+                self._screen.say(f"streamproc: {error}; events are being lost")
+            self._outbox_problem = str(error)
+        for delivery in self._deliveries.values():
+            delivery.wake()
+
+    def is_done(self) -> bool:
+        return all(each.done.is_set() for each in self._cameras.values())
+
+    def finish(self, *, patient: bool) -> int:
+        """The exit status: 1 if a recording failed, or a receiver lacks events."""
+        cameras = [*self._cameras.values(), *self._leaving.values()]
+        for camera in self._cameras.values():
+            camera.stop()
+        deadline = time.monotonic() + _STOP_SECONDS
+        for camera in cameras:
+            camera.done.wait(max(0.0, deadline - time.monotonic()))
+        self._await_receivers(patient=patient)
+        for delivery in self._deliveries.values():
+            delivery.stop()
+        waiting, dropped = self._outbox.waiting(), self._outbox.dropped()
+        for name in self._deliveries:
+            if waiting[name] or dropped[name]:
+                kept = f"{waiting[name]} events are kept for the next run"
+                self._screen.say(f"receiver {name}: {kept}, and {dropped[name]} were dropped")
+        lacking = any(waiting[name] or dropped[name] for name in self._deliveries)
+        return int(lacking or bool(self._outbox_problem) or any(camera.failed for camera in cameras))
+
+    def _await_receivers(self, *, patient: bool) -> None:
+        """For a few seconds or, if `patient`, for as long as any of them is taking events."""
+        last, deadline = math.inf, time.monotonic() + _STOP_SECONDS
+        while waiting := sum(
+            count for name, count in self._outbox.waiting().items() if name in self._deliveries
+        ):
+            if patient and waiting < last:
+                last, deadline = waiting, time.monotonic() + 3 * _STOP_SECONDS
+            if time.monotonic() > deadline:
+                return
+            time.sleep(0.02)
+
+
+def _sender(site: SiteConfig, name: str) -> EventSender:
+    try:
+        return sender_for(site.receivers[name])
+    except OSError as error:
+        raise SetupError(f"{site.path}: {place('receivers', name, 'ca_cert')}: {error.strerror}") from None
+
+
+def _changes(kind: str, before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
+    for name in before | now:
+        if before.get(name) != now.get(name):
+            how = "added" if name not in before else "changed" if name in now else "removed"
+            yield f"{kind} {name} {how}"

@@ -1,0 +1,1 @@
+"""One stream of the handler: its options, its frames and its state."""

@@ -1,0 +1,66 @@
+"""What a client may choose for its stream, and the checks on it."""
+
+import difflib
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from streamproc import BadOptions
+
+# A label is repeated for each track of each result, and all of them are in each snapshot.
+_MAX_LABEL, _MAX_LABELS = 100, 50_000
+# Looking for a near miss is slow, and most of all between long names.
+_MAX_HINTED, _LONGEST_HINTED = 200, 24
+
+
+@dataclass(frozen=True)
+class TrackingOptions:
+    """docs/tracking.md says what each means. Snapshots store them, so a new one needs a default."""
+
+    classes: list[str] | None
+    labels: list[str]
+    min_score: float | None
+    fps: float
+    bgr: bool
+    detect_every: int
+    camera_motion: bool | None
+    detect_rate: float | None = None
+    skip_still: bool | None = None
+
+    @functools.cached_property
+    def class_set(self) -> frozenset[str]:
+        return frozenset(self.classes or ())
+
+    def check(self, model_labels: Sequence[str]) -> None:
+        for name, rate in ("fps", self.fps), ("detect_rate", self.detect_rate):
+            if rate is not None and not (math.isfinite(rate) and rate >= 1e-6):
+                raise BadOptions(f"{name} must be above 0, not {rate}")
+        if self.detect_every < 1:
+            raise BadOptions(f"detect_every must be 1 or more, not {self.detect_every}")
+        check_range("min_score", self.min_score, 1)
+        for name, texts in ("labels", self.labels), ("classes", self.classes or []):
+            if len(texts) > _MAX_LABELS:
+                raise BadOptions(f"{name} has {len(texts):,} names; the limit is {_MAX_LABELS:,}")
+            if (longest := max(map(len, texts), default=0)) > _MAX_LABEL:
+                raise BadOptions(f"{name} has a name of {longest:,} characters; the limit is {_MAX_LABEL}")
+        known = dict.fromkeys([*model_labels, *self.labels])
+        for name in self.classes or ():
+            if name not in known and not name.isdecimal():
+                raise BadOptions(f"there is no class {name!r}; {_hint(name, [*known])}")
+
+
+def check_range(name: str, value: float | None, highest: float) -> None:
+    if value is not None and not 0 <= value <= highest:
+        raise BadOptions(f"{name} must be from 0 to {highest}, not {value}")
+
+
+def _hint(name: str, known: list[str]) -> str:
+    if not known:
+        return "the classes have no names here: give their numbers, or name them with labels"
+    short = [each for each in known[:_MAX_HINTED] if len(each) <= _LONGEST_HINTED]
+    close = difflib.get_close_matches(name.lower(), short, n=1, cutoff=0.8)
+    guess = f"did you mean {close[0]!r}? " if close else ""
+    return f"{guess}the classes are {', '.join(known[:_MAX_HINTED])}" + " and more" * (
+        len(known) > _MAX_HINTED
+    )

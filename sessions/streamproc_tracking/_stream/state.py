@@ -1,0 +1,253 @@
+"""One stream's state, and the two halves of a frame: before the detector, and after it."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from streamproc import BadFrame, Stream
+from streamproc.media import Decoder
+from streamproc_tracking._boxes import FRACTIONS_BELOW
+from streamproc_tracking._counting.counter import StreamCounter
+from streamproc_tracking._counting.places import check_together, check_units
+from streamproc_tracking._images import as_rgb
+from streamproc_tracking._motion import camera_motion
+from streamproc_tracking._motion.follower import BoxFollower
+from streamproc_tracking._motion.thumbnails import view_moved
+from streamproc_tracking._stream.frames import TrackingFrame
+from streamproc_tracking._stream.options import TrackingOptions
+from streamproc_tracking._stream.schedule import DetectionSchedule, FrameAction, FrameTiming
+from streamproc_tracking._tracker import Tracker, Tracks, colours
+from streamproc_tracking._types import Pixels, Rows
+
+_SNAPSHOT_VERSION = 2
+#: Under a steady camera, the tracker's prediction is as good as optical flow for this long.
+_COAST_SECONDS = 0.06
+#: In a scene that stays still, the tracker runs this often, and its tracks are repeated in between.
+_REPEAT_SECONDS = 0.19
+
+
+class FramePlan(NamedTuple):
+    """What `TrackingState.plan` has decided for a frame."""
+
+    frame: TrackingFrame
+    time: float
+    pace: FrameTiming
+    action: FrameAction
+    #: Whether the detector has seen this same scene before.
+    same_scene: bool
+    #: Whether motion may have to be measured from this picture.
+    watched: bool
+    warning: str | None
+
+    @property
+    def needs_detector(self) -> bool:
+        return self.action is FrameAction.DETECT and self.frame.detections is None
+
+
+class LastUpdate(NamedTuple):
+    """The last picture whose boxes the tracker was given."""
+
+    thumbnail: Pixels | None = None
+    camera_moved: bool = False
+    seconds_ago: float = 0.0
+    frames_ago: int = 0
+
+
+@dataclass
+class TrackingState:
+    options: TrackingOptions
+    tracker: Tracker
+    schedule: DetectionSchedule = field(default_factory=DetectionSchedule)
+    follower: BoxFollower = field(default_factory=BoxFollower)
+    counter: StreamCounter = field(default_factory=StreamCounter)
+    #: Made for the first frame of packets.
+    decoder: Decoder | None = None
+    time: float | None = None
+    #: The first picture's width and height. The tracker stays in its pixels, so a change of size keeps IDs.
+    size: tuple[int, int] | None = None
+    #: The last result's.
+    tracks: list[dict[str, Any]] = field(default_factory=list)
+    last_update: LastUpdate = field(default=LastUpdate())
+
+    def check(self, frames: list[TrackingFrame]) -> None:
+        """Raise `BadFrame` for what does not fit the stream so far. Changes nothing."""
+        # A container's times are in seconds, however far apart.
+        self.tracker.check_times([each.time for each in frames if each.time is not None and not each.packets])
+        lines = {name: line.corners for name, line in self.counter.lines.items()}
+        zones = {name: zone.corners for name, zone in self.counter.zones.items()}
+        for frame in frames:
+            lines = lines if frame.lines is None else frame.lines
+            zones = zones if frame.zones is None else frame.zones
+            boxes, has_picture = frame.detections, self.counter.size or frame.size or frame.packets
+            try:
+                check_together(lines, zones)
+                if (lines or zones) and not has_picture and boxes is not None and len(boxes):
+                    check_units(lines | zones, boxes)
+            except ValueError as error:
+                raise BadFrame(str(error)) from None
+
+    def plan(self, frame: TrackingFrame, stream: Stream, skipped: int) -> FramePlan:
+        """Decide whether the detector sees the frame. This needs no boxes, so it can run ahead in a list."""
+        options, previous = self.options, self.time
+        frame.bgr = frame.from_array and options.bgr
+        seconds = 0.0 if previous is None else (1 + skipped) / options.fps
+        self.time = (previous or 0.0) + seconds if frame.time is None else frame.time
+        if previous is not None and self.time > previous:
+            seconds = self.time - previous
+        pace = FrameTiming(seconds, 1 + skipped, stream.backlog if stream.live else None)
+
+        watched = bool(options.camera_motion)
+        if frame.detections is not None:
+            self.schedule.note_given(options, pace)
+            return FramePlan(
+                frame, self.time, pace, FrameAction.DETECT, False, watched, self.schedule.warning
+            )
+        action = self.schedule.decide(options, stream.id, pace, frame)
+        watched |= options.detect_every > 1 or options.detect_rate is not None
+        watched |= stream.live or frame.packets is not None
+        return FramePlan(
+            frame, self.time, pace, action, self.schedule.settled, watched, self.schedule.warning
+        )
+
+    def advance(
+        self, plan: FramePlan, found: Rows | None, labels: Sequence[str], uid: str, max_boxes: int
+    ) -> dict[str, Any]:
+        """A planned frame's result. `found` is its detections in its own pixels, if it has any."""
+        frame = plan.frame
+        self.size = self.size or frame.size
+        zoom = np.ones(4)
+        if frame.size and self.size:
+            zoom[0::2], zoom[1::2] = frame.size[0] / self.size[0], frame.size[1] / self.size[1]
+        if found is not None:
+            found = self._wanted(found, labels)
+            found[:, :4] /= zoom
+        if (tracks := self._track(plan, found, max_boxes)) is not None:
+            self.tracks = _describe(tracks, zoom, labels)
+        result = self._result(
+            [] if tracks is None else tracks.ended, plan.action is FrameAction.DETECT, frame
+        )
+        if plan.warning:
+            result["warning"] = plan.warning
+        return self._counted(result, frame, plan.time, uid)
+
+    def answer_without_picture(self, frame: TrackingFrame, uid: str) -> dict[str, Any]:
+        """The result of a frame that only sets places or recalls events."""
+        return self._counted(self._result([], False, frame), frame, self.time or 0.0, uid)
+
+    def _counted(self, result: dict[str, Any], frame: TrackingFrame, time: float, uid: str) -> dict[str, Any]:
+        self.counter.set_places(frame.lines, frame.zones)
+        if frame.recall:
+            result["recalled"] = [*map(dict, self.counter.recent)]
+        self.counter.count(result, frame.size, time, uid)
+        return result
+
+    def _result(self, ended: list[int], detected: bool, frame: TrackingFrame) -> dict[str, Any]:
+        # Copies, since a subclass or a later stage may write to them.
+        tracks = [each | {"box": [*each["box"]], "velocity": [*each["velocity"]]} for each in self.tracks]
+        result = {"tracks": tracks, "ended": list(ended), "detected": detected}
+        return result if frame.wall_time is None else result | {"wall_time": frame.wall_time}
+
+    def _track(self, plan: FramePlan, found: Rows | None, max_boxes: int) -> Tracks | None:
+        """None where the last tracks stand."""
+        last = self.last_update
+        seconds, frames = last.seconds_ago + plan.pace.seconds, last.frames_ago + plan.pace.frames
+        self.last_update = last._replace(seconds_ago=seconds, frames_ago=frames)
+        if plan.action is FrameAction.HOLD and plan.same_scene and seconds < _REPEAT_SECONDS:
+            return None
+        steady = not (last.camera_moved or self.options.camera_motion)
+        if plan.action is FrameAction.FOLLOW and steady and seconds < _COAST_SECONDS:
+            return self.tracker.predict(plan.time)
+
+        thumbnail = plan.frame.thumbnail if plan.watched else None
+        warp = None if plan.action is FrameAction.HOLD else self._camera_motion(last.thumbnail, thumbnail)
+        self.last_update = LastUpdate(thumbnail, camera_moved=warp is not None)
+        appearance = None
+        if found is not None:
+            self.follower.replace(found, plan.same_scene)
+        elif plan.action is FrameAction.HOLD:
+            self.follower.hold()
+        elif thumbnail is not None and self.size:
+            self.follower.move(last.thumbnail, thumbnail, self.size, warp, seconds=seconds, frames=frames)
+        if found is None or plan.same_scene:
+            assert self.size is not None  # Only pictures are followed or held.
+            found = self.follower.in_view(self.size)
+        if plan.action is FrameAction.DETECT and (image := plan.frame.sample) is not None and self.size:
+            appearance = colours.describe(as_rgb(image, plan.frame.bgr), found[:, :4] / (self.size * 2))
+        return self.tracker.update(found, plan.time, warp, appearance, max_boxes=max_boxes)
+
+    def _wanted(self, found: Rows, labels: Sequence[str]) -> Rows:
+        """A copy of the rows that the options ask for, less boxes with no area."""
+        keep = (found[:, 2] > found[:, 0]) & (found[:, 3] > found[:, 1])
+        if self.options.min_score is not None:
+            keep &= found[:, 4] >= self.options.min_score
+        if classes := self.options.class_set:
+            kinds = found[:, 5].astype(int).tolist()
+            wanted = {kind for kind in {*kinds} if _label(labels, kind) in classes or str(kind) in classes}
+            keep &= np.array([kind in wanted for kind in kinds], bool)
+        return found[keep]
+
+    def _camera_motion(self, before: Pixels | None, after: Pixels | None) -> Rows | None:
+        if before is None or after is None or self.size is None or self.options.camera_motion is False:
+            return None
+        if not (self.options.camera_motion or view_moved(before, after)):
+            return None
+        return camera_motion.estimate(before, after, self.size)
+
+    def snapshot(self) -> dict[str, Any]:
+        return {
+            "version": _SNAPSHOT_VERSION,
+            "options": asdict(self.options),
+            "tracker": self.tracker.snapshot(),
+            "schedule": asdict(self.schedule),
+            "follower": asdict(self.follower),
+            "counter": self.counter.snapshot(),
+            "decoder": self.decoder and self.decoder.snapshot(),
+            "time": self.time,
+            "size": self.size,
+            "tracks": self.tracks,
+            "last_look": self.last_update._asdict(),
+        }
+
+    @classmethod
+    def restore(cls, saved: dict[str, Any]) -> Self:
+        if saved["version"] > _SNAPSHOT_VERSION:
+            raise ValueError(f"this tracking snapshot has version {saved['version']}, from a later release")
+        if saved["version"] == 1:
+            # It has no boxes to follow, and a new schedule begins with a detection.
+            saved = saved | {"schedule": {"count": saved["count"]}, "follower": {}, "counter": {}}
+            saved |= {"decoder": None, "tracks": [], "last_look": {"thumbnail": saved["thumbnail"]}}
+        return cls(
+            options=TrackingOptions(**saved["options"]),
+            tracker=Tracker.restore(saved["tracker"]),
+            schedule=DetectionSchedule(**saved["schedule"]),
+            follower=BoxFollower(**saved["follower"]),
+            counter=StreamCounter.restore(saved["counter"]),
+            decoder=saved["decoder"] and Decoder.restore(saved["decoder"]),
+            time=saved["time"],
+            size=(saved["size"][0], saved["size"][1]) if saved["size"] else None,
+            tracks=saved["tracks"],
+            last_update=LastUpdate(**saved["last_look"]),
+        )
+
+
+def _describe(tracks: Tracks, zoom: Rows, labels: Sequence[str]) -> list[dict[str, Any]]:
+    boxes = tracks.boxes * zoom
+    decimals = 6 if boxes.max(initial=0) < FRACTIONS_BELOW else 2
+    columns = zip(
+        tracks.ids.tolist(),
+        tracks.classes.tolist(),
+        tracks.scores.round(4).tolist(),
+        boxes.round(decimals).tolist(),
+        (tracks.velocities * zoom[:2]).round(decimals).tolist(),
+        strict=True,
+    )
+    return [
+        {"id": id, "label": _label(labels, kind), "score": score, "box": box, "velocity": velocity}
+        for id, kind, score, box, velocity in columns
+    ]
+
+
+def _label(labels: Sequence[str], kind: int) -> str:
+    return labels[kind] if 0 <= kind < len(labels) else str(kind)

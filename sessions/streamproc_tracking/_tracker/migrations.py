@@ -1,0 +1,66 @@
+"""Brings a tracker's stored state up to the current version. A change to what is stored needs a new one."""
+
+from typing import Any
+
+import numpy as np
+
+from streamproc_tracking._tracker.detections import to_corners
+
+VERSION = 2
+
+
+def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
+    if "_table" in saved:
+        saved = _from_pickle(saved)
+    if saved["version"] == 1:
+        saved = _from_version_1(saved)
+    if saved["version"] != VERSION:
+        raise ValueError(f"this release cannot read a tracker snapshot of version {saved['version']}")
+    return saved
+
+
+def _from_pickle(attributes: dict[str, Any]) -> dict[str, Any]:
+    """A pickled tracker of version 1 holds its snapshot's fields as attributes."""
+    saved = {name.lstrip("_"): value for name, value in attributes.items()}
+    clock = {name: getattr(saved["clock"], name) for name in ("last_time", "interval", "behind")}
+    return saved | {"version": 1, "clock": clock}
+
+
+def _from_version_1(saved: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 has one table, with a column for each track."""
+    table, interval = np.array(saved["table"], np.float64), saved["clock"]["interval"] or 0.0
+    names = ("mean", "rate", "variance", "covariance", "rate_variance", "agility", "noise", "last_error")
+    # Four rows each. They lack a fifth for how hidden a track is, which starts as a new track's does.
+    blocks = np.split(np.vstack([table[:4], table[12:40]]), len(names))
+    fifth_rows = np.outer([0, 0, 1, 0, 0, 40, 5.5, 0], np.ones(table.shape[1]))
+    filters = {name: np.vstack(rows) for name, *rows in zip(names, blocks, fifth_rows, strict=True)}
+    filters["mean"][1] += filters["mean"][3] / 2  # y was the centre
+    filters["noise"] *= 0.008  # the unit that it was counted in
+    # The next prediction writes these anew, but for the size that `hidden` is measured against.
+    filters["size"], filters["expected_error"] = np.full_like(filters["mean"], 6.0), filters["noise"]
+    last_seen = to_corners(filters["mean"] - filters["rate"] * table[6]).tolist()  # row 6 is `lost`
+    tracks = [
+        {
+            "id": int(id),
+            "kind": kind,
+            "corners": last_seen[index],
+            "score": score,
+            "age": age,
+            "lost": lost,
+            "misses": 0 if index in saved["shown"] or not lost else max(1, round(lost / (interval or lost))),
+            "lead": int(lead),
+            "leaps": [],
+        }
+        for index, (score, lost, age, id, kind, lead) in enumerate(table[5:11].T.tolist())
+    ]
+    return {name: saved[name] for name in ("start_score", "next_id", "shown", "hurry")} | {
+        "version": 2,
+        "keep_lost": None if saved["keep_lost"] == 1.5 else saved["keep_lost"],  # 1.5 was the default
+        "tracks": tracks,
+        "filters": filters,
+        # A stream that has been running is not refused for its times now.
+        "clock": saved["clock"]
+        | {"interval": interval, "steps": [interval] * bool(interval), "in_seconds": True},
+        "pace": 1.0,
+        "scores": {"usual": saved["usual_score"], "seen": saved["scores_seen"]},
+    }

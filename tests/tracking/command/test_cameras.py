@@ -1,0 +1,64 @@
+"""`track` with a camera that nobody attends."""
+
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import av
+import pytest
+
+from tests.servers import PATIENCE, eventually
+from tests.tracking.peers import rows
+from tests.tracking.scenes import SQUARES
+
+
+def test_it_waits_for_a_camera_that_is_down_and_never_shows_its_password(track, camera, tmp_path):
+    began, url = time.time(), camera.url.replace("//", "//admin:secret@") + "?token=secret"
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(track, url, "--out", tmp_path / "out", "--frames=10")
+        refused = [camera.refused.acquire(timeout=PATIENCE) for _ in range(3)]
+        camera.up.set()
+        status, printed = run.result()
+    assert all(refused) and status == 0 and f"{camera.url}: " in printed.err and "waiting" in printed.err
+    assert f"{camera.url} is connected" in printed.err
+    (path,) = (tmp_path / "out").iterdir()
+    assert path.name == "gate.jsonl" and "secret" not in printed.err + path.read_text()
+    assert rows(path) and all(began <= row["wall_time"] <= time.time() for row in rows(path))
+
+
+@pytest.mark.parametrize(("seconds", "words"), [(0, "cannot read"), (0.1, "gave up after 0.1 s")])
+def test_it_gives_up_when_told_to(track, camera, seconds, words):
+    status, printed = track(camera.url, "--retry-for", seconds)
+    assert status == 1 and words in printed.err.splitlines()[-1]
+
+
+def test_an_earlier_run_s_files_are_never_overwritten(track, camera, tmp_path):
+    camera.up.set()
+    recording, kept = (tmp_path / "clip.ts").rename(tmp_path / "gate.ts"), {}
+    for source in camera.url, camera.url, camera.url, recording:
+        status, printed = track(source, "--out", tmp_path / "out", "--frames=5", "--render")
+        files = {path: path.read_bytes() for path in (tmp_path / "out").iterdir()}
+        assert status == 0 and files.items() > kept.items() and len(files) == len(kept) + 2
+        assert all(str(path) in printed.err for path in files.keys() - kept.keys())
+        kept = files
+
+
+def test_it_outlasts_its_session_without_reusing_an_id_and_a_kill_leaves_a_video(serve, camera, tmp_path):
+    camera.up.set()
+    server, results = serve(SQUARES), tmp_path / "gate.jsonl"
+    command = [sys.executable, "-m", "streamproc", "track", camera.url, "--server", server.url]
+    with subprocess.Popen([*command, "--out", tmp_path, "--render"], stderr=subprocess.PIPE) as process:
+        try:
+            eventually(lambda: any(row["tracks"] for row in rows(results)))
+            server.kill()
+            server.start()
+            first = next(line for line in process.stderr if b"the session was lost" in line).split()[-1]
+            count = len(rows(results))
+            eventually(lambda: len(rows(results)) > count + 120)
+        finally:
+            process.kill()
+    ids = [[track["id"] for track in row["tracks"]] for row in rows(results)]
+    assert int(first) > 1 and min(id for each in ids[count:] for id in each) >= int(first)
+    with av.open(tmp_path / "gate.tracked.mp4") as container:
+        assert next(container.decode(video=0)).width == 160
