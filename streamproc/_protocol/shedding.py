@@ -13,15 +13,15 @@ from streamproc._protocol.codec import DECODE_ERRORS
 
 T = TypeVar("T")
 
-#: A keyframe drops the video that waits before it, if that goes back further than this.
-#: It allows for one call of a slow detector, after which a stream catches up by itself.
+#: When a keyframe finds more than this much video waiting, that video is dropped. The time is long enough
+#: for one call of a slow detector, after which a stream catches up by itself.
 STALE_SECONDS = 0.8
 #: With this many frames of video waiting, the rest of their group is dropped as it comes.
 MAX_WAITING = 256
 _MAP_MARKERS = frozenset([*range(0x82, 0x90), 0xDE, 0xDF])
 
 
-class _Video(msgspec.Struct, gc=False):
+class _VideoFields(msgspec.Struct, gc=False):
     """The fields by which a frame's data is known to be compressed video."""
 
     packets: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
@@ -29,10 +29,10 @@ class _Video(msgspec.Struct, gc=False):
     time: float | None = None
 
 
-_read_video = msgspec.msgpack.Decoder(_Video).decode
+_read_video = msgspec.msgpack.Decoder(_VideoFields).decode
 
 
-def _as_video(data: bytes | memoryview) -> _Video | None:
+def _as_video(data: bytes | memoryview) -> _VideoFields | None:
     if not data or data[0] not in _MAP_MARKERS:
         return None
     try:
@@ -47,7 +47,7 @@ class Shedder(Generic[T]):
 
     def __init__(self) -> None:
         self._ordinary: T | None = None
-        #: Each with its time.
+        #: The waiting frames of video, each with its `time`.
         self._video: deque[tuple[T, float | None]] = deque()
         self._awaits_keyframe = False
 
@@ -67,7 +67,7 @@ class Shedder(Generic[T]):
                 dropped += self.cut()
             self._awaits_keyframe = False
         if keep:
-            self._video.clear()  # It needs them.
+            self._video.clear()  # The kept frame cannot be decoded without them, so they stay too.
         elif self._awaits_keyframe or len(self._video) >= MAX_WAITING:
             self._awaits_keyframe = True
             dropped.append(frame)

@@ -1,9 +1,9 @@
 """Sources that yield frames ready to send, and the decoder that turns video frames back into pictures."""
 
 from streamproc.media._audio import audio
-from streamproc.media._decoder import Decoder
-from streamproc.media._picture import Picture
-from streamproc.media._pixels import read_image
+from streamproc.media._decoding.decoder import Decoder
+from streamproc.media._decoding.image import read_image
+from streamproc.media._decoding.picture import Picture
 from streamproc.media._video import packets, video
 
 __all__ = ["Decoder", "Picture", "audio", "packets", "read_image", "video"]

@@ -15,7 +15,8 @@ def open_input(target: str | BinaryIO, format: str | None = None, **arguments: A
     with needs_extra("media"):
         import av
 
-    # PyAV 18 refuses a file whose tags are not UTF-8 unless told otherwise. 19 has no such argument.
+    # PyAV 18 refuses a file whose tags are not UTF-8 unless told otherwise.
+    # PyAV 19 has no such argument.
     if av.__version__.startswith("18."):
         arguments["metadata_errors"] = "replace"
     container: InputContainer = av.open(target, "r", format, **arguments)

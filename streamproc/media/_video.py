@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from streamproc.errors import SetupError
-from streamproc.media._address import DEFAULT_FPS, Address, Unreachable
-from streamproc.media._camera import Camera
-from streamproc.media._clock import Clock
-from streamproc.media._demux import Arrival, Demuxer, Run
-from streamproc.media._images import SUFFIXES, images_in
-from streamproc.media._jpegs import Jpegs
-from streamproc.media._packets import Packets
+from streamproc.media._framing.packetizer import Packetizer
+from streamproc.media._framing.timeline import VideoTimeline
+from streamproc.media._framing.transcoder import JpegTranscoder
+from streamproc.media._input.address import DEFAULT_FPS, SourceAddress, SourceUnreachable
+from streamproc.media._input.demuxer import InputPacket, PacketRun, VideoDemuxer
+from streamproc.media._input.image_files import SUFFIXES, images_in
+from streamproc.media._input.live_reader import LiveReader
 
 _log = logging.getLogger("streamproc.media")
 
@@ -39,7 +39,7 @@ def video(
     track: int | str | None = None,
     max_fps: float | None = None,
     max_side: int | None = None,
-) -> Video:
+) -> VideoSource:
     """Open a source of `{"image", "time"}` frames. A live source's also have `wall_time`.
 
     `source` is a video file, an image, a folder of images, a URL (RTSP, HTTP...) or a webcam's number.
@@ -51,9 +51,14 @@ def video(
     `wait`, so is one that is down at the start. A source that cannot be read raises `SetupError`.
     """
     _check_positive(fps=fps, max_fps=max_fps, max_side=max_side)
-    jpegs = Jpegs(Clock(), quality, max_fps, max_side)
-    return Video(
-        Address.of(source, fps, track), reconnect_for, wait, jpegs.frames, jpegs.files, max_fps or math.inf
+    transcoder = JpegTranscoder(VideoTimeline(), quality, max_fps, max_side)
+    return VideoSource(
+        SourceAddress.of(source, fps, track),
+        reconnect_for,
+        wait,
+        transcoder.frames,
+        transcoder.files,
+        max_fps or math.inf,
     )
 
 
@@ -65,15 +70,19 @@ def packets(
     reconnect_for: float = 60.0,
     wait: bool = False,
     track: int | str | None = None,
-) -> Video:
+) -> VideoSource:
     """Like `video`, but H.264 and H.265 are sent as they are, for a handler's `Decoder`.
 
     There is still one frame for each picture, in display order. Other sources give `video`'s frames.
     """
     _check_positive(fps=fps)
-    jpegs = Jpegs(clock := Clock(), quality)
-    return Video(
-        Address.of(source, fps, track), reconnect_for, wait, Packets(clock, jpegs).frames, jpegs.files
+    transcoder = JpegTranscoder(timeline := VideoTimeline(), quality)
+    return VideoSource(
+        SourceAddress.of(source, fps, track),
+        reconnect_for,
+        wait,
+        Packetizer(timeline, transcoder).frames,
+        transcoder.files,
     )
 
 
@@ -83,15 +92,15 @@ def _check_positive(**values: float | None) -> None:
             raise SetupError(f"{name} must be above 0, not {value}")
 
 
-class Video:
+class VideoSource:
     """An iterator of frames, and what is known of their source."""
 
     def __init__(
         self,
-        address: Address,
+        address: SourceAddress,
         reconnect_for: float,
         wait: bool,
-        from_run: Callable[[Run], Frames],
+        from_run: Callable[[PacketRun], Frames],
         from_files: Callable[[list[Path], float], Frames],
         max_fps: float = math.inf,
     ) -> None:
@@ -100,21 +109,21 @@ class Video:
         #: The session mode that suits the source: "live" for a camera, "lossless" for a recording.
         self.mode: Literal["live", "lossless"] = "lossless"
         self._closed = threading.Event()
-        self._camera: Camera | None = None
+        self._live_reader: LiveReader | None = None
         self._max_fps = max_fps
         fps, length = address.fps or DEFAULT_FPS, None
         if paths := _image_files(address.source):
             length, self._frames = len(paths), from_files(paths, fps)
         else:
             opened = _open(address, wait)
-            if isinstance(opened, Demuxer):
+            if isinstance(opened, VideoDemuxer):
                 fps, length = opened.track.fps, opened.length
-            if isinstance(opened, Demuxer) and not opened.live:
+            if isinstance(opened, VideoDemuxer) and not opened.live:
                 self._frames = _read_recording(opened, from_run)
             else:
-                self.mode, self._camera = "live", Camera(address, opened, reconnect_for)
-                self._frames = _read_camera(self._camera, from_run)
-                weakref.finalize(self, self._camera.close)
+                self.mode, self._live_reader = "live", LiveReader(address, opened, reconnect_for)
+                self._frames = _read_live(self._live_reader, from_run)
+                weakref.finalize(self, self._live_reader.close)
         #: The nominal rate. Each frame has its own time.
         self.fps = min(fps, max_fps)
         #: How many frames to expect, where the source says.
@@ -127,15 +136,15 @@ class Video:
         if self._closed.is_set():
             self._frames = iter(())
         frame = next(self._frames)
-        if self._camera is not None and self._camera.fps:
-            self.fps = min(self._camera.fps, self._max_fps)
+        if self._live_reader is not None and self._live_reader.fps:
+            self.fps = min(self._live_reader.fps, self._max_fps)
         return frame
 
     def close(self) -> None:
         """End the frames after the one being read. Safe to call from any thread."""
         self._closed.set()
-        if self._camera is not None:
-            self._camera.close()
+        if self._live_reader is not None:
+            self._live_reader.close()
 
 
 def _image_files(source: str) -> list[Path]:
@@ -146,20 +155,21 @@ def _image_files(source: str) -> list[Path]:
     return [path] if path.suffix.lower() in SUFFIXES - {".avif"} and os.path.isfile(path) else []
 
 
-def _open(address: Address, wait: bool) -> Demuxer | Unreachable:
+def _open(address: SourceAddress, wait: bool) -> VideoDemuxer | SourceUnreachable:
     try:
-        return Demuxer(address)
-    except Unreachable as error:
+        return VideoDemuxer(address)
+    except SourceUnreachable as error:
         if not wait:
             raise
         return error
 
 
-def _read_camera(camera: Camera, from_run: Callable[[Run], Frames]) -> Frames:
+def _read_live(reader: LiveReader, from_run: Callable[[PacketRun], Frames]) -> Frames:
+    """The frames of each run in turn, with a warning if the first packets give no picture."""
     began: float | None = None
     settled = False
 
-    def watched(run: Run) -> Iterator[Arrival]:
+    def watched(run: PacketRun) -> Iterator[InputPacket]:
         nonlocal began, settled
         for arrival in run.arrivals:
             if not settled and arrival.at is not None:
@@ -168,17 +178,17 @@ def _read_camera(camera: Camera, from_run: Callable[[Run], Frames]) -> Frames:
                     _log.warning(_NO_PICTURE, run.track.name, _FIRST_PICTURE_SECONDS)
             yield arrival
 
-    for run in camera.runs():
-        for frame in from_run(Run(run.track, watched(run))):
+    for run in reader.runs():
+        for frame in from_run(PacketRun(run.track, watched(run))):
             settled = True
             yield frame
 
 
-def _read_recording(demuxer: Demuxer, from_run: Callable[[Run], Frames]) -> Frames:
+def _read_recording(demuxer: VideoDemuxer, from_run: Callable[[PacketRun], Frames]) -> Frames:
     name, frame = demuxer.track.name, None
-    for frame in from_run(Run(demuxer.track, map(Arrival, demuxer.packets()))):
+    for frame in from_run(PacketRun(demuxer.track, map(InputPacket, demuxer.packets()))):
         yield frame
     if frame is None:
         raise SetupError(f"cannot read {name}: none of its frames can be decoded")
-    if demuxer.cut_off:
-        _log.warning("%s is cut off: it ends after %.1f of its %.1f seconds", name, *demuxer.cut_off)
+    if demuxer.truncated:
+        _log.warning("%s is cut off: it ends after %.1f of its %.1f seconds", name, *demuxer.truncated)

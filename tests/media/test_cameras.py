@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 from streamproc import SetupError
-from streamproc.media import _address, _camera, _demux, _video, packets, video
+from streamproc.media import _video, packets, video
+from streamproc.media._input import address, demuxer, live_reader
 from tests.media.cameras import Camera, Mjpeg, Rtsp, rtp
 from tests.media.clips import numbers, picture, write
 
@@ -23,7 +24,7 @@ both = pytest.mark.parametrize("read", [video, packets])
 @pytest.fixture
 def camera(monkeypatch):
     # No reader is behind, however busy the machine, unless its test says so.
-    monkeypatch.setattr(_camera, "STALE_SECONDS", math.inf)
+    monkeypatch.setattr(live_reader, "STALE_SECONDS", math.inf)
     started = []
 
     def start(handler, *visits):
@@ -66,7 +67,7 @@ def test_a_camera_whose_sound_outlasts_its_pictures_counts_as_broken(camera, cli
                 silence.rate, silence.pts = 48000, 2 * 48000
                 sent.mux(sound.encode(silence))
 
-    monkeypatch.setattr(_demux, "_NO_PICTURE_SECONDS", 0)
+    monkeypatch.setattr(demuxer, "_NO_PICTURE_SECONDS", 0)
     with pytest.raises(SetupError, match="has stopped sending pictures"):
         list(packets(f"http://{camera(Hung).address}/live", reconnect_for=0))
 
@@ -92,7 +93,7 @@ def test_an_rtsp_camera_with_b_frames(camera, clip, kind):
 
 @both
 def test_a_slow_reader_gets_the_newest_picture(camera, clip, monkeypatch, read):
-    monkeypatch.setattr(_camera, "STALE_SECONDS", -1)
+    monkeypatch.setattr(live_reader, "STALE_SECONDS", -1)
     host = camera(Rtsp, rtp(clip("camera", "ts")))
     source = read(f"rtsp://{host.address}/live")
     host.turned_away.wait()
@@ -109,7 +110,7 @@ def test_a_camera_that_sends_no_keyframe_gets_one_warning(
     # The packets come all at once, and are made to look a second apart.
     seconds = itertools.count(1)
     monkeypatch.setattr(
-        _camera, "Arrival", lambda packet, _, wall: _demux.Arrival(packet, next(seconds), wall)
+        live_reader, "InputPacket", lambda packet, _, wall: demuxer.InputPacket(packet, next(seconds), wall)
     )
     monkeypatch.setattr(_video, "_FIRST_PICTURE_SECONDS", 5)
     source = read(f"rtsp://{camera(Rtsp, rtp(clip('camera', 'ts'), start)).address}/live", reconnect_for=0)
@@ -136,7 +137,7 @@ def test_a_camera_that_stays_away_is_an_error_without_its_password(camera, caplo
     ],
 )
 def test_a_name_has_no_password_however_it_was_typed(url, name):
-    assert _address.Address(url, None, None).name == name
+    assert address.SourceAddress(url, None, None).name == name
 
 
 def test_a_camera_that_is_down_is_waited_for_only_when_asked(camera):
@@ -172,7 +173,7 @@ def test_a_recording_over_http_is_lossless_and_ends(camera, clip, read):
 
 
 def test_a_macs_webcam_is_asked_for_30_frames_a_second_and_may_say_try_again(camera, clip, monkeypatch):
-    open_input, opened = _address.open_input, []
+    open_input, opened = address.open_input, []
 
     class Webcam:
         def __init__(self, target, kind, container_options, timeout):
@@ -193,7 +194,7 @@ def test_a_macs_webcam_is_asked_for_30_frames_a_second_and_may_say_try_again(cam
             yield next(self.packets, None) or threading.Event().wait()
             raise BlockingIOError
 
-    monkeypatch.setattr(_address, "open_input", Webcam)
+    monkeypatch.setattr(address, "open_input", Webcam)
     monkeypatch.setattr(sys, "platform", "darwin")
     assert numbers(take(video(0), 5)) == [0, 1, 2, 3, 4]
     assert opened == [("0", "avfoundation", {"framerate": "30"})]

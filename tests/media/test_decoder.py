@@ -1,5 +1,7 @@
 import pickle
 import random
+import zlib
+from pathlib import Path
 
 import av
 import numpy as np
@@ -7,8 +9,9 @@ import pytest
 
 from streamproc import BadFrame
 from streamproc._protocol import codec
-from streamproc.media import Decoder, _group, packets
-from streamproc.media._picture import Picture, View
+from streamproc.media import Decoder, packets
+from streamproc.media._decoding import gop
+from streamproc.media._decoding.picture import DisplayTransform, Picture
 from tests.media.clips import KINDS, image_file, number_in, numbers, picture, write
 
 WAITING = "waiting for a keyframe"
@@ -57,19 +60,16 @@ def test_a_snapshot_is_plain_and_later_frames_leave_it_alone(clip):
         Decoder.restore(snapshot | {"version": 2})
 
 
-def test_version_1_of_the_state_restores(clip):
-    frames = list(packets(clip()))
-    group = {"codec": "h264", "delay": 0, "open": False, "taken": 2, "keyframes": [], "ended": False}
-    stored = {
-        "version": 1,
-        "max_pixels": 10**6,
-        "deblock": True,
-        "group": group | {"packets": frames[0]["packets"] + frames[1]["packets"]},
-        "view": {"aspect": 1.0, "mirror": False, "turns": 0},
-        "next": 2,
-    }
-    assert numbers(frames[2:4], Decoder.restore(stored)) == [2, 3]
-    assert b"streamproc.media._" not in pickle.dumps(Decoder.restore(stored))
+@pytest.mark.parametrize("kind", KINDS)
+def test_version_1_of_the_state_opens_whole_and_carries_on(kind):
+    """The release wrote the fixture in mid-group, with the frames that follow and its pixels' checksums."""
+    stored = pickle.loads((Path(__file__).parent / "decoder-state-1.pickle").read_bytes())[kind]
+    for decoder in stored["decoder"], Decoder.restore(stored["snapshot"]):
+        assert decoder.snapshot() == stored["snapshot"]
+        pictures = [decoder.decode(frame) for frame in stored["frames"]]
+        assert [zlib.crc32(each.luma().tobytes()) for each in pictures] == stored["checksums"]
+        assert [number_in(np.rot90(each.rgb(), -1)) for each in pictures] == list(range(13, 24))
+        assert b"streamproc.media._" not in pickle.dumps(decoder)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -136,7 +136,7 @@ def test_a_picture_past_the_limit_is_refused_whatever_size_it_claims(tmp_path, k
 def test_a_group_that_goes_on_too_long_is_refused_until_the_next(clip, monkeypatch, limit):
     frames = list(packets(clip()))
     four = [frame["packets"][0] for frame in frames[:4]]
-    monkeypatch.setattr(_group, limit, 4 if limit == "MAX_PACKETS" else sum(map(len, four)))
+    monkeypatch.setattr(gop, limit, 4 if limit == "MAX_PACKETS" else sum(map(len, four)))
     seen = numbers(frames[:12])
     assert seen[:4] + seen[10:] == [0, 1, 2, 3, 10, 11]
     assert "past the limit" in seen[4] and all(each.startswith(WAITING) for each in seen[5:10])
@@ -204,7 +204,7 @@ def test_a_much_smaller_picture_keeps_its_colours_and_averages_thin_lines(size, 
     frame = av.VideoFrame.from_ndarray(image).reformat(
         format=pixels, dst_colorspace=matrix, dst_color_range=levels
     )
-    shown = Picture(frame, View(), {})
+    shown = Picture(frame, DisplayTransform(), {})
     for convert in shown.rgb, shown.grey:
         small = convert(size)
         assert small.shape[:2] == size[::-1]

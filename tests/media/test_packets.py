@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from streamproc._protocol import codec
-from streamproc.media import Decoder, _group, packets, video
+from streamproc.media import Decoder, packets, video
+from streamproc.media._decoding import gop
 from tests.media.clips import KINDS, numbers, picture, remux, without_vui, write
 
 
@@ -63,7 +64,7 @@ def test_video_that_does_not_suit_goes_as_jpegs(tmp_path, kind, params):
 
 @pytest.mark.parametrize("kind", ["b-frames", "hevc"])
 def test_the_rest_of_a_group_that_is_too_long_goes_as_jpegs(clip, monkeypatch, caplog, kind):
-    monkeypatch.setattr(_group, "MAX_PACKETS", 6)
+    monkeypatch.setattr(gop, "MAX_PACKETS", 6)
     frames = list(packets(clip(kind)))
     assert ["packets" in frame for frame in frames] == ([True] * 4 + [False] * 6) * 3
     assert numbers(frames) == list(range(30))

@@ -2,7 +2,7 @@
 // An ordinary frame gives way to any newer one. Compressed video cannot, because each picture needs those
 // before it, back to a keyframe. So only the end of a group of pictures is ever dropped.
 
-// A keyframe drops the video that waits before it, if that goes back further than this.
+// When a keyframe finds more than this much video waiting, that video is dropped.
 const STALE_SECONDS = 0.8;
 // With this many frames of video waiting, the rest of their group is dropped as it comes.
 const MAX_WAITING = 256;
@@ -26,7 +26,7 @@ export class Shedder {
       if (this.#isStale(video.time)) dropped.push(...this.cut());
       this.#awaitsKeyframe = false;
     }
-    if (keep) this.#video = []; // it needs them
+    if (keep) this.#video = []; // The kept frame cannot be decoded without them, so they stay too.
     else if (this.#awaitsKeyframe || this.#video.length >= MAX_WAITING) {
       this.#awaitsKeyframe = true;
       dropped.push(frame);

@@ -10,17 +10,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from streamproc.errors import BadFrame, SetupError
-from streamproc.media._clock import Clock
-from streamproc.media._demux import Arrival, Run
-from streamproc.media._frames import ANY_SIZE
-from streamproc.media._images import as_frame
-from streamproc.media._picture import Picture, Scalers, View
+from streamproc.media._decoding.image import as_frame
+from streamproc.media._decoding.packet_frame import ANY_SIZE
+from streamproc.media._decoding.picture import DisplayTransform, Picture, Scalers
+from streamproc.media._framing.timeline import VideoTimeline
+from streamproc.media._input.demuxer import InputPacket, PacketRun
 
 if TYPE_CHECKING:
     from av import VideoFrame
 
 
-class RateCap:
+class FrameRateCap:
     """Lets at most `max_fps` frames a second through, evenly."""
 
     def __init__(self, max_fps: float | None) -> None:
@@ -36,20 +36,26 @@ class RateCap:
         return True
 
 
-class Jpegs:
+class JpegTranscoder:
+    """Makes the frames of `video`."""
+
     def __init__(
-        self, clock: Clock, quality: int | None, max_fps: float | None = None, max_side: int | None = None
+        self,
+        timeline: VideoTimeline,
+        quality: int | None,
+        max_fps: float | None = None,
+        max_side: int | None = None,
     ) -> None:
-        self._clock, self._quality, self._max_side = clock, quality, max_side
-        self._rate = RateCap(max_fps)
+        self._timeline, self._quality, self._max_side = timeline, quality, max_side
+        self._rate = FrameRateCap(max_fps)
         self._scalers: Scalers = {}
 
-    def frames(self, run: Run) -> Iterator[dict[str, Any]]:
+    def frames(self, run: PacketRun) -> Iterator[dict[str, Any]]:
         track = run.track
         for frame, arrival in _decode(run):
-            times = self._clock.tick(track, track.stamp(frame), arrival)
+            times = self._timeline.tick(track, track.timestamp(frame), arrival)
             if not arrival.late and self._rate.admits(times["time"]):
-                yield {"image": self.image(frame, track.view(frame)), **times}
+                yield {"image": self.image(frame, track.transform(frame)), **times}
 
     def files(self, paths: list[Path], fps: float) -> Iterator[dict[str, Any]]:
         for index, path in enumerate(paths):
@@ -66,13 +72,13 @@ class Jpegs:
             if self._max_side is not None:
                 frame = as_frame(file, ANY_SIZE)
                 if max(frame.width, frame.height) > self._max_side:
-                    return self.image(frame, View())
+                    return self.image(frame, DisplayTransform())
         return file
 
-    def image(self, frame: VideoFrame, view: View) -> Any:
+    def image(self, frame: VideoFrame, transform: DisplayTransform) -> Any:
         from PIL import Image
 
-        picture = Picture(frame, view, self._scalers)
+        picture = Picture(frame, transform, self._scalers)
         width, height = picture.size
         scale = min(1.0, (self._max_side or math.inf) / max(width, height))
         rgb = picture.rgb((max(1, round(width * scale)), max(1, round(height * scale))))
@@ -83,7 +89,7 @@ class Jpegs:
         return jpeg.getvalue()
 
 
-def _decode(run: Run) -> Iterator[tuple[VideoFrame, Arrival]]:
+def _decode(run: PacketRun) -> Iterator[tuple[VideoFrame, InputPacket]]:
     import av
 
     context, arrival = run.track.context, None
@@ -93,7 +99,7 @@ def _decode(run: Run) -> Iterator[tuple[VideoFrame, Arrival]]:
         except av.FFmpegError:  # One damaged packet costs a picture, as it does in a player.
             run.track.report_damage(arrival)
     if arrival is not None:
-        # A camera's last pictures are stale by the time that its run is known to have ended.
+        # When a camera's run ends, the pictures still held back are too old to be worth sending.
         with contextlib.suppress(av.FFmpegError):
             yield from ((frame, arrival) for frame in context.decode(None) if arrival.at is None)
         context.flush_buffers()

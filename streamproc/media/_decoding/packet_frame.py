@@ -7,11 +7,11 @@ import msgspec
 from msgspec import Meta
 
 from streamproc.errors import BadFrame
-from streamproc.media._picture import View
+from streamproc.media._decoding.picture import DisplayTransform
 
 #: The only decoders that are opened for a client's bytes.
 CODECS = ("h264", "hevc")
-#: Of one group of pictures. A snapshot holds the whole group, and a restore decodes it again.
+#: The limits of one group of pictures. A snapshot holds the whole group, and a restore decodes it.
 MAX_PACKETS, MAX_BYTES = 2000, 32 * 2**20
 MAX_DELAY, MAX_LEADING, MAX_ASPECT = 16, 48, 16
 #: A `max_pixels` for the user's own files.
@@ -27,7 +27,7 @@ class PacketFrame(msgspec.Struct, omit_defaults=True):
     keyframe: bool
     #: One more than the frame before, unless something is missing between them.
     index: Annotated[int, Meta(ge=0)]
-    #: Pictures to pass over before this frame's own.
+    #: How many pictures to decode and skip before this frame's own.
     skip: _Pictures = 0
     #: The group has no more packets.
     end: bool = False
@@ -36,16 +36,17 @@ class PacketFrame(msgspec.Struct, omit_defaults=True):
     size: tuple[_Side, _Side] = (0, 0)
     #: How many packets are sent ahead of a picture, for B-frames.
     delay: Annotated[int, Meta(ge=0, le=MAX_DELAY)] = 0
-    #: For a keyframe that leaves its group open: how many pictures are still shown before its own, and
-    #: how many from its own on are incomplete without the group before.
+    #: Set on a keyframe whose group refers to the group before it. The first number counts the pictures that
+    #: are still to be shown before the keyframe's. With intra refresh, the second counts those from the
+    #: keyframe's on that are incomplete without the group before.
     open: tuple[Annotated[int, Meta(ge=0, le=MAX_DELAY + MAX_LEADING)], _Pictures] | None = None
     aspect: Annotated[float, Meta(ge=1 / MAX_ASPECT, le=MAX_ASPECT)] = 1.0
     mirror: bool = False
     turns: Annotated[int, Meta(ge=0, le=3)] = 0
 
     @property
-    def view(self) -> View:
-        return View(self.aspect, self.mirror, self.turns)
+    def transform(self) -> DisplayTransform:
+        return DisplayTransform(self.aspect, self.mirror, self.turns)
 
     def as_map(self) -> dict[str, Any]:
         fields: dict[str, Any] = msgspec.to_builtins(self, builtin_types=(bytes,))

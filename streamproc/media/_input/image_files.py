@@ -1,21 +1,12 @@
-"""Image files: finding those of a folder, and reading one."""
+"""Finding the image files of a folder."""
 
 from __future__ import annotations
 
 import logging
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from streamproc._extras import needs_extra
-from streamproc.errors import BadFrame, SetupError
-from streamproc.media._frames import check_size
-from streamproc.media._pixels import read_image
-
-if TYPE_CHECKING:
-    from av import VideoFrame
+from streamproc.errors import SetupError
 
 _log = logging.getLogger("streamproc.media")
 
@@ -24,7 +15,7 @@ _NAMES_SHOWN = 5
 
 
 def images_in(folder: Path) -> list[Path]:
-    """In order of name. Whatever else the folder holds, but for hidden files, is named in a warning."""
+    """The folder's images in order of name. A warning names its other files, except hidden ones."""
 
     def numbers_by_value(path: Path) -> list[int | str]:
         parts = re.split(r"(\d+)", path.name.casefold())
@@ -49,18 +40,3 @@ def images_in(folder: Path) -> list[Path]:
         names = ", ".join(map(repr, others[:_NAMES_SHOWN])) + more
         _log.warning("%s: left out %s; only image files are read (%s)", folder, names, kinds)
     return images
-
-
-def as_frame(image: Any, max_pixels: int) -> VideoFrame:
-    """An image file's bytes or an RGB array, upright. Raises `BadFrame`."""
-    with needs_extra("media"):
-        import av
-
-    if isinstance(image, bytes | bytearray | memoryview):
-        image = read_image(bytes(image), max_pixels)
-    if not isinstance(image, np.ndarray) or image.dtype != np.uint8 or image.shape[2:] != (3,):
-        raise BadFrame("an image is a file's bytes, or a height x width x 3 array of uint8")
-    if not image.size:
-        raise BadFrame("the image has no pixels")
-    check_size(image.shape[1], image.shape[0], max_pixels)
-    return av.VideoFrame.from_ndarray(np.ascontiguousarray(image), format="rgb24")

@@ -19,12 +19,12 @@ DEFAULT_FPS = 30.0
 _SILENCE_SECONDS = 10.0
 
 
-class Unreachable(SetupError):
-    """A camera that may yet come up."""
+class SourceUnreachable(SetupError):
+    """A camera did not answer, and may do so later."""
 
 
 @dataclass(frozen=True)
-class Address:
+class SourceAddress:
     """What to open. `fps` and `track` are None unless the user gave them."""
 
     source: str = field(repr=False)
@@ -63,11 +63,11 @@ class Address:
         try:
             return open_input(target, kind, container_options=options, timeout=timeout)
         except (av.FFmpegError, ValueError) as error:
-            failure = Unreachable if webcam or _may_pass(self.source, error) else SetupError
+            failure = SourceUnreachable if webcam or _is_temporary(self.source, error) else SetupError
             raise failure(f"cannot read {self.name}: {reason_for(error)}") from None
 
 
-def _may_pass(source: str, error: Exception) -> bool:
+def _is_temporary(source: str, error: Exception) -> bool:
     """Whether a URL's failure is one that a camera has while it is off or starting."""
     from av import error as errors
 
@@ -94,6 +94,6 @@ def _webcam(source: str) -> tuple[str, str] | None:
 
 
 def reason_for(error: Exception) -> str:
-    # Not str(error): that repeats the URL, with its password.
+    # str(error) would repeat the URL, with its password.
     reason = str(getattr(error, "strerror", None) or error)
     return "timed out" if reason.startswith("Immediate exit") else reason

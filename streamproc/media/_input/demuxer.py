@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
 from streamproc.errors import SetupError
-from streamproc.media._address import DEFAULT_FPS, Address, reason_for
 from streamproc.media._containers import choose_track
-from streamproc.media._frames import MAX_ASPECT
-from streamproc.media._picture import View
+from streamproc.media._decoding.packet_frame import MAX_ASPECT
+from streamproc.media._decoding.picture import DisplayTransform
+from streamproc.media._input.address import DEFAULT_FPS, SourceAddress, reason_for
 
 if TYPE_CHECKING:
     from av import Packet, VideoFrame, VideoStream
@@ -23,16 +23,16 @@ _log = logging.getLogger("streamproc.media")
 
 # These carry no timestamps. FFmpeg makes some up, at 25 frames a second unless the video states a rate.
 _UNTIMED_FORMATS = {"mpjpeg", "image2", "image2pipe"}
-# Above this, a raw stream has stated its clock's rate and not its pictures'.
+# A raw stream that states a higher rate has given the rate of its clock, not its frame rate.
 _MAX_STATED_FPS = 240
-# A camera's encoder can hang while its sound or metadata go on, so that no read times out.
+# A camera's encoder can hang while its sound or metadata go on, and then no read times out.
 _NO_PICTURE_SECONDS = 30.0
 
 
-class Track:
-    """What is known of an open video track. It outlives its container."""
+class VideoTrack:
+    """What is known of an open video track. It can be used after its container is closed."""
 
-    def __init__(self, container: InputContainer, stream: VideoStream, address: Address) -> None:
+    def __init__(self, container: InputContainer, stream: VideoStream, address: SourceAddress) -> None:
         import av
 
         self.name = address.name
@@ -55,38 +55,38 @@ class Track:
         #: AVI stores only when a picture is decoded. FFmpeg's guess at when it is shown jumps about.
         self._by_decode_time = form.name == "avi"
         self._unit = stream.time_base
-        # A container's word overrides the codec's, which may change midway.
+        # A pixel aspect that the container states wins. The codec's is read later, since it may change.
         differs = stream.sample_aspect_ratio != self.context.sample_aspect_ratio
         self._aspect = stream.sample_aspect_ratio if differs else None
 
-    def report_damage(self, arrival: Arrival) -> None:
-        """Once for a recording. A camera is usually joined in mid-group, which is no news."""
+    def report_damage(self, arrival: InputPacket) -> None:
+        """Warn once for a recording. A camera gets no warning, since it is usually joined in mid-group."""
         if arrival.at is None and not self._damaged:
             _log.warning("%s has pictures that cannot be decoded, which are left out", self.name)
             self._damaged = True
 
-    def stamp(self, item: Packet[Any] | VideoFrame) -> float | None:
+    def timestamp(self, item: Packet[Any] | VideoFrame) -> float | None:
         ticks = item.dts if self._by_decode_time else item.pts
         return None if self.untimed or ticks is None or not self._unit else float(ticks * self._unit)
 
-    def view(self, frame: VideoFrame) -> View:
+    def transform(self, frame: VideoFrame) -> DisplayTransform:
         """How a player shows a picture that this track's context has just decoded."""
         from av.sidedata.sidedata import SideDataContainer
 
         aspect = float(self._aspect or self.context.sample_aspect_ratio or 1)
         aspect = aspect if 1 / MAX_ASPECT <= aspect <= MAX_ASPECT else 1.0
-        # `frame.side_data` would tie the frame into a cycle, and its pixels would wait for the collector.
+        # `frame.side_data` makes a reference cycle, which keeps the pixels until the garbage collector runs.
         matrix = cast(Any, SideDataContainer)(frame).get("DISPLAYMATRIX")
         if matrix is None:
-            return View(aspect)
+            return DisplayTransform(aspect)
         # The matrix shows the stored point (x, y) at (a x + c y, b x + d y), with y pointing down.
         a, b, _, c, d = memoryview(matrix).cast("i")[:5]
         turns = (0 if d >= 0 else 2) if abs(d) >= abs(c) else (1 if c > 0 else 3)
-        return View(aspect, mirror=a * d < b * c, turns=turns)
+        return DisplayTransform(aspect, mirror=a * d < b * c, turns=turns)
 
 
 @dataclass(slots=True)
-class Arrival:
+class InputPacket:
     packet: Packet[Any]
     #: When a live source delivered it, by the monotonic clock and in Unix seconds.
     at: float | None = None
@@ -96,15 +96,15 @@ class Arrival:
 
 
 @dataclass
-class Run:
+class PacketRun:
     """Packets of one track with nothing missing between them."""
 
-    track: Track
-    arrivals: Iterator[Arrival]
+    track: VideoTrack
+    arrivals: Iterator[InputPacket]
 
 
-class Demuxer:
-    def __init__(self, address: Address) -> None:
+class VideoDemuxer:
+    def __init__(self, address: SourceAddress) -> None:
         self._address = address
         self._container = container = address.open()
         try:
@@ -117,26 +117,26 @@ class Demuxer:
         except LookupError as error:
             container.close()
             raise SetupError(f"cannot read {address.name}: {error}") from None
-        self.track = Track(container, stream, address)
+        self.track = VideoTrack(container, stream, address)
         seconds = (container.duration or 0) / 1e6
-        # A URL may be a recording too: that has a length.
+        # A URL that states a duration is a recording.
         self.live = address.is_webcam or ("://" in address.source and not seconds)
         self.length = None if self.live else stream.frames or round(seconds * self.track.fps) or None
         #: Set at the end of a recording that is shorter than it says: the seconds read and stated.
-        self.cut_off: tuple[float, float] | None = None
+        self.truncated: tuple[float, float] | None = None
 
     def packets(self) -> Iterator[Packet[Any]]:
-        """Raises `SetupError` if the source breaks."""
+        """The video track's packets. Raises `SetupError` if the source breaks."""
         import av
 
         with self._container:
-            extent = _Extent(self._container, self._stream, self._address.source)
+            truncation = _TruncationCheck(self._container, self._stream, self._address.source)
             seen_at = time.monotonic()
             while True:
                 try:
                     for packet in self._container.demux():
                         if not self.live:
-                            extent.add(packet)
+                            truncation.add(packet)
                         if packet.size and packet.stream is self._stream:
                             yield packet
                             seen_at = time.monotonic()
@@ -144,21 +144,21 @@ class Demuxer:
                             raise SetupError(f"{self._address.name} has stopped sending pictures")
                     break
                 except BlockingIOError:
-                    time.sleep(0.005)  # A Mac's camera says this between frames.
+                    time.sleep(0.005)  # A Mac's camera raises this between frames.
                 except av.FFmpegError as error:
                     whole = "" if self.live else " to its end"
                     raise SetupError(
                         f"cannot read {self._address.name}{whole}: {reason_for(error)}"
                     ) from None
-            self.cut_off = extent.shortfall()
+            self.truncated = truncation.shortfall()
 
 
-class _Extent:
+class _TruncationCheck:
     """Compares how far a recording's packets reach with the length that its header states."""
 
     def __init__(self, container: InputContainer, stream: VideoStream, source: str) -> None:
         names = container.format.name.split(",")
-        self._stated = 0.0  # Other formats' lengths are estimates.
+        self._stated = 0.0  # It stays 0 for formats whose length FFmpeg only estimates.
         if "avi" in names and not _is_whole_avi(source):
             self._stated = float(stream.frames * (stream.time_base or 0))
         elif {"mp4", "matroska", "flv", "asf"} & set(names):
@@ -168,7 +168,8 @@ class _Extent:
         self._reached = self._longest_step = 0.0
 
     def add(self, packet: Packet[Any]) -> None:
-        # The sound may well go on after the last picture. A timecode's one packet spans the whole file.
+        # Sound counts too, since it may go on after the last picture. A timecode track does not, since its
+        # one packet spans the whole file.
         ticks = packet.dts if packet.pts is None else packet.pts
         if ticks is None or not packet.size or packet.stream.type == "data":
             return
@@ -187,7 +188,10 @@ class _Extent:
 
 
 def _is_whole_avi(source: str) -> bool:
-    """An AVI's count includes frames that repeat the last picture, for which there are no packets."""
+    """Whether the file is as large as its RIFF headers say.
+
+    The count of packets cannot tell, because an AVI's frame count includes repeats that have no packet.
+    """
     if not os.path.isfile(source):
         return False
     size, at = os.path.getsize(source), 0

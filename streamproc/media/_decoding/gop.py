@@ -1,4 +1,4 @@
-"""A group of pictures: its packets so far, and FFmpeg's decoder at its place in them."""
+"""A group of pictures (GOP): the packets since a keyframe, and an FFmpeg decoder that reads them."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 from streamproc._extras import needs_extra
 from streamproc.errors import BadFrame
-from streamproc.media._frames import MAX_BYTES, MAX_PACKETS, PacketFrame, check_size
-from streamproc.media._picture import plane_rows
+from streamproc.media._decoding.packet_frame import MAX_BYTES, MAX_PACKETS, PacketFrame, check_size
+from streamproc.media._decoding.picture import plane_rows
 
 if TYPE_CHECKING:
     from av import VideoFrame
@@ -22,7 +22,7 @@ _H264_END_OF_SEQUENCE = b"\0\0\0\1\x0a"
 
 
 @dataclass
-class Group:
+class GroupOfPictures:
     """All that is needed to decode the next picture. These fields are a stored format."""
 
     codec: str
@@ -30,18 +30,19 @@ class Group:
     delay: int
     #: Whether the first packets may hold pictures that belong to the group before.
     open: bool
-    #: Pictures given out or passed over, from the keyframe's on. Negative while that is still to come.
+    #: How many pictures have been output or skipped, counted from the keyframe's own picture. It is
+    #: negative while pictures that are shown before the keyframe's are still to be output.
     taken: int
     packets: list[bytes] = field(default_factory=list)
     #: Later keyframes of open groups: the packet's position, the picture's number, and the number of
     #: the first picture that needs nothing from before it.
     keyframes: list[tuple[int, int, int]] = field(default_factory=list)
-    #: No more packets follow, so the decoder may be emptied.
+    #: No more packets follow, so the decoder may be flushed.
     ended: bool = False
 
     @classmethod
     def starting_at(cls, keyframe: PacketFrame) -> Self:
-        """An empty group, to which that frame can be added."""
+        """An empty group, to which `keyframe` can be added."""
         lead, _ = keyframe.open or (0, 0)
         return cls(keyframe.codec, keyframe.delay, open=keyframe.open is not None, taken=-lead)
 
@@ -67,10 +68,10 @@ class Group:
         return True
 
 
-class Playhead:
+class GopDecoder:
     """Decodes a group from its start, only as far as it is asked to."""
 
-    def __init__(self, group: Group, max_pixels: int, deblock: bool = True) -> None:
+    def __init__(self, group: GroupOfPictures, max_pixels: int, deblock: bool = True) -> None:
         with needs_extra("media"):
             import av
 
@@ -78,7 +79,7 @@ class Playhead:
         self._context = cast(Any, av.CodecContext.create(group.codec, "r"))
         self._context.thread_count, self._context.reorder_depth = 1, group.delay
         self._context.options = {
-            # FFmpeg counts its own padding against the limit, so the exact check comes afterwards.
+            # FFmpeg counts its own padding against the limit, so this is only a rough first check.
             "max_pixels": str(min(max_pixels + max_pixels // 4 + 2**16, 2**31 - 1)),
             # Every packet has to give a picture, even one whose references were lost.
             "flags2": "+showall",
@@ -87,7 +88,7 @@ class Playhead:
         self._ready: deque[VideoFrame] = deque()
         self._fed = self._taken = 0
         self._before_keyframe = group.open
-        self._emptied = False
+        self._flushed = False
 
     def picture(self, number: int) -> VideoFrame:
         """Numbers count in display order from the keyframe, and must rise from call to call."""
@@ -100,7 +101,7 @@ class Playhead:
                 return frame
 
     def forget_decoded_packets(self) -> None:
-        """For a group that nothing else will read."""
+        """Free the packets decoded so far. The group can no longer be decoded from its start."""
         del self._group.packets[: self._fed], self._group.keyframes[:]
         self._fed = 0
 
@@ -109,12 +110,12 @@ class Playhead:
         if self._fed < len(group.packets):
             self._fed += 1
             return self._decode(group.packets[self._fed - 1])
-        if group.ended and not self._emptied:
-            self._emptied = True
+        if group.ended and not self._flushed:
+            self._flushed = True
             return self._decode(None)
-        if group.codec == "h264" and context.reorder_depth > group.delay and not self._emptied:
+        if group.codec == "h264" and context.reorder_depth > group.delay and not self._flushed:
             # After a lost packet FFmpeg may guess that there are B-frames, and hold pictures back.
-            # This makes it give one up, and unlike emptying it keeps the references.
+            # An end-of-sequence unit makes it output one. A flush would lose the reference pictures.
             self._decode(_H264_END_OF_SEQUENCE)
         if not self._ready:
             raise BadFrame(f"the packets gave no {group.codec} picture: they are damaged, or not video")
@@ -141,9 +142,10 @@ class Playhead:
 
 
 def _copy(frame: VideoFrame) -> VideoFrame:
-    """FFmpeg conceals no damage to H.265: the gap shows what the picture's buffer held before.
+    """A copy of an H.265 picture, so that its buffer returns to FFmpeg's pool at once.
 
-    Giving each buffer straight back makes that depend on the packets alone, as a restore needs.
+    FFmpeg conceals no damage to H.265: a damaged area shows whatever the buffer held before. If callers kept
+    buffers, that would depend on how long they kept them, and a restored decoder would give other pixels.
     """
     import av
 

@@ -4,26 +4,28 @@ from __future__ import annotations
 
 import io
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamproc._extras import needs_extra
 from streamproc.errors import BadFrame
-from streamproc.media._frames import check_size
+from streamproc.media._decoding.packet_frame import check_size
 
 if TYPE_CHECKING:
+    from av import VideoFrame
     from PIL import Image
 
 Pixels = NDArray[np.uint8]
 
-# Not all that Pillow reads: some of its other formats start outside programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF")
+# Pillow reads more formats, but for some of those it starts outside programs.
+FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF")
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _PROGRESSIVE_FRAME, _SCAN_START = b"\xff\xc2", b"\xff\xda"
 
-# A few kilobytes can take 300 MB to decode, and malloc keeps that much for each thread that has done so.
+# A file of a few kilobytes can take 300 MB to decode, and malloc keeps that much for each thread that has
+# done so. Huge images are therefore decoded on two threads of their own.
 _HUGE_PIXELS = 16_000_000
 _HUGE_DECODERS = ThreadPoolExecutor(2, "huge-images")
 
@@ -51,10 +53,25 @@ def read_image(data: bytes, max_pixels: int = 40_000_000) -> Pixels:
         raise BadFrame(f"the image is cut off or damaged: {error}") from None
 
 
+def as_frame(image: Any, max_pixels: int) -> VideoFrame:
+    """An image file's bytes or an RGB array, upright. Raises `BadFrame`."""
+    with needs_extra("media"):
+        import av
+
+    if isinstance(image, bytes | bytearray | memoryview):
+        image = read_image(bytes(image), max_pixels)
+    if not isinstance(image, np.ndarray) or image.dtype != np.uint8 or image.shape[2:] != (3,):
+        raise BadFrame("an image is a file's bytes, or a height x width x 3 array of uint8")
+    if not image.size:
+        raise BadFrame("the image has no pixels")
+    check_size(image.shape[1], image.shape[0], max_pixels)
+    return av.VideoFrame.from_ndarray(np.ascontiguousarray(image), format="rgb24")
+
+
 def _open(data: bytes) -> Image.Image:
     from PIL import Image
 
-    return Image.open(io.BytesIO(data), formats=_FORMATS)
+    return Image.open(io.BytesIO(data), formats=FORMATS)
 
 
 def _decode_file(data: bytes, image: Image.Image) -> Pixels:
@@ -82,7 +99,7 @@ def _decode_unended(jpeg: bytes, header: Image.Image) -> Pixels | None:
     """The pixels of a JPEG that lacks only its end marker, as some cameras send it. None if it lacks more.
 
     Given the marker, the decoder would also accept a file that is cut short, and fill the rest with grey.
-    So the file is continued with different bits instead: only a whole picture ignores them.
+    So the file is decoded with three different paddings instead. Only a whole picture is the same with each.
     """
     jpeg, end = jpeg.removesuffix(_JPEG_END[:1]), b""
     if header.info.get("progressive"):
@@ -98,11 +115,12 @@ def _decode_unended(jpeg: bytes, header: Image.Image) -> Pixels | None:
 
 
 def _has_last_scan(jpeg: bytes, channels: int) -> bool:
-    """Whether a progressive JPEG's scans promise the lowest bit of all 64 coefficients of each channel."""
-    promised = 0
+    """Whether a progressive JPEG has all its scans: they cover each channel's 64 coefficients to bit 0."""
+    covered = 0
     for scan in jpeg.rpartition(_PROGRESSIVE_FRAME)[2].split(_SCAN_START)[1:]:
         header = scan[: int.from_bytes(scan[:2])]
-        # Its length, its number of channels, ..., its first and last coefficient, and which of their bits.
+        # The header has the number of channels in byte 2. It ends with the first and the last coefficient,
+        # and a byte whose low half is the lowest bit that the scan holds.
         if len(header) >= 8 and header[-1] % 16 == 0:
-            promised += header[2] * (header[-2] - header[-3] + 1)
-    return promised == 64 * channels
+            covered += header[2] * (header[-2] - header[-3] + 1)
+    return covered == 64 * channels

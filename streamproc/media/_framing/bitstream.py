@@ -1,9 +1,9 @@
-"""The little that must be read of H.264 and H.265 to send their packets on without decoding them."""
+"""Parses as much of H.264 and H.265 as is needed to send their packets on without decoding them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from streamproc.media._frames import MAX_PACKETS
+from streamproc.media._decoding.packet_frame import MAX_PACKETS
 
 _START = b"\0\0\0\1"
 _MAX_PARAMETER_SETS = 64
@@ -17,22 +17,23 @@ _HEVC_LEADING, _HEVC_BROKEN_LINK, _HEVC_RANDOM_ACCESS = range(6, 10), range(16, 
 
 
 @dataclass(slots=True)
-class Coded:
-    """One picture's packet in Annex B form. A keyframe's holds the parameter sets too."""
+class CodedPicture:
+    """One picture's packet in Annex B form. For a keyframe, it includes the parameter sets."""
 
     data: bytes
     keyframe: bool
     #: A keyframe whose group refers to nothing before it.
     closed: bool
-    #: A keyframe from which the stream has to be taken up anew: its format changes, or it is spliced.
-    breaks: bool
-    #: Straight after an open keyframe, it would be shown before that. In H.264, this is any B-frame.
+    #: A keyframe at which a decoder has to start again, because the format changes or the video is spliced.
+    restarts: bool
+    #: Whether the picture is shown before an open keyframe that it directly follows. H.265 marks such
+    #: leading pictures. In H.264, this is true of any B-frame.
     leading: bool
     #: With intra refresh: how many pictures it takes from this keyframe to a whole one.
     recovery: int
 
 
-class Bitstream:
+class BitstreamParser:
     """Reads one track's packets, in order."""
 
     def __init__(self, codec: str, extradata: bytes | None) -> None:
@@ -40,28 +41,30 @@ class Bitstream:
         #: The size of the length before each unit, as in MP4; 0 where there are start codes instead.
         self._length_bytes = 0
         self._parameter_sets: list[bytes] = []
-        #: Whether a new sequence set has come since the last keyframe.
+        #: Whether a new sequence parameter set has come since the last keyframe.
         self._changed = False
-        #: Whether sets have come apart from a picture, and have yet to be passed on.
+        #: Whether parameter sets have arrived without a picture, and must be sent with the next one.
         self._unsent = False
         self.configure(extradata or b"")
 
     def configure(self, extradata: bytes) -> None:
         units: list[bytes] = []
         if extradata.startswith((_START, _START[1:])):
-            units += _units(extradata)
+            units += _nal_units(extradata)
         elif len(extradata) > (6 if self._codec == "h264" else 22):
             self._length_bytes, units = _read_record(self._codec, extradata)
-        self._note([unit for unit in units if unit and self._type(unit) in _PARAMETER_SETS[self._codec]])
+        self._keep_parameter_sets(
+            [unit for unit in units if unit and self._type(unit) in _PARAMETER_SETS[self._codec]]
+        )
         self._unsent = True
 
-    def read(self, data: bytes, flagged_key: bool) -> Coded | None:
+    def read(self, data: bytes, flagged_key: bool) -> CodedPicture | None:
         """None for a packet that holds no picture."""
         codec, sets, recovery = self._codec, [], 0
-        # FFmpeg's tools can leave start codes in a file that promises lengths.
+        # FFmpeg's tools can write start codes into a file whose header announces length prefixes.
         if self._length_bytes and (converted := _with_start_codes(data, self._length_bytes)):
             data = converted
-        for unit in _units(data):
+        for unit in _nal_units(data):
             if (kind := self._type(unit)) in _SLICES[codec]:
                 break
             if kind in _PARAMETER_SETS[codec]:
@@ -69,42 +72,43 @@ class Bitstream:
             elif codec == "h264" and kind == _H264_SEI:
                 recovery = recovery or _recovery(unit)
         else:
-            self._note(sets)
+            self._keep_parameter_sets(sets)
             self._unsent |= bool(sets)
             return None
-        self._note(sets)
+        self._keep_parameter_sets(sets)
         data = data if data.startswith((_START, _START[1:])) else data[data.find(_START[1:]) :]
         closed = kind in _IDR[codec]
         if codec == "hevc":
             keyframe, leading = kind in _HEVC_RANDOM_ACCESS, kind in _HEVC_LEADING
         else:
-            # A slice begins with its first macroblock and its type.
+            # The second number in a slice header is the slice's type, and 1 or 6 means B.
             keyframe, leading = closed or flagged_key, _golomb(unit[1:9], 2) % 5 == 1
         if (keyframe or self._unsent) and len(sets) < len(self._parameter_sets):
             data = b"".join(_START + each for each in self._parameter_sets) + data
         self._unsent = False
-        breaks = keyframe and (self._changed or (codec == "hevc" and kind in _HEVC_BROKEN_LINK))
+        restarts = keyframe and (self._changed or (codec == "hevc" and kind in _HEVC_BROKEN_LINK))
         self._changed &= not keyframe
-        return Coded(data, keyframe, closed, breaks, leading, recovery)
+        return CodedPicture(data, keyframe, closed, restarts, leading, recovery)
 
     def _type(self, unit: bytes) -> int:
         return unit[0] & 31 if self._codec == "h264" else unit[0] >> 1 & 63
 
-    def _note(self, sets: list[bytes]) -> None:
+    def _keep_parameter_sets(self, sets: list[bytes]) -> None:
         if not sets:
             return
         kept = self._parameter_sets
         if any(self._type(each) == _SEQUENCE_SET[self._codec] and each not in kept for each in sets):
             self._changed, replaced = True, {self._type(each) for each in sets}
             kept = [each for each in kept if self._type(each) not in replaced]
-        # A set replaces any earlier one of its ID, so the newest go last; and each type needs the one below.
+        # A decoder keeps the last set that it reads of each ID, so the newest go last. They are also sorted
+        # by type, because a picture set refers to a sequence set, and that to a video set.
         kept = [each for each in kept if each not in sets] + sets
         pictures = [each for each in kept if self._type(each) == _PARAMETER_SETS[self._codec][-1]]
         others = sorted((each for each in kept if each not in pictures), key=self._type)
         self._parameter_sets = others[-_MAX_PARAMETER_SETS:] + pictures[-_MAX_PARAMETER_SETS:]
 
 
-def _units(data: bytes) -> Iterator[bytes]:
+def _nal_units(data: bytes) -> Iterator[bytes]:
     at = data.find(_START[1:])
     while at >= 0:
         start, at = at + 3, data.find(_START[1:], at + 3)
@@ -113,7 +117,7 @@ def _units(data: bytes) -> Iterator[bytes]:
 
 
 def _with_start_codes(data: bytes, length_bytes: int) -> bytes | None:
-    """None unless the lengths add up."""
+    """The packet with start codes in place of its length prefixes, or None if the lengths overrun it."""
     parts, at = [], 0
     while at + length_bytes <= len(data):
         start = at + length_bytes
@@ -123,7 +127,7 @@ def _with_start_codes(data: bytes, length_bytes: int) -> bytes | None:
 
 
 def _read_record(codec: str, record: bytes) -> tuple[int, list[bytes]]:
-    """The size of lengths and the units in an avcC or hvcC record (ISO/IEC 14496-15)."""
+    """The size of the length prefixes, and the NAL units, in an avcC or hvcC record (ISO/IEC 14496-15)."""
     at = 0
     units: list[bytes] = []
 

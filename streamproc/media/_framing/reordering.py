@@ -12,99 +12,104 @@ from typing import NamedTuple
 
 import msgspec
 
-from streamproc.media._demux import Arrival
-from streamproc.media._frames import PacketFrame
-from streamproc.media._units import Unit
+from streamproc.media._decoding.packet_frame import PacketFrame
+from streamproc.media._framing.access_units import AccessUnit
+from streamproc.media._input.demuxer import InputPacket
 
 
-class Shown(NamedTuple):
+class OutputPicture(NamedTuple):
     """The next picture in display order."""
 
-    stamp: float | None
-    #: The latest packet that it needs.
-    arrival: Arrival
+    timestamp: float | None
+    #: The last packet that a decoder needs before it outputs this picture.
+    arrival: InputPacket
     #: None for a picture that is passed over, because the reader is behind.
     frame: PacketFrame | None
 
 
-class Sequence:
-    """The packets from one keyframe on, for as long as one decoder can go on with them."""
+class ReorderBuffer:
+    """Follows which pictures a decoder would hold back and output, through one coded video sequence.
 
-    def __init__(self, first: Unit) -> None:
+    A sequence runs from a keyframe to the next one that is closed or makes the decoder start again.
+    """
+
+    def __init__(self, first: AccessUnit) -> None:
         assert first.format is not None
         self._format, self._latest = first.format, first.arrival
         self.live = first.arrival.at is not None
         #: The frame that is being filled.
         self._frame = self._keyframe(None if first.coded.closed else (0, first.coded.recovery))
         self._frame.packets.append(first.coded.data)
-        #: The next packets hold pictures that need what came before the sequence.
-        self._unshown = first.leading
-        #: With intra refresh, the first pictures are not whole yet.
+        #: How many of the next packets are leading pictures, which refer to video before the sequence.
+        self._undecodable = first.leading
+        #: With intra refresh, how many of the first pictures are not whole yet.
         self._incomplete = 0 if first.coded.closed else first.coded.recovery
         #: The pictures that a decoder would now hold back, as a heap in display order.
-        self._held: list[tuple[float, int, Unit]] = []
+        self._held: list[tuple[float, int, AccessUnit]] = []
         self._count = itertools.count()
         self._hold(first)
 
-    def add(self, unit: Unit) -> None:
-        # A frame can only be a keyframe by its first packet.
+    def add(self, unit: AccessUnit) -> None:
+        # A frame counts as a keyframe only if decoding can start at its first packet.
         if unit.coded.keyframe and not self._frame.packets:
             self._frame = self._keyframe((len(self._held) + unit.leading, unit.coded.recovery))
         self._frame.packets.append(unit.coded.data)
         self._latest = unit.arrival
-        if self._unshown:
-            self._unshown -= 1
+        if self._undecodable:
+            self._undecodable -= 1
         else:
             self._hold(unit)
 
-    def ready(self) -> Iterator[Shown]:
-        """The pictures that the packets so far bring out of a decoder."""
+    def ready(self) -> Iterator[OutputPicture]:
+        """The pictures that a decoder outputs after the packets added so far."""
         while len(self._held) > self._format.delay:
             yield from self._show()
 
-    def end(self) -> Iterator[Shown]:
+    def end(self) -> Iterator[OutputPicture]:
         """The pictures that are still held back."""
         while self._held:
             self._frame.end = True
             yield from self._show()
 
-    def _hold(self, unit: Unit) -> None:
-        heapq.heappush(self._held, (-math.inf if unit.stamp is None else unit.stamp, next(self._count), unit))
+    def _hold(self, unit: AccessUnit) -> None:
+        heapq.heappush(
+            self._held, (-math.inf if unit.timestamp is None else unit.timestamp, next(self._count), unit)
+        )
 
-    def _show(self) -> Iterator[Shown]:
+    def _show(self) -> Iterator[OutputPicture]:
         *_, unit = heapq.heappop(self._held)
         self._incomplete -= 1
-        # Discarded: cut by the file's edit list, though later pictures may need it.
-        if unit.arrival.packet.is_discard or unit.overtaken or self._incomplete >= 0:
+        # A discarded packet is cut by the file's edit list. It is still sent, since later pictures need it.
+        if unit.arrival.packet.is_discard or unit.out_of_order or self._incomplete >= 0:
             self._frame.skip += 1
         elif self._latest.late:
             self._frame.skip += 1
-            yield Shown(unit.stamp, self._latest, None)
+            yield OutputPicture(unit.timestamp, self._latest, None)
         else:
             frame, self._frame = self._frame, PacketFrame(self._format.codec, [], keyframe=False, index=0)
-            yield Shown(unit.stamp, self._latest, frame)
+            yield OutputPicture(unit.timestamp, self._latest, frame)
 
     def _keyframe(self, open: tuple[int, int] | None) -> PacketFrame:
         return msgspec.structs.replace(self._format, packets=[], open=open)
 
 
-def sequences(units: Iterator[Unit]) -> Iterator[Iterator[Shown]]:
+def sequences(units: Iterator[AccessUnit]) -> Iterator[Iterator[OutputPicture]]:
     """Each sequence's pictures, which have to be read before the next sequence is asked for."""
     first = next(units, None)
 
-    def pictures(sequence: Sequence) -> Iterator[Shown]:
+    def pictures(sequence: ReorderBuffer) -> Iterator[OutputPicture]:
         nonlocal first
         first = None
         yield from sequence.ready()
         for unit in units:
-            if unit.coded.closed or unit.coded.breaks:
+            if unit.coded.closed or unit.coded.restarts:
                 first = unit
                 break
             sequence.add(unit)
             yield from sequence.ready()
-        # A camera's last pictures are stale by the time that its run is known to have ended.
+        # When a camera's run ends, the pictures still held back are too old to be worth sending.
         if first is not None or not sequence.live:
             yield from sequence.end()
 
     while first is not None:
-        yield pictures(Sequence(first))
+        yield pictures(ReorderBuffer(first))

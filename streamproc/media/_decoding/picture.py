@@ -1,4 +1,4 @@
-"""A decoded picture, converted only when and as far as it is asked for."""
+"""A decoded picture, which is scaled and converted only when its pixels are asked for."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from av import VideoFrame
 
 Size = tuple[int, int]
-#: The scalers that a stream has set up, by what they make. Setting one up costs more than using it.
+#: The scalers that a stream has set up, by output format and size. They are costly to set up.
 Scalers = dict[tuple[str, int, int], Any]
 _MAX_SCALERS = 8
 #: What nearly all cameras send: three planes of bytes, with the colour at half the width and height.
@@ -20,7 +20,7 @@ _USUAL_FORMATS = ("yuv420p", "yuvj420p")
 
 
 @dataclass(frozen=True)
-class View:
+class DisplayTransform:
     """How a player shows a stored picture: stretched, then mirrored left to right, then turned."""
 
     #: A pixel's width over its height.
@@ -48,10 +48,10 @@ class Picture:
 
     __module__ = "streamproc.media"
 
-    def __init__(self, frame: VideoFrame, view: View, scalers: Scalers) -> None:
+    def __init__(self, frame: VideoFrame, transform: DisplayTransform, scalers: Scalers) -> None:
         #: Width and height, after rotation and pixel aspect.
-        self.size = view.size(frame.width, frame.height)
-        self._frame, self._view, self._scalers = frame, view, scalers
+        self.size = transform.size(frame.width, frame.height)
+        self._frame, self._transform, self._scalers = frame, transform, scalers
 
     def rgb(self, size: Size | None = None) -> NDArray[np.uint8]:
         """Height x width x 3, scaled to `size` (width, height) if that is given."""
@@ -68,15 +68,15 @@ class Picture:
         """
         frame = self._frame
         if frame.format.name.startswith("yuv") and frame.format.components[0].bits == 8:
-            upright = self._view.turn(plane_rows(frame.planes[0])[:, : frame.width])
+            upright = self._transform.turn(plane_rows(frame.planes[0])[:, : frame.width])
         else:
-            upright = self.grey(View(turns=self._view.turns).size(frame.width, frame.height))
+            upright = self.grey(DisplayTransform(turns=self._transform.turns).size(frame.width, frame.height))
         upright.flags.writeable = False
         return upright[::step, ::step]
 
     def _convert(self, pixels: str, size: Size) -> NDArray[np.uint8]:
-        frame, view = self._frame, self._view
-        width, height = size[::-1] if view.turns % 2 else size
+        frame, transform = self._frame, self._transform
+        width, height = size[::-1] if transform.turns % 2 else size
         if width < 1 or height < 1:
             raise ValueError(f"a picture cannot be scaled to {size[0]} x {size[1]}")
         if (fewer_rows := _average_rows(frame, height)) is not None:
@@ -85,14 +85,14 @@ class Picture:
             small.colorspace, small.color_range = frame.colorspace, frame.color_range
             frame = small
         scaled = self._scale(frame, pixels, width, height, dst_color_range="JPEG")
-        array = view.turn(cast(Any, scaled.to_ndarray()))
-        # Where nothing had to be converted, this is the decoder's own memory, which later pictures read.
+        array = transform.turn(cast(Any, scaled.to_ndarray()))
+        # If nothing was converted, the array is a reference picture of the decoder's, and must not change.
         return array.copy() if scaled is self._frame else np.ascontiguousarray(array)
 
     def _scale(self, frame: VideoFrame, pixels: str, width: int, height: int, **options: str) -> VideoFrame:
         from av.video.reformatter import VideoReformatter
 
-        # Taken out while in use, because two threads must not share one.
+        # The scaler leaves the cache while it is in use, because two threads must not share one.
         scaler = self._scalers.pop((pixels, width, height), None) or VideoReformatter()
         scaled: VideoFrame = cast(Any, scaler).reformat(frame, width, height, pixels, threads=1, **options)
         if len(self._scalers) >= _MAX_SCALERS:
@@ -102,13 +102,14 @@ class Picture:
 
 
 def _average_rows(frame: VideoFrame, at_least: int) -> VideoFrame | None:
-    """The frame with every few rows averaged into one, if that can leave a third of them or fewer.
+    """The frame with each 3 or more rows averaged into one, or None if that leaves under `at_least` rows.
 
-    FFmpeg narrows each row before it combines any, which is most of the cost of a much smaller picture.
+    FFmpeg scales every row horizontally before it combines rows, which is most of the cost of making a much
+    smaller picture. Averaging the rows first spares it that.
     """
     import av
 
-    most = min(frame.height // at_least, 256)  # The sum has 16 bits.
+    most = min(frame.height // at_least, 256)  # The sum of the rows must fit in 16 bits.
     count = next((each for each in range(most, 2, -1) if frame.height % (2 * each) == 0), None)
     if count is None or frame.format.name not in _USUAL_FORMATS:
         return None

@@ -1,4 +1,4 @@
-"""Frames from `packets` or `video`, back into pictures, in a form that a stream's state can hold."""
+"""The decoder that a handler keeps in a stream's state, for frames from `packets` or `video`."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from streamproc.errors import BadFrame
-from streamproc.media._frames import PacketFrame, check_size, read_frame
-from streamproc.media._group import TOO_LONG, Group, Playhead
-from streamproc.media._images import as_frame
-from streamproc.media._picture import Picture, Scalers, View
+from streamproc.media._decoding.gop import TOO_LONG, GopDecoder, GroupOfPictures
+from streamproc.media._decoding.image import as_frame
+from streamproc.media._decoding.packet_frame import PacketFrame, check_size, read_frame
+from streamproc.media._decoding.picture import DisplayTransform, Picture, Scalers
 
 if TYPE_CHECKING:
     from av import VideoFrame
@@ -26,15 +26,15 @@ class Decoder:
     and leaves blocky edges, which suits pictures that are only looked at much smaller.
     """
 
-    __module__ = "streamproc.media"  # the name in stored pickles
+    __module__ = "streamproc.media"  # Stored pickles name the class by this module.
 
     def __init__(self, max_pixels: int = 40_000_000, *, deblock: bool = True) -> None:
         self._max_pixels, self._deblock = max_pixels, deblock
-        self._group: Group | None = None
-        self._view = View()
+        self._group: GroupOfPictures | None = None
+        self._transform = DisplayTransform()
         #: The `index` of the frame that continues the group.
         self._next = 0
-        self._playhead: Playhead | None = None
+        self._gop_decoder: GopDecoder | None = None
         self._scalers: Scalers = {}
 
     def check(self, frame: Any) -> None:
@@ -52,51 +52,52 @@ class Decoder:
         keyframe.
         """
         if not _has_packets(frame):
-            return Picture(as_frame(frame["image"], self._max_pixels), View(), self._scalers)
+            return Picture(as_frame(frame["image"], self._max_pixels), DisplayTransform(), self._scalers)
         read, group = self._read(frame)
         if group is not self._group:
-            self._group, self._view, self._playhead = group, read.view, None
+            self._group, self._transform, self._gop_decoder = group, read.transform, None
         group.add(read)
         self._next = read.index + 1
         try:
-            picture = Picture(self._take(group), self._view, self._scalers)
+            picture = Picture(self._current_picture(group), self._transform, self._scalers)
             check_size(*picture.size, self._max_pixels)
         except BadFrame:
-            self._group = self._playhead = None
+            self._group = self._gop_decoder = None
             raise
         if group.forget_old_packets():
-            # Start again as a restore would, so that the two cannot differ even on damaged video.
-            self._playhead = None
+            # Decode from the new first keyframe, as a restored decoder would. Otherwise the two could give
+            # different pixels for damaged video.
+            self._gop_decoder = None
         return picture
 
-    def _continued(self, frame: PacketFrame) -> Group | None:
-        """The group that the frame goes on with, unless it needs a new one."""
+    def _continued(self, frame: PacketFrame) -> GroupOfPictures | None:
+        """The current group if the frame continues it, else None."""
         group = self._group
         if group is None or frame.index != self._next or frame.codec != group.codec:
             return None
         return None if (frame.keyframe and frame.open is None) or (group.ended and frame.packets) else group
 
-    def _read(self, data: Mapping[str, Any]) -> tuple[PacketFrame, Group]:
+    def _read(self, data: Mapping[str, Any]) -> tuple[PacketFrame, GroupOfPictures]:
         """The frame, and the group that it is to be added to."""
         frame = read_frame(data)
         group = self._continued(frame)
         if frame.keyframe:
-            check_size(*frame.view.size(*frame.size), self._max_pixels)
-            group = group or Group.starting_at(frame)
+            check_size(*frame.transform.size(*frame.size), self._max_pixels)
+            group = group or GroupOfPictures.starting_at(frame)
         elif group is None:
             raise BadFrame("waiting for a keyframe: the frame needs one before it that is missing or failed")
         if not group.has_room(frame):
             raise BadFrame(TOO_LONG)
         return frame, group
 
-    def _take(self, group: Group) -> VideoFrame:
+    def _current_picture(self, group: GroupOfPictures) -> VideoFrame:
         if group.taken <= 0:
-            # Joined at an open keyframe, and this picture needs the group before. Refusing the frame
-            # would lose the keyframe's packet with it, so the keyframe's picture stands in.
+            # Decoding began at an open keyframe, and this picture refers to the group before it. Refusing
+            # the frame would lose the keyframe's packet too, so the keyframe's picture is given instead.
             alone = dataclasses.replace(group, packets=group.packets[:1], ended=True)
-            return Playhead(alone, self._max_pixels).picture(0)
-        self._playhead = self._playhead or Playhead(group, self._max_pixels, self._deblock)
-        return self._playhead.picture(group.taken - 1)
+            return GopDecoder(alone, self._max_pixels).picture(0)
+        self._gop_decoder = self._gop_decoder or GopDecoder(group, self._max_pixels, self._deblock)
+        return self._gop_decoder.picture(group.taken - 1)
 
     def snapshot(self) -> dict[str, Any]:
         """The state as plain values, for a handler with a snapshot format of its own."""
@@ -105,7 +106,7 @@ class Decoder:
             "max_pixels": self._max_pixels,
             "deblock": self._deblock,
             "group": self._group and _copy(vars(self._group)),
-            "view": _copy(vars(self._view)),
+            "view": _copy(vars(self._transform)),
             "next": self._next,
         }
 
@@ -115,8 +116,8 @@ class Decoder:
         if snapshot["version"] != _VERSION:
             raise ValueError(f"the video decoder's state has version {snapshot['version']}, not {_VERSION}")
         decoder = cls(snapshot["max_pixels"], deblock=snapshot["deblock"])
-        decoder._group = snapshot["group"] and Group(**_copy(snapshot["group"]))
-        decoder._view, decoder._next = View(**snapshot["view"]), snapshot["next"]
+        decoder._group = snapshot["group"] and GroupOfPictures(**_copy(snapshot["group"]))
+        decoder._transform, decoder._next = DisplayTransform(**snapshot["view"]), snapshot["next"]
         return decoder
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,0 +1,1 @@
+"""Making the frames that a client sends: the video's own packets, or JPEGs."""

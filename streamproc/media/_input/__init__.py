@@ -1,0 +1,1 @@
+"""Opening files, URLs and webcams, and reading packets or images from them."""
