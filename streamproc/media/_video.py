@@ -15,6 +15,7 @@ from streamproc.errors import SetupError
 from streamproc.media._framing.packetizer import Packetizer
 from streamproc.media._framing.timeline import VideoTimeline
 from streamproc.media._framing.transcoder import JpegTranscoder
+from streamproc.media._input import start_time
 from streamproc.media._input.address import DEFAULT_FPS, SourceAddress, SourceUnreachable
 from streamproc.media._input.demuxer import InputPacket, PacketRun, VideoDemuxer
 from streamproc.media._input.image_files import SUFFIXES, images_in
@@ -108,16 +109,20 @@ class VideoSource:
         self.name = address.name
         #: The session mode that suits the source: "live" for a camera, "lossless" for a recording.
         self.mode: Literal["live", "lossless"] = "lossless"
+        #: When a recording began, in Unix seconds, if its metadata says. None for a live source.
+        self.start_time: float | None = None
         self._closed = threading.Event()
         self._live_reader: LiveReader | None = None
         self._max_fps = max_fps
         fps, length = address.fps or DEFAULT_FPS, None
         if paths := _image_files(address.source):
             length, self._frames = len(paths), from_files(paths, fps)
+            self.start_time = start_time.of_image(paths[0])
         else:
             opened = _open(address, wait)
             if isinstance(opened, VideoDemuxer):
                 fps, length = opened.track.fps, opened.length
+                self.start_time = opened.start_time
             if isinstance(opened, VideoDemuxer) and not opened.live:
                 self._frames = _read_recording(opened, from_run)
             else:

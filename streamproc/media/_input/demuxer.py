@@ -13,6 +13,7 @@ from streamproc.errors import SetupError
 from streamproc.media._containers import choose_track
 from streamproc.media._decoding.packet_frame import MAX_ASPECT
 from streamproc.media._decoding.picture import DisplayTransform
+from streamproc.media._input import start_time
 from streamproc.media._input.address import DEFAULT_FPS, SourceAddress, reason_for
 
 if TYPE_CHECKING:
@@ -122,6 +123,7 @@ class VideoDemuxer:
         # A URL that states a duration is a recording.
         self.live = address.is_webcam or ("://" in address.source and not seconds)
         self.length = None if self.live else stream.frames or round(seconds * self.track.fps) or None
+        self.start_time = None if self.live else start_time.of_video(container, stream)
         #: Set at the end of a recording that is shorter than it says: the seconds read and stated.
         self.truncated: tuple[float, float] | None = None
 
