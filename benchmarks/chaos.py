@@ -2,7 +2,7 @@
 
     python benchmarks/chaos.py [survive] [sessions] [pause] [neighbours] [--frames 1000000]
 
-It exits with 1 if a frame was lost, doubled or wrong. docs/testing.md explains the method.
+It exits with 1 if a frame was lost, doubled or wrong. docs/performance.md explains the method.
 """
 
 import argparse

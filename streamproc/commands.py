@@ -1,4 +1,4 @@
-"""What a command of your own needs, as `track` and `transcribe` use it. docs/commands.md has an example."""
+"""What a command of your own needs, as `track` and `transcribe` use it. docs/plug-ins.md has an example."""
 
 from streamproc._cli.connection import add_client_arguments, open_client
 from streamproc._cli.jobs import Job, run_jobs

@@ -1,1 +1,1 @@
-"""Workers, links and the gateway, measured for docs/scaling.md."""
+"""How workers, links and the gateway scale."""

@@ -10,7 +10,7 @@ import pytest
 from tests.servers import ROOT, cli
 
 #: The example in the manual.
-COMMAND = re.search(r"```python\n(.*?)```", (ROOT / "docs/commands.md").read_text(), re.DOTALL)[1]
+COMMAND = re.search(r"```python\n(.*?)```", (ROOT / "docs/plug-ins.md").read_text(), re.DOTALL)[1]
 POINTS = """
 [streamproc.commands]
 lines = their_command

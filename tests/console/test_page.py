@@ -144,7 +144,7 @@ def test_a_server_with_a_key_and_only_a_handler_of_its_own(page, proxy_to, serve
 
 
 def test_the_manuals_example_runs_from_an_allowed_origin(browser, server, proxy_to):
-    example = re.search(r"```js\n(.*?)```", (ROOT / "docs/javascript.md").read_text(), re.DOTALL)[1]
+    example = re.search(r"```js\n(.*?)```", (ROOT / "docs/other-clients.md").read_text(), re.DOTALL)[1]
     page = browser.new_page()
     page.goto(f"{proxy_to(server).url}healthz")  # any page on another port will do
     with page.expect_console_message(lambda line: line.text.startswith("person 1 ")):

@@ -1,1 +1,1 @@
-"""`streamproc track --config site.toml`: many cameras, and their events sent on. See docs/site.md."""
+"""`streamproc track --config site.toml`: many cameras, and their events sent on. See docs/cameras.md."""

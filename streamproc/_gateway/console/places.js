@@ -19,7 +19,7 @@ export function toOptions(places) {
   return Object.fromEntries(KINDS.map((kind) => [kind, Object.fromEntries(ofKind(kind))]));
 }
 
-/** For a site file (docs/site.md), where a camera's name is its stream's ID. */
+/** For a site file (docs/cameras.md), where a camera's name is its stream's ID. */
 export function toToml(camera, places) {
   const key = (name) => (/^[\w-]+$/.test(name) ? name : JSON.stringify(name).replaceAll("\x7f", "\\u007f"));
   const row = ({ name, points }) => `${key(name)} = [${points.map(([x, y]) => `[${x}, ${y}]`).join(", ")}]\n`;

@@ -1,4 +1,4 @@
-// streamproc's client for browsers. docs/javascript.md is its manual; its parts are in client/.
+// streamproc's client for browsers. docs/other-clients.md is its manual; its parts are in client/.
 
 import { Link } from "./client/link.js";
 import { StreamprocError, failure } from "./client/promises.js";

@@ -12,7 +12,7 @@ HOOK = CAMERA + '[receivers.hook]\nwebhook = "http://127.0.0.1:1/hunter2"\n'
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_the_manual_s_file_reads_however_it_is_saved(tmp_path, monkeypatch, encoding):
-    text = re.search(r"```toml\n(.*?)```", (ROOT / "docs/site.md").read_text(), re.DOTALL)[1]
+    text = re.search(r"```toml\n(.*?)```", (ROOT / "docs/cameras.md").read_text(), re.DOTALL)[1]
     (tmp_path / "shop.toml").write_text(text, encoding, newline="\r\n")
     monkeypatch.setenv("CAMERA_PASSWORD", "hunter2")
     site = read_site(tmp_path / "shop.toml")
