@@ -23,7 +23,8 @@ import transformers
 
 import streamproc
 import streamproc_speech
-from benchmarks import gpu_models, speech_random_model
+from benchmarks import gpu_models
+from benchmarks.speech import random_model
 from streamproc._bench import search, table
 from streamproc._bench.load import Load, Measurement
 from streamproc._bench.scripts import Script, Unchecked
@@ -181,7 +182,7 @@ def tracking(folder: Path, args: argparse.Namespace, deadline: float) -> None:
 def speech(folder: Path, args: argparse.Namespace, deadline: float) -> None:
     device, toy = args.device, args.toy
     # With the usual 0.02, sounds differ by no more than half precision's rounding.
-    model = str(speech_random_model.write(folder / "whisper", "toy" if toy else "base", init_std=0.06))
+    model = str(random_model.write(folder / "whisper", "toy" if toy else "base", init_std=0.06))
     wanted = gpu_models.attention(Speech("cpu", model), batched=False)
     check("speech", wanted, gpu_models.attention(Speech(device, model, graphs=True), batched=True))
     if args.check_only:

@@ -13,7 +13,7 @@ from PIL import Image
 
 from streamproc.media import packets
 from streamproc_speech import Speech
-from streamproc_speech._step import ATTENTION, Step
+from streamproc_speech._whisper.step import ATTENTION, DecoderStep
 from streamproc_tracking import Tracking
 
 CAMERA = (720, 1280)
@@ -97,7 +97,7 @@ def attention(handler: Speech, batched: bool) -> np.ndarray:
         # The tokens are given, so that a near-tie cannot send the two devices different ways.
         for start, tokens in [(0, [whisper.vocabulary.start, 300]), (2, [301]), (3, [302]), (4, [303])]:
             for row, lines in zip(
-                rows, whisper.step([Step.chain(row, start, tokens) for row in rows]), strict=True
+                rows, whisper.step([DecoderStep.chain(row, start, tokens) for row in rows]), strict=True
             ):
                 found[row].append(lines[-1, ATTENTION][:100])
     return np.array(found)

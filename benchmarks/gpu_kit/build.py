@@ -26,7 +26,7 @@ TARGET = [
     *("--platform=manylinux_2_28_x86_64", "--platform=manylinux2014_x86_64"),
 ]
 FILES = [
-    *("benchmarks/gpu.py", "benchmarks/gpu_models.py", "benchmarks/speech_random_model.py"),
+    *("benchmarks/gpu.py", "benchmarks/gpu_models.py", "benchmarks/speech/random_model.py"),
     *("tests/conftest.py", "tests/servers.py", "tests/tensors/*.py", "docs/gpu.md", "pyproject.toml"),
 ]
 

@@ -5,9 +5,6 @@ from typing import TYPE_CHECKING
 
 __all__ = ["Speech"]
 
-# The hub's client reads this when it is imported.
-os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-
 if TYPE_CHECKING:
     from streamproc_speech._handler import Speech
 else:
@@ -16,7 +13,7 @@ else:
         # Only a worker needs torch. A client or a gateway must not load it.
         if name != "Speech":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        # OpenMP's own default, which workers otherwise turn off. `_threads.py` says why, and bounds the cost.
+        # Let OpenMP's threads spin, which workers otherwise turn off. `_scheduling/threads.py` says why.
         os.environ.setdefault("GOMP_SPINCOUNT", "300000")
         from streamproc_speech._handler import Speech
 

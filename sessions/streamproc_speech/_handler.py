@@ -8,32 +8,34 @@ from typing import Any
 
 import streamproc
 from streamproc import BadFrame, SetupError, Stream
-from streamproc_speech import _snapshot
-from streamproc_speech._cutter import BLOCK_S, GAP_S, THRESHOLD, Window, default_pause_s
-from streamproc_speech._intake import ENCODINGS, Intake
-from streamproc_speech._language import Probe, by_language
-from streamproc_speech._load import Load
-from streamproc_speech._options import Options, among, fitting_prompt, language_code, within
-from streamproc_speech._pcm import Samples
-from streamproc_speech._results import Final, result
-from streamproc_speech._rows import Rows
-from streamproc_speech._search import Lead, Request, Search
-from streamproc_speech._state import Channel, State
-from streamproc_speech._step import CHOICES, Predictions, Step
-from streamproc_speech._threads import FreeCores, Threads
-from streamproc_speech._vad import Heard, Listen, Vad
-from streamproc_speech._whisper import Whisper
+from streamproc_speech._audio.containers.raw import ENCODINGS
+from streamproc_speech._audio.intake import AudioIntake
+from streamproc_speech._audio.pcm import Samples
+from streamproc_speech._audio.vad import SileroVad, VadInput, VadOutput
+from streamproc_speech._scheduling.load import WhisperLoad
+from streamproc_speech._scheduling.rows import CacheRows
+from streamproc_speech._scheduling.threads import FreeCores, ThreadBudget
+from streamproc_speech._segmenting.languages import by_language
+from streamproc_speech._segmenting.windows import BLOCK_S, GAP_S, THRESHOLD, SpeechWindow, default_pause_s
+from streamproc_speech._stream.options import SpeechOptions, among, fitting_prompt, language_code, within
+from streamproc_speech._stream.results import Final, result
+from streamproc_speech._stream.snapshot import from_plain_data, to_plain_data
+from streamproc_speech._stream.state import AudioChannel, SpeechState
+from streamproc_speech._whisper.model import Whisper
+from streamproc_speech._whisper.probe import LanguageProbe
+from streamproc_speech._whisper.search import BeamSearch, LeftContext, SearchRequest
+from streamproc_speech._whisper.step import CHOICES, DecoderStep, Predictions
 
 _WINDOWS_AT_ONCE = 8
-_LEAD_TOKENS = 112
-# Taking a larger frame apart could hold up the other streams.
+_CONTEXT_TOKENS = 112
+# A larger frame is parsed on a thread, so that it does not hold up the other streams.
 _LARGE_FRAME = 2**18
-# Each await can last a model call. A stream that is behind would never catch up if it had one for every small
-# frame, so it gathers this much audio first.
+# Each await may wait for a whole model call. So a stream that is behind gathers this much audio before it
+# awaits the voice detector, or it would never catch up.
 _CATCH_UP_S = 0.5
-# One thread listens to this many samples in a few milliseconds.
+# The voice detector gets only one thread for fewer samples than this, which take a few milliseconds.
 _SMALL_LISTEN = 2**16
-# With steps in the background, nothing else paces the streams that wait for a row.
+# How long a stream sleeps between looks for a free row, when Whisper runs in the background.
 _ROW_POLL_S = 0.005
 
 
@@ -57,15 +59,16 @@ class Speech(streamproc.Handler):
     ) -> None:
         if rows < 0:
             raise SetupError(f"rows must be 1 or more, or 0 to choose by memory, not {rows}")
-        self._vad = Vad()
+        self._vad = SileroVad()
         self._whisper = Whisper(str(model), device, rows, reuse_padding, graphs)
         self._vocabulary = self._whisper.vocabulary
-        self._rows = Rows(self._whisper.rows)
-        self._load = Load()
-        self._threads = Threads(FreeCores())
+        self._rows = CacheRows(self._whisper.rows)
+        self._load = WhisperLoad()
+        self._threads = ThreadBudget(FreeCores())
         #: Held for each of Whisper's calls, which share its cache and torch's choice of attention.
         self._device = threading.Lock()
-        # While a GPU works, other streams are unpacked, heard and cut. On a CPU that would only compete.
+        # While a GPU works, the loop can prepare other streams' audio. On a CPU the two would only compete
+        # for cores.
         for method in (self.encode, self.step, self.wait_for_row):
             method.background = device != "cpu"
 
@@ -86,7 +89,7 @@ class Speech(streamproc.Handler):
         vad_threshold: float = THRESHOLD,
         details: bool = False,
         trim_prompt: bool = False,
-    ) -> State:
+    ) -> SpeechState:
         within("sample_rate", sample_rate, 8000, 192000)
         within("channels", channels, 1, 8)
         within("latency", latency, 1, 30)
@@ -97,7 +100,7 @@ class Speech(streamproc.Handler):
         among("task", task, ["transcribe", "translate"])
         # Whisper ends its text more surely where some padding follows the speech.
         latency = min(latency, self._whisper.longest_s - 1)
-        options = Options(
+        options = SpeechOptions(
             language=language_code(language, self._vocabulary),
             task=task,
             prompt=fitting_prompt(prompt, trim_prompt, self._vocabulary),
@@ -110,7 +113,7 @@ class Speech(streamproc.Handler):
             split_channels=split_channels,
             details=details,
         )
-        return State(options, Intake(encoding, sample_rate, channels, split_channels))
+        return SpeechState(options, AudioIntake(encoding, sample_rate, channels, split_channels))
 
     async def process(self, stream: Stream, frame: Any) -> dict[str, Any]:
         if isinstance(frame, dict) and frame == {"flush": True}:
@@ -122,14 +125,14 @@ class Speech(streamproc.Handler):
     async def close(self, stream: Stream) -> dict[str, Any]:
         return await self._take(stream, b"", flush=True)
 
-    def snapshot(self, state: State) -> dict[str, Any]:
-        return _snapshot.save(state)
+    def snapshot(self, state: SpeechState) -> dict[str, Any]:
+        return to_plain_data(state)
 
-    def restore(self, snapshot: dict[str, Any]) -> State:
-        return _snapshot.restore(snapshot)
+    def restore(self, snapshot: dict[str, Any]) -> SpeechState:
+        return from_plain_data(snapshot)
 
     @streamproc.batched(max_size=256)
-    def listen(self, items: list[Listen]) -> list[Heard]:
+    def listen(self, items: list[VadInput]) -> list[VadOutput]:
         small = sum(len(item.samples) for item in items) < _SMALL_LISTEN
         with self._load.working(), self._threads.lent(small):
             return self._vad(items)
@@ -141,7 +144,7 @@ class Speech(streamproc.Handler):
         return [None] * len(items)
 
     @streamproc.batched(max_size=256)
-    def step(self, items: list[Step]) -> list[Predictions]:
+    def step(self, items: list[DecoderStep]) -> list[Predictions]:
         with self._device, self._load.working(), self._threads.lent():
             return self._whisper.step(items)
 
@@ -153,7 +156,7 @@ class Speech(streamproc.Handler):
         return items
 
     async def _take(self, stream: Stream, data: bytes, flush: bool) -> dict[str, Any]:
-        state: State = stream.state
+        state: SpeechState = stream.state
         options, after_refusal = state.options, stream.seq > state.frames
         if len(data) > _LARGE_FRAME:
             pieces = await stream.run_in_thread(state.intake.unpack, data, flush, after_refusal)
@@ -166,15 +169,15 @@ class Speech(streamproc.Handler):
         finals: list[Final] = []
         for count, samples in enumerate(state.intake.decode(pieces)):
             if count > 1:
-                # Slices without sound await nothing else, and there may be any number of them.
+                # Silent slices would otherwise never await, and a large frame may hold any number of them.
                 await self.wait_for_row(None)
             state.add(samples)
             await self._hear(state, _CATCH_UP_S if stream.backlog and not flush else 0.0)
             if sum(len(channel.windows) for channel in state.channels) >= _WINDOWS_AT_ONCE:
                 finals += await self._finalise(stream)
         for channel in state.channels if flush else []:
-            channel.flush()
-        # A file's windows wait to share batches while more of it is on its way.
+            channel.windows += channel.cutter.flush(channel.tail)
+        # While more of a file is on its way, its windows are held back to be decoded in one batch.
         if flush or not stream.backlog or not options.standalone:
             finals += await self._finalise(stream)
         if options.interim and not (flush or stream.backlog or finals):
@@ -182,37 +185,39 @@ class Speech(streamproc.Handler):
                 await self._guess(options, channel)
         return result(state, finals)
 
-    async def _hear(self, state: State, least_s: float) -> None:
+    async def _hear(self, state: SpeechState, least_s: float) -> None:
         ready = [(channel, listen) for channel in state.channels if (listen := channel.listen(least_s))]
         answers = await self.listen.map(listen for _, listen in ready)
         for (channel, _), heard in zip(ready, answers, strict=True):
             channel.cut(heard)
 
     async def _finalise(self, stream: Stream) -> list[Final]:
-        """Decode all the windows that are cut, with those that need no lead from each other side by side."""
-        state: State = stream.state
+        """Decodes all finished windows: a file's side by side, and a live channel's one after another."""
+        state: SpeechState = stream.state
         options, finals = state.options, []
         while batch := [
-            (number, channel, self._search(options, channel, window, channel.lead))
+            (number, channel, self._search(options, channel, window, channel.context))
             for number, channel in enumerate(state.channels)
             for window in channel.next_windows(_WINDOWS_AT_ONCE if options.standalone else 1)
         ]:
-            # Nobody waits for the text before a forced cut, since the speaker is still talking.
+            # Text before a forced cut is not urgent, since the speaker is still talking.
             urgent = not options.standalone and any(search.request.window.paused for *_, search in batch)
             with self._load.finalising(urgent):
                 await self._decode([search for *_, search in batch], options)
                 for number, channel, first in batch:
                     for search in await self._checked(options, channel, first):
                         finals.append((number, transcript := search.transcript()))
-                        channel.remember(search, transcript, as_lead=not options.standalone)
+                        channel.remember(search, transcript, as_context=not options.standalone)
             # A replay could round differently, and these words must not change.
             stream.checkpoint()
         for channel in state.channels:
             channel.trim_interim()
         return finals
 
-    async def _checked(self, options: Options, channel: Channel, search: Search) -> list[Search]:
-        """The search, or those that replace it where it was in the wrong language or misled by its lead."""
+    async def _checked(
+        self, options: SpeechOptions, channel: AudioChannel, search: BeamSearch
+    ) -> list[BeamSearch]:
+        """The search, or new ones if it was in the wrong language or misled by its left context."""
         window, language = search.request.window, search.language
         parts = [(window, language)]
         if search.request.detect:
@@ -220,24 +225,25 @@ class Speech(streamproc.Handler):
                 # An earlier window of the same batch may have changed the language since.
                 language = channel.language
             doubts = search.probe.doubts(language)
-            probes = [Probe(self._vocabulary, window.part(*span)) for span in doubts]
+            probes = [LanguageProbe(self._vocabulary, window.part(*span)) for span in doubts]
             await self._decode(probes, options)
-            verdicts = [
+            estimates = [
                 probe.whole._replace(first=first, stop=stop)
                 for probe, (first, stop) in zip(probes, doubts, strict=True)
             ]
-            parts = by_language(window, language, verdicts)
-        # After a lead, no words may mean that Whisper took the text for complete, not that there were none.
-        misled = search.request.lead.text and not search.transcript().words
+            parts = by_language(window, language, estimates)
+        # With left context, an empty text may only mean that Whisper took the given text for complete.
+        misled = search.request.context.text and not search.transcript().words
         if [spoken for _, spoken in parts] == [search.language] and not misled:
             return [search]
         again = [
-            self._search(replace(options, language=spoken), channel, part, Lead()) for part, spoken in parts
+            self._search(replace(options, language=spoken), channel, part, LeftContext())
+            for part, spoken in parts
         ]
         await self._decode(again, options)
         return again
 
-    async def _guess(self, options: Options, channel: Channel) -> None:
+    async def _guess(self, options: SpeechOptions, channel: AudioChannel) -> None:
         cutter = channel.cutter
         since = max(channel.interim_at, cutter.start)
         due = (cutter.end - since) * BLOCK_S >= self._load.interim_interval_s()
@@ -245,36 +251,34 @@ class Speech(streamproc.Handler):
             return
         window = cutter.peek(channel.tail)
         if window is not None and 1 in window.voiced[since - cutter.start :]:
-            # A lead or more beams would multiply the cost of text that is soon replaced.
-            search = self._search(replace(options, beams=1), channel, replace(window, paused=False), Lead())
+            # Left context or more beams would multiply the cost of text that is soon replaced.
+            window.paused = False
+            search = self._search(replace(options, beams=1), channel, window, LeftContext())
             await self._decode([search], options, interim=True)
             if search.done:
-                channel.guess(search.transcript())
+                channel.interim, channel.interim_at = search.transcript(), cutter.end
 
-    def _search(self, options: Options, channel: Channel, window: Window, lead: Lead) -> Search:
-        if len(self._vocabulary.encode(lead.text)) > _LEAD_TOKENS:
-            lead = Lead()
-        # The graph that all rows share has room for the beams, but not for their guesses too.
+    def _search(
+        self, options: SpeechOptions, channel: AudioChannel, window: SpeechWindow, context: LeftContext
+    ) -> BeamSearch:
+        if len(self._vocabulary.encode(context.text)) > _CONTEXT_TOKENS:
+            context = LeftContext()
+        # A CUDA graph's step has room for the beams' tokens, but not for a draft's as well.
         drafted = window.start < channel.interim_at and (options.beams == 1 or not self._whisper.fixed_shapes)
-        request = Request(
-            window=window,
-            language=options.language or channel.language,
-            detect=options.language is None,
-            task=options.task,
-            prompt=options.prompt,
-            lead=lead,
-            beams=options.beams,
-            draft=channel.interim_text if drafted else "",
-        )
-        return Search(self._vocabulary, self._whisper.positions, self._whisper.slots, request)
+        spoken, detect = options.language or channel.language, options.language is None
+        request = SearchRequest(window, spoken, detect, options.task, options.prompt, context, options.beams)
+        request.draft = channel.interim_text if drafted else ""
+        return BeamSearch(self._vocabulary, self._whisper.positions, self._whisper.slots, request)
 
-    async def _decode(self, jobs: Sequence[Search | Probe], options: Options, interim: bool = False) -> None:
+    async def _decode(
+        self, jobs: Sequence[BeamSearch | LanguageProbe], options: SpeechOptions, interim: bool = False
+    ) -> None:
         """Run the jobs to their ends. An interim is given up as soon as somebody waits for a final.
 
         A row is held only in here, so no state or snapshot has one.
         """
         rows, waiting = self._rows.held, list(jobs)
-        running: list[Search | Probe] = []
+        running: list[BeamSearch | LanguageProbe] = []
         self._rows.share(self._load.live)
         self._rows.request(jobs, file=options.standalone)
         try:

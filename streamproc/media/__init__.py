@@ -1,6 +1,6 @@
 """Sources that yield frames ready to send, and the decoder that turns video frames back into pictures."""
 
-from streamproc.media._audio import audio
+from streamproc.media._audio.source import audio
 from streamproc.media._decoding.decoder import Decoder
 from streamproc.media._decoding.image import read_image
 from streamproc.media._decoding.picture import Picture

@@ -15,8 +15,8 @@ from benchmarks.processes import listens, stop, tree
 from tests.cluster.traffic import TALLY, traffic, workers
 from tests.frontdoor.clients import dial, reply
 from tests.servers import ROOT, eventually
-from tests.speech_clients.clients import encoded, seconds
-from tests.speech_clients.handlers import STAND_IN
+from tests.speech.api.clients import encoded, seconds
+from tests.speech.api.handlers import STAND_IN
 
 NGINX = shutil.which("nginx", path=f"{os.environ.get('PATH', '')}:/usr/sbin")
 pytestmark = pytest.mark.skipif(NGINX is None, reason="nginx is not installed")

@@ -134,7 +134,7 @@ def test_the_sdk_loads_no_engine_until_asked():
 
 def test_the_gateway_loads_no_model_library_with_its_plug_ins():
     loaded = loaded_by(f"import streamproc; streamproc.serve({{'t': '{__name__}:Total'}}, port=0).close()")
-    assert "streamproc_speech._deepgram" in loaded
+    assert "streamproc_speech._api.deepgram" in loaded
     assert not loaded & {"torch", "av", "PIL", "scipy", "transformers"}
 
 

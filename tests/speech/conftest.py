@@ -45,7 +45,7 @@ def server():
 
 @pytest.fixture(scope="package")
 def toy(tmp_path_factory):
-    from benchmarks.speech_random_model import write
+    from benchmarks.speech.random_model import write
 
     return write(tmp_path_factory.mktemp("toy"), "toy", init_std=0.2)
 

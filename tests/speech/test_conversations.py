@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from streamproc.media import audio
-from streamproc_speech._lines import joined
-from streamproc_speech._rows import Rows
+from streamproc_speech._text import joined
 from tests.speech import by_hand, clips
 from tests.speech.clips import SENTENCES, chunks, pcm, said, sentence, silence, transcribe
 
@@ -112,16 +111,3 @@ def test_an_interim_gives_way_to_a_final(handler):
     assert (guess["interim"], said(final["final"])) == ("", SENTENCES[2])
     assert [size for name, size in seen if name == "step"].count(2) == 0
     assert by_hand.finish(handler.process(talking, pcm(silence(0.1))))["interim"].startswith("Please")
-
-
-def test_files_leave_rows_to_live_streams_and_are_not_starved_by_them():
-    rows = Rows(4)
-    rows.share(True)
-    rows.request("abcd", file=True)
-    rows.request("WXYZ", file=False)
-    assert sorted(rows.held) == list("WXab")
-    rows.release("ab")
-    assert sorted(rows.held) == list("WXYc")
-    rows.release("WXYZ")
-    rows.share(False)
-    assert sorted(rows.held) == list("cd")

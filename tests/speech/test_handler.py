@@ -5,7 +5,7 @@ import pytest
 
 import streamproc
 from streamproc.media import audio
-from streamproc_speech._load import Load
+from streamproc_speech._scheduling.load import WhisperLoad
 from tests.speech import by_hand, clips
 from tests.speech.clips import SENTENCES, TEXT, TIMES, chunks, pcm, plain, said, sentence, silence, transcribe
 
@@ -166,7 +166,7 @@ def test_a_prompt_sets_the_spelling(client):
 
 
 def test_a_long_recordings_windows_share_batches(client, handler, monkeypatch):
-    monkeypatch.setattr(handler, "_load", Load())  # which has seen no live stream
+    monkeypatch.setattr(handler, "_load", WhisperLoad())  # which has seen no live stream
     step, sizes = handler._whisper.step, []
     monkeypatch.setattr(handler._whisper, "step", lambda steps: sizes.append(len(steps)) or step(steps))
     speech = pcm(sentence(0), silence(3), sentence(1), silence(3), sentence(2), silence(3))

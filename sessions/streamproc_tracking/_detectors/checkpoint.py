@@ -2,12 +2,11 @@
 
 import json
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from streamproc import SetupError
+from streamproc import SetupError, _hub
 
 _DEFAULT_SIDE = 480
 # These have a "no object" class and take a softmax; the others score each class with a sigmoid.
@@ -73,44 +72,15 @@ class DetectorCheckpoint:
 
 def find(name: str, side: int | None = None) -> DetectorCheckpoint:
     """Read the checkpoint in a folder, or of that hub name, which is downloaded if it is not in the cache."""
-    folder = Path(name).expanduser()
-    if not folder.is_dir():
-        folder = _from_hub(name)
-    if not _is_whole(folder):
+    if os.path.isfile(name):
+        raise SetupError(f"model {name} is a file, but not an .onnx one; give a checkpoint as its folder")
+    folder = _hub.model_folder(name, _hub.WEIGHTS, ["preprocessor_config.json", "processor_config.json"])
+    if not (folder / "config.json").is_file() or not any(any(folder.glob(each)) for each in _WEIGHTS):
         raise SetupError(f"model {name} is not a transformers checkpoint: it lacks config.json or weights")
     try:
         return _read(name, folder.resolve(), side)
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise SetupError(f"cannot read the configuration of model {name}: {error!r}") from None
-
-
-def _is_whole(folder: Path) -> bool:
-    return (folder / "config.json").is_file() and any(any(folder.glob(weights)) for weights in _WEIGHTS)
-
-
-def _from_hub(name: str) -> Path:
-    if os.path.exists(name):
-        raise SetupError(f"model {name} is a file, but not an .onnx one; give a checkpoint as its folder")
-    if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-        raise SetupError(f"there is no model folder {name}")
-    from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
-
-    try:
-        # The cache comes first, so that a worker restarts at once, and without a network.
-        cached = try_to_load_from_cache(name, "config.json")
-        if isinstance(cached, str) and _is_whole(Path(cached).parent):
-            return Path(cached).parent
-        folder = Path(hf_hub_download(name, "config.json")).parent
-        for weights in _WEIGHTS:
-            # The folder is named after a commit. Asking for that one keeps the files of two versions apart.
-            snapshot_download(name, revision=folder.name, allow_patterns=["*.json", weights])
-            if _is_whole(folder):
-                break
-    except Exception as error:  # The hub's errors have no common base, and change with its HTTP library.
-        cause = error.__cause__ or error
-        reason = str(cause).strip().partition("\n")[0].partition(". ")[0] or type(cause).__name__
-        raise SetupError(f"model {name} is not a folder, and cannot be had from the hub: {reason}") from None
-    return folder
 
 
 def _read(name: str, folder: Path, side: int | None) -> DetectorCheckpoint:

@@ -1,0 +1,1 @@
+"""How an uploaded file is stored, decoded and sent to the handler."""

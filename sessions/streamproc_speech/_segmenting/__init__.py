@@ -1,0 +1,1 @@
+"""Cuts audio into windows, and turns a window's words into timed segments. It runs no model."""

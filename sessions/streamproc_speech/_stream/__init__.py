@@ -1,0 +1,1 @@
+"""One stream's options, state, snapshot and results."""

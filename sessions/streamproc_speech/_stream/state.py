@@ -1,0 +1,115 @@
+"""What one stream remembers."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from streamproc_speech._audio.intake import AudioIntake
+from streamproc_speech._audio.pcm import RATE, Samples
+from streamproc_speech._audio.vad import BLOCK, CONTEXT, MEMORY_SHAPE, VadInput, VadOutput
+from streamproc_speech._segmenting.segments import Transcript
+from streamproc_speech._segmenting.windows import BLOCK_S, SpeechWindow, WindowCutter
+from streamproc_speech._stream.options import SpeechOptions
+from streamproc_speech._whisper.search import BeamSearch, LeftContext
+
+# Left context is the last window, and as many before it as fit in this. With a new window it stays under 30
+# s.
+_CONTEXT_S = 8.0
+
+
+@dataclass(slots=True)
+class AudioChannel:
+    """Audio that is transcribed by itself: the mix, or one channel of a split stream."""
+
+    cutter: WindowCutter
+    #: The language being spoken. None until it has been given or has shown clearly.
+    language: str | None
+    #: The voice detector's context, then the samples that it has not heard.
+    unheard: bytes = bytes(2 * CONTEXT)
+    #: The voice detector's state, as float32.
+    memory: bytes = np.zeros(MEMORY_SHAPE, np.float32).tobytes()
+    #: Finished windows that have not been decoded.
+    windows: list[SpeechWindow] = field(default_factory=list)
+    #: The last windows that became final, with their text.
+    recent: list[LeftContext] = field(default_factory=list)
+    interim: Transcript | None = None
+    #: The number of blocks that the stream had when `interim` was made.
+    interim_at: int = 0
+
+    @property
+    def tail(self) -> bytes:
+        return self.unheard[2 * CONTEXT :]
+
+    @property
+    def interim_text(self) -> str:
+        return " ".join(self.interim.text.split()) if self.interim else ""
+
+    @property
+    def context(self) -> LeftContext:
+        audio = b"".join(past.audio for past in self.recent)
+        return LeftContext(audio, "".join(past.text for past in self.recent))
+
+    @property
+    def seconds(self) -> float:
+        return self.cutter.end * BLOCK_S + len(self.tail) / 2 / RATE
+
+    def listen(self, least_s: float) -> VadInput | None:
+        """The whole blocks that are unheard, if they last `least_s`. The answer must be given to `cut`."""
+        blocks = len(self.tail) // (2 * BLOCK)
+        if not blocks or blocks * BLOCK_S < least_s:
+            return None
+        audio = np.frombuffer(self.unheard, "<i2", CONTEXT + blocks * BLOCK)
+        return VadInput(audio, np.frombuffer(self.memory, np.float32).reshape(MEMORY_SHAPE))
+
+    def cut(self, heard: VadOutput) -> None:
+        size = 2 * BLOCK * len(heard.probabilities)
+        self.windows += self.cutter.push(self.tail[:size], heard.probabilities.max(axis=1))
+        self.unheard, self.memory = self.unheard[size:], heard.memory.tobytes()
+
+    def next_windows(self, count: int) -> list[SpeechWindow]:
+        windows, self.windows = self.windows[:count], self.windows[count:]
+        return windows
+
+    def remember(self, search: BeamSearch, transcript: Transcript, as_context: bool) -> None:
+        """Keep what a final window tells about the next ones."""
+        if not transcript.words:
+            return
+        heard = search.probe.whole
+        if self.language != search.language:
+            self.recent = []
+            if heard.likely and heard.language == search.language:
+                self.language = search.language
+        if not as_context or self.language != search.language or search.loops:
+            # As left context, text from a loop or in the wrong language would lead the next windows into the
+            # same error.
+            self.recent = []
+            return
+        self.recent.append(LeftContext(search.request.window.audio, transcript.text))
+        while len(self.recent) > 1 and len(self.context.audio) > 2 * RATE * _CONTEXT_S:
+            del self.recent[0]
+
+    def trim_interim(self) -> None:
+        """Drop the words whose middle lies in audio that is now final."""
+        if self.interim:
+            cut_s = self.cutter.start * BLOCK_S
+            words = [word for word in self.interim.words if word.start + word.end > 2 * cut_s]
+            self.interim = self.interim._replace(words=words) if words else None
+
+
+@dataclass(slots=True)
+class SpeechState:
+    options: SpeechOptions
+    intake: AudioIntake
+    #: Empty until the first samples, which show how many channels a container has.
+    channels: list[AudioChannel] = field(default_factory=list)
+    #: The number of frames that were accepted.
+    frames: int = 0
+
+    def add(self, tracks: list[Samples]) -> None:
+        """Gives each channel its samples. The first recording of a stream fixes the number of channels."""
+        options = self.options
+        if not self.channels:
+            cutters = [WindowCutter(options.latency, options.pause_s, options.vad_threshold) for _ in tracks]
+            self.channels = [AudioChannel(cutter, options.language) for cutter in cutters]
+        for number, channel in enumerate(self.channels if tracks else []):
+            channel.unheard += tracks[number].tobytes() if number < len(tracks) else bytes(tracks[0].nbytes)

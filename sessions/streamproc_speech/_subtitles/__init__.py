@@ -1,0 +1,1 @@
+"""Segments as text, subtitles or JSON lines."""

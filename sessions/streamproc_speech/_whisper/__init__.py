@@ -1,0 +1,1 @@
+"""The Whisper model, and the beam search that drives it."""

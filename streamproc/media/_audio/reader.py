@@ -1,0 +1,66 @@
+"""The base of the readers that split an audio container into packets, without FFmpeg."""
+
+import re
+
+import msgspec
+
+from streamproc.errors import BadFrame
+
+_MOST_LOST_BYTES = 2**16
+
+
+class AudioFormat(msgspec.Struct, frozen=True):
+    """How to decode the packets that follow."""
+
+    #: FFmpeg's name for the decoder. Never a client's text.
+    codec: str
+    sample_rate: int
+    channels: int
+    extradata: bytes = b""
+    #: Samples that the encoder put before the sound.
+    delay: int = 0
+
+
+Piece = AudioFormat | bytes
+
+
+class ContainerReader(msgspec.Struct, kw_only=True):
+    """Takes a stream in chunks of any size.
+
+    Snapshots hold a reader's fields, and its class's `tag`. Fields are immutable, so a shallow copy is whole.
+    """
+
+    #: The start of a part whose end has not come. Each reader limits the size of the parts that it waits for.
+    held: bytes = b""
+    #: Bytes still to come of a part that is of no interest.
+    skip: int = 0
+    #: The bytes since the last packet that could not be parsed.
+    lost: int = 0
+
+    def feed(self, data: bytes) -> list[Piece]:
+        data, at = self.held + data, self.skip
+        pieces: list[Piece] = []
+        while at < len(data):
+            before = len(pieces)
+            if (after := self.read(data, at, pieces)) is None or after == at:
+                break
+            at, self.lost = after, self.lost if len(pieces) == before else 0
+        self.held, self.skip = data[at:], max(0, at - len(data))
+        if self.lost > _MOST_LOST_BYTES and not pieces:
+            raise BadFrame(f"the last {self.lost} bytes are not in the format that the stream began with")
+        return pieces
+
+    def flush(self) -> list[Piece]:
+        """At a stream's end, the packet that was waiting for the next one's header."""
+        return []
+
+    def read(self, data: bytes, at: int, pieces: list[Piece]) -> int | None:
+        """Add what the part at `at` holds, and return where the next starts. None waits for more."""
+        raise NotImplementedError
+
+    def search(self, marker: re.Pattern[bytes], data: bytes, at: int) -> int:
+        """After damage, move on to the next marker. The last bytes stay, since one may start in them."""
+        found = marker.search(data, at + 1)
+        after = found.start() if found else max(at, len(data) - 4)
+        self.lost += after - at
+        return after

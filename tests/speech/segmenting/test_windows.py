@@ -1,0 +1,33 @@
+"""Where a stream is cut into windows."""
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from streamproc_speech._audio.vad import BLOCK
+from streamproc_speech._segmenting.windows import BLOCK_S, WindowCutter
+from tests.speech import clips
+
+
+@settings(max_examples=40, deadline=None)
+@given(st.sampled_from([1, 6, 29]), st.lists(st.tuples(st.integers(12, 500), st.integers(0, 90)), max_size=6))
+def test_windows_are_bounded_never_overlap_and_cover_the_speech(latency, runs):
+    voiced = np.array([flag for on, off in runs for flag in [1] * on + [0] * off], np.float32)
+    audio = np.random.default_rng(0).integers(-9000, 9000, BLOCK * len(voiced)).astype("<i2")
+    cutter = WindowCutter(latency)
+    covered = np.zeros(len(voiced))
+    for window in cutter.push(audio.tobytes(), voiced) + cutter.flush(b""):
+        assert len(window.voiced) * BLOCK_S < latency + BLOCK_S
+        assert np.array_equal(window.samples, audio[window.start * BLOCK :][: BLOCK * len(window.voiced)])
+        covered[window.start : window.start + len(window.voiced)] += 1
+    assert covered.max(initial=0) <= 1
+    # A cut can leave a scrap too short to be a word on its own.
+    assert b"\1" * 4 not in ((voiced == 1) & (covered == 0)).tobytes()
+
+
+def test_a_forced_cut_falls_on_the_quiet_point():
+    audio = np.random.default_rng(0).integers(-9000, 9000, (200, BLOCK))
+    audio[148:153] //= 50
+    (window,) = WindowCutter(6).push(clips.pcm(audio.ravel()), np.ones(200, np.float32))
+    assert len(window.voiced) in (150, 151)
+    assert not window.paused

@@ -1,0 +1,176 @@
+"""The network against transformers' own, and the layout for CUDA against the one for CPUs."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import streamproc
+from streamproc_speech import Speech
+from streamproc_speech._whisper.checkpoint import load_checkpoint
+from streamproc_speech._whisper.decoder import WhisperDecoder
+from streamproc_speech._whisper.graphed import GraphedDecoder
+from streamproc_speech._whisper.layers import WhisperWeights
+from streamproc_speech._whisper.model import Whisper
+from streamproc_speech._whisper.step import (
+    CHOICES,
+    LOG_PROBABILITIES,
+    TOKENS,
+    DecoderStep,
+)
+from streamproc_speech._whisper.vocabulary import Vocabulary
+from tests.speech import by_hand, clips
+from tests.speech.clips import pcm, sentence
+from tests.tracking.detectors.test_checkpoints import operations_of
+
+
+def predictions(whisper, windows, rows):
+    """Openings of uneven lengths, a step of some rows, then two beams beside a guess, then long texts."""
+    start = whisper.vocabulary.start
+    a, b, c = rows
+    whisper.encode(windows, rows)
+    beams = np.array([[1, 1, 1, 0], [1, 0, 0, 1]], bool)
+    batches = [
+        [
+            DecoderStep.chain(a, 0, [start, 5, 6, 7, 8], 3),
+            DecoderStep.chain(b, 0, [start]),
+            DecoderStep.chain(c, 0, [start] * 7),
+        ],
+        [
+            DecoderStep.chain(b, 1, [11]),
+            replace(DecoderStep.chain(a, 5, [12]), hidden=np.arange(90)[None] > 40),
+        ],
+        [DecoderStep.chain(c, 7, [13, 14, 15, 16, 17], 5), DecoderStep(b, 2, [18, 19], beams, 2)],
+        [DecoderStep.chain(a, 6, list(range(270)), 40), DecoderStep.chain(b, 4, list(range(40)), 2)],
+        [DecoderStep.chain(a, 276, [3]), DecoderStep.chain(c, 12, [4])],
+    ]
+    return np.concatenate([lines for batch in batches for lines in whisper.step(batch)])
+
+
+def test_the_fixed_shapes_of_cuda_graphs_give_the_cpu_layouts_results(toy):
+    windows = [sentence(0), sentence(2)[:9000], clips.samples()]
+    ragged = predictions(Whisper(str(toy), "cpu", 3, True, graphs=False), windows, [0, 1, 2])
+    fixed = Whisper(str(toy), "cpu", 6, True, graphs=True)
+    # What an earlier window left in a row must not show.
+    fixed._decoder._written.fill_(torch.inf)
+    fixed._decoder.memory.pairs.fill_(torch.inf)
+    np.testing.assert_allclose(predictions(fixed, windows, [4, 0, 2]), ragged, atol=2e-3)
+
+
+def test_the_graphs_bodies_neither_wait_nor_copy_in_half_precision(toy, monkeypatch):
+    """The meta device stands in for a GPU."""
+    bodies = []
+
+    def capture(body, *examples, sizes):
+        batch = [torch.stack([example] * sizes[-1]) for example in examples]
+        bodies.append(operations_of(lambda inputs: body(*inputs), batch))
+
+    monkeypatch.setattr("streamproc_speech._whisper.graphed.Graphed", capture)
+    monkeypatch.setattr(WhisperWeights, "dtype", torch.float16)
+    checkpoint = load_checkpoint(str(toy))
+    weights = WhisperWeights(checkpoint.weights, torch.device("meta"))
+    GraphedDecoder(WhisperDecoder(weights, checkpoint.config, Vocabulary(checkpoint), 2), weights.device)
+    assert len(bodies) == 4
+    assert all(bodies)
+
+
+def test_attention_never_goes_through_cudnn(handler, monkeypatch):
+    attention, allowed = torch.nn.functional.scaled_dot_product_attention, set()
+
+    def watch(*args):
+        allowed.add(torch.backends.cuda.cudnn_sdp_enabled())
+        return attention(*args)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watch)
+    handler._whisper._warm_up()
+    assert allowed == {False}
+
+
+def test_beams_in_one_row_do_not_see_each_other(toy):
+    whisper = Whisper(str(toy), "cpu", 3, True, graphs=False)
+    start = whisper.vocabulary.start
+    whisper.encode([sentence(2)] * 3, [0, 1, 2])
+    apart = whisper.step([DecoderStep.chain(0, 0, [start, 5, 7]), DecoderStep.chain(1, 0, [start, 6, 8])])
+    whisper.step([DecoderStep(2, 0, [start, 5, 6], np.array([[1, 0, 0], [1, 1, 0], [1, 0, 1]], bool))])
+    (together,) = whisper.step(
+        [DecoderStep(2, 3, [7, 8], np.array([[1, 1, 0, 1, 0], [1, 0, 1, 0, 1]], bool), 2)]
+    )
+    np.testing.assert_allclose(together, np.concatenate(apart), atol=1e-3)
+
+
+@pytest.mark.parametrize("bands", [80, 128])
+def test_the_network_agrees_with_transformers(tmp_path, bands):
+    from transformers import WhisperFeatureExtractor, WhisperForConditionalGeneration
+
+    from benchmarks.speech.random_model import write
+
+    write(tmp_path, "toy", init_std=0.2, num_mel_bins=bands)
+    whisper = Whisper(str(tmp_path), "cpu", 1, reuse_padding=False, graphs=False)
+    tokens = [whisper.vocabulary.start, 20, 30, 40]
+    whisper.encode([sentence(0)], [0])
+    ours = np.concatenate(
+        whisper.step([DecoderStep.chain(0, 0, tokens[:3], 3)])
+        + whisper.step([DecoderStep.chain(0, 3, tokens[3:])])
+    )
+
+    features = WhisperFeatureExtractor(bands)(sentence(0) / 32768, sampling_rate=16000, return_tensors="pt")
+    model = WhisperForConditionalGeneration.from_pretrained(tmp_path, dtype=torch.float32)
+    with torch.no_grad():
+        logits = model(features.input_features, decoder_input_ids=torch.tensor([tokens])).logits[0]
+    score, token = logits[:, : whisper.vocabulary.end + 1].log_softmax(-1).topk(CHOICES)
+    assert ours[:, TOKENS].tolist() == token.tolist()
+    np.testing.assert_allclose(ours[:, LOG_PROBABILITIES], score, atol=0.02)
+
+
+def test_reused_padding_gives_the_text_of_a_full_window(handler):
+    def run(speech):
+        stream = by_hand.open_stream(speech, interim=False)
+        by_hand.finish(speech.process(stream, pcm(sentence(1))))
+        return [segment["text"] for segment in by_hand.finish(speech.close(stream))["final"]]
+
+    assert run(handler) == run(Speech(model=clips.MODEL, rows=1, reuse_padding=False, graphs=True)) != []
+
+
+def test_without_the_x86_kernels_the_results_are_the_same(toy, monkeypatch):
+    def run():
+        return predictions(Whisper(str(toy), "cpu", 3, True, False), [sentence(2)] * 3, [0, 1, 2])
+
+    packed = run()
+    monkeypatch.setattr("streamproc_speech._whisper.layers._has_half_weight_kernel", lambda: False)
+    monkeypatch.setattr("streamproc_speech._whisper.logits._has_int8_kernel", lambda: False)
+    np.testing.assert_allclose(run(), packed, atol=0.02)
+
+
+def test_an_english_only_checkpoint_in_pickled_weights(toy, tmp_path):
+    import safetensors.torch
+
+    folder = shutil.copytree(toy, tmp_path / "english")
+    torch.save(safetensors.torch.load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    (folder / "generation_config.json").write_text(json.dumps({"is_multilingual": False}))
+    speech = Speech(model=str(folder))
+    assert speech.open().options.language == "en"
+    with pytest.raises(streamproc.BadOptions, match="'de' is not supported; use one of: en"):
+        speech.open(language="de")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("config.json", '{"model_type": "bert"}', "not a Whisper checkpoint"),
+        ("config.json", '{"model_type": "whisper"}', "config.json .* lacks"),
+        ("tokenizer.json", None, "no tokenizer"),
+        ("model.safetensors", None, "no weights"),
+        ("model.safetensors", "cut off", "cannot load the model"),
+    ],
+)
+def test_a_broken_folder_gets_a_clear_line(toy, tmp_path, name, content, message):
+    folder = shutil.copytree(toy, tmp_path / "broken")
+    (folder / name).unlink()
+    if content:
+        (folder / name).write_text(content)
+    with pytest.raises(streamproc.SetupError, match=message):
+        Speech(model=str(folder))
