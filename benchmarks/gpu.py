@@ -28,7 +28,7 @@ from benchmarks.speech import random_model
 from streamproc._bench import search, table
 from streamproc._bench.load import Load, Measurement
 from streamproc._bench.scripts import Script, Unchecked
-from streamproc._bench.target import Target, run
+from streamproc._bench.target import BenchTarget, run
 from streamproc.commands import own_server
 from streamproc_speech import Speech
 from streamproc_tracking import Tracking
@@ -61,7 +61,7 @@ class Live:
 
     def measure(self, url: str, streams: int, rate: float | None) -> Measurement:
         load = Load(self.seconds, self.warm_up, rate, patience=self.latency_ms / 1000)
-        measured = run(Target(url, self.name, self.script, options=self.options).measure(streams, load))
+        measured = run(BenchTarget(url, self.name, self.script, options=self.options).measure(streams, load))
         if measured.errors:
             sys.exit(f"{self.name} failed: {measured.errors}")
         return measured

@@ -16,7 +16,7 @@ import streamproc
 from benchmarks import processes
 from streamproc._bench.load import Load, Measurement
 from streamproc._bench.scripts import WORKLOADS, GruScript, SleeperScript
-from streamproc._bench.target import Target, caller, run
+from streamproc._bench.target import BenchTarget, caller, run
 from streamproc.commands import own_server
 
 WARM_UP_SECONDS = 0.5
@@ -24,7 +24,7 @@ TOTAL_RATE = 4000
 SLEEPER_STREAMS, SLEEPER_BATCH_MS = 64, 50
 
 
-def measure(target: Target, streams: int, seconds: float, rate: float | None = None) -> Measurement:
+def measure(target: BenchTarget, streams: int, seconds: float, rate: float | None = None) -> Measurement:
     measured = run(target.measure(streams, Load(seconds, WARM_UP_SECONDS, rate, patience=0.5)))
     if measured.wrong or measured.errors or not measured.results:
         sys.exit(f"wrong replies, errors or no results: {measured}")
@@ -45,7 +45,7 @@ def heading(title: str, *columns: str) -> None:
     row("---", *["--:"] * (len(columns) - 1))
 
 
-def memory(target: Target, args: argparse.Namespace) -> None:
+def memory(target: BenchTarget, args: argparse.Namespace) -> None:
     # One short of the snapshot that empties a log.
     longest_log = streamproc.Handler.snapshot_frames - 1
 
@@ -78,7 +78,7 @@ def memory(target: Target, args: argparse.Namespace) -> None:
     )
 
 
-def cpu(target: Target, args: argparse.Namespace) -> None:
+def cpu(target: BenchTarget, args: argparse.Namespace) -> None:
     heading("CPU per frame (gru)", "Load", "Streams", "Frames/s", "p99 ms", "Server CPU µs/frame", "Ratio")
     for label, total in ((f"{TOTAL_RATE:,} frames/s in all", TOTAL_RATE), ("closed loop", None)):
         runs: dict[int, list[Measurement]] = {args.few: [], args.streams: []}
@@ -92,7 +92,7 @@ def cpu(target: Target, args: argparse.Namespace) -> None:
             row(label, f"{streams:,}", f"{rate:,.0f}", f"{p99:.1f}", f"{cost:.0f}", f"{ratio:.2f}")
 
 
-def hold(target: Target, count: int, parent: Connection) -> None:
+def hold(target: BenchTarget, count: int, parent: Connection) -> None:
     async def wait() -> None:
         async with target.sessions(count):
             parent.send("open")
@@ -102,7 +102,7 @@ def hold(target: Target, count: int, parent: Connection) -> None:
 
 
 @contextlib.contextmanager
-def idle_streams(target: Target, count: int) -> Iterator[None]:
+def idle_streams(target: BenchTarget, count: int) -> Iterator[None]:
     """Held by another process, as other people's streams would be."""
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
@@ -117,7 +117,7 @@ def idle_streams(target: Target, count: int) -> Iterator[None]:
         holder.join()
 
 
-def idle(target: Target, args: argparse.Namespace) -> None:
+def idle(target: BenchTarget, args: argparse.Namespace) -> None:
     runs: dict[int, list[Measurement]] = {0: [], args.streams: []}
     for _ in range(args.rounds):
         for count, measured in runs.items():
@@ -150,7 +150,7 @@ def overload(args: argparse.Namespace) -> None:
         )
         heading(title, "Mode", "Offered frames/s", "Results/s", "Drops/s", "p99 ms")
         for mode, factor in (("live", 0.5), ("live", 2), ("live", 8), ("lossless", 8)):
-            target = Target(url, "sleeper", SleeperScript, mode)  # type: ignore[arg-type]
+            target = BenchTarget(url, "sleeper", SleeperScript, mode)  # type: ignore[arg-type]
             measured = measure(target, SLEEPER_STREAMS, args.seconds, factor * most)
             rates = (
                 factor * most * SLEEPER_STREAMS,
@@ -181,7 +181,7 @@ def main() -> None:
         ) as url:
             # Memory comes first, while the server has no freed memory to reuse.
             for part in parts:
-                part(Target(url, "gru", GruScript), args)
+                part(BenchTarget(url, "gru", GruScript), args)
     if "overload" in args.parts:
         overload(args)
 

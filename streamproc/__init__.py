@@ -41,11 +41,11 @@ from streamproc.errors import (
 from streamproc.handler import Handler, Stream, batched
 
 if TYPE_CHECKING:
-    from streamproc._local import local, local_async
-    from streamproc._server import Server, serve
+    from streamproc._run.in_background import Server, serve
+    from streamproc._run.local import local, local_async
 
 #: These bring the engine with them, which a client of a remote server never needs.
-_ON_DEMAND = {"local": "_local", "local_async": "_local", "serve": "_server", "Server": "_server"}
+_ON_DEMAND = {"local": "local", "local_async": "local", "serve": "in_background", "Server": "in_background"}
 
 __all__ = [
     "AsyncClient",
@@ -103,4 +103,4 @@ if not TYPE_CHECKING:  # or a checker would take any misspelt name for one of th
     def __getattr__(name: str) -> Any:
         if name not in _ON_DEMAND:
             raise AttributeError(f"module 'streamproc' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"streamproc.{_ON_DEMAND[name]}"), name)
+        return getattr(importlib.import_module(f"streamproc._run.{_ON_DEMAND[name]}"), name)

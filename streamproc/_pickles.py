@@ -13,6 +13,8 @@ import numpy as np
 from streamproc._calls import Batched
 
 PIECE_BYTES = 2**20
+#: Stored snapshots may name a module as it was called when they were written.
+_MOVED_MODULES = {"streamproc._worker.pickling": __name__}
 _OWNED = "_streamproc_owned"
 _VALUES = (str, bytes, int, float, tuple, frozenset, list, dict, set, np.generic, type, types.NoneType)
 
@@ -61,10 +63,6 @@ def _tensor(owned: _Owned, data: Any, dtype: str, shape: tuple[int, ...], on_cpu
     return tensor if on_cpu else tensor.to(owned.device)
 
 
-# Snapshots name their module too. It imports them from here, and older releases can read what is written.
-_reference.__module__ = _tensor.__module__ = "streamproc._worker.pickling"
-
-
 class _Pickler(pickle.Pickler):
     def __init__(self, file: Any, owned: _Owned) -> None:
         super().__init__(file, protocol=5)
@@ -88,7 +86,7 @@ class _Unpickler(pickle.Unpickler):
         self._owned = owned
 
     def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
+        found = super().find_class(_MOVED_MODULES.get(module, module), name)
         return functools.partial(found, self._owned) if found in (_reference, _tensor) else found
 
 

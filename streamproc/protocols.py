@@ -7,10 +7,10 @@ from weakref import WeakKeyDictionary
 from aiohttp import web
 
 from streamproc._client.client import AsyncClient
-from streamproc._embedded import Embedded
 from streamproc._gateway.protocols.conversation import Conversation
 from streamproc._gateway.request import Refused
 from streamproc._gateway.routes import CALLER, ENGINE, Route
+from streamproc._run.embedded import Embedded
 
 __all__ = ["Conversation", "Refused", "Route", "client", "shared"]
 

@@ -20,7 +20,7 @@ from benchmarks.tracking.cameras.clips import data, real
 from benchmarks.tracking.cameras.runs import light_model
 from benchmarks.tracking.mot_scores import sequences
 from streamproc._bench.scripts import WORKLOADS, GruScript, Unchecked
-from streamproc._bench.target import Target
+from streamproc._bench.target import BenchTarget
 from streamproc._children import server_environment
 from streamproc.media import packets
 from streamproc_tracking._runner.mot import read_detections
@@ -72,7 +72,7 @@ def speed(postgres: Postgres, args: argparse.Namespace) -> None:
             runs = {name: [] for name in urls}
             for _ in range(args.rounds):
                 for name, url in urls.items():
-                    runs[name].append(measure(Target(url, handler, script), STREAMS, args.seconds))
+                    runs[name].append(measure(BenchTarget(url, handler, script), STREAMS, args.seconds))
             for name, each in runs.items():
                 pairs = zip(each, runs["SQLite"], strict=True)
                 ratio = statistics.median(a.frames_per_second / b.frames_per_second for a, b in pairs)

@@ -12,8 +12,8 @@ import sys
 
 from benchmarks.scaling import tables
 from benchmarks.serving import venvs
-from tests.cluster import isolation
-from tests.cluster.cluster import Cluster
+from tests.scaling import isolation
+from tests.scaling.cluster import Cluster
 
 SERVE_REQUIREMENTS = ["ray[serve]==2.61.0"]
 TABLES = {"workers": tables.workers, "links": tables.links, "gateway": tables.gateway}

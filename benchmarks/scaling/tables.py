@@ -16,7 +16,7 @@ from streamproc._bench import target
 from streamproc._bench.load import Load, Measurement
 from streamproc._bench.scripts import WORKLOADS, GruScript, Script
 from streamproc._cli.own_server import launched
-from tests.cluster.cluster import Cluster
+from tests.scaling.cluster import Cluster
 from tests.servers import cli
 
 WARM_UP_SECONDS = 0.4
@@ -90,7 +90,7 @@ class Bench:
     ) -> Figures:
         @contextlib.asynccontextmanager
         async def streams() -> Any:
-            async with target.Target(server.url, handler, script).sessions(count) as (_, sessions):
+            async with target.BenchTarget(server.url, handler, script).sessions(count) as (_, sessions):
                 yield [target.caller(session) for session in sessions]
 
         return self.measure(streams, lambda: [script(number) for number in range(count)], pids)

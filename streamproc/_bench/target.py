@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Target:
+class BenchTarget:
     url: str
     handler: str
     #: Gives a stream's script from its number.

@@ -19,7 +19,7 @@ import numpy as np
 from streamproc._bench import search, table
 from streamproc._bench.load import Load, Measurement
 from streamproc._bench.scripts import WORKLOADS, Script, Unchecked
-from streamproc._bench.target import Target
+from streamproc._bench.target import BenchTarget
 from streamproc._bench.target import run as run_load
 from streamproc._cli import connection
 from streamproc._cli.own_server import own_server
@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
     with contextlib.ExitStack() as stack:
         url = args.server or stack.enter_context(own_server(*_serve_arguments(args, name), "--", served))
         api_key = args.api_key or os.environ.get("STREAMPROC_API_KEY")
-        target = Target(url, name, script, "live" if args.live else "lossless", options, api_key)
+        target = BenchTarget(url, name, script, "live" if args.live else "lossless", options, api_key)
         runs = _Runs(args, target)
         if args.latency:
             runs.find_most_streams()
@@ -93,7 +93,7 @@ def _exit(number: int, _: object) -> None:
 
 
 class _Runs:
-    def __init__(self, args: argparse.Namespace, target: Target) -> None:
+    def __init__(self, args: argparse.Namespace, target: BenchTarget) -> None:
         self._args = args
         self._target = target
         self._titled = False

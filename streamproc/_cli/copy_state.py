@@ -4,9 +4,10 @@ import argparse
 import contextlib
 import os
 
+from streamproc._children import STATE_DB, STATE_SECRET
 from streamproc._engine.stores.backend import StoreError
 from streamproc._engine.stores.folder import FILE_NAME, Folder, folder_path
-from streamproc._engine.stores.signing import STATE_SECRET, Signer
+from streamproc._engine.stores.signing import Signer
 from streamproc._extras import needs_extra
 from streamproc.errors import SetupError
 
@@ -24,16 +25,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     with needs_extra("postgres"):
         from streamproc._engine.stores.postgres import schema
-        from streamproc._engine.stores.postgres.connection import Connection, parse_url
+        from streamproc._engine.stores.postgres.connection import PostgresConnection, parse_url
         from streamproc._engine.stores.postgres.table import PostgresTable
 
     if "://" in args.folder:
         raise SetupError("the folder comes first, and then the database's URL")
     if not ((path := folder_path(args.folder)) / FILE_NAME).is_file():
         raise SetupError(f"{path} is not a state folder: it has no {FILE_NAME}")
-    if not (url := args.url or os.environ.get("STREAMPROC_STATE_DB")):
+    if not (url := args.url or os.environ.get(STATE_DB)):
         raise SetupError("give the database's URL after the folder, or set STREAMPROC_STATE_DB")
-    connection, signer = Connection(parse_url(url)), Signer()
+    connection, signer = PostgresConnection(parse_url(url)), Signer()
     with contextlib.closing(Folder(path)) as folder, contextlib.closing(connection):
         # They come oldest first, and a later session of one name has replaced an earlier one.
         records = list({record.identity.name: record for record in folder.records}.values())

@@ -16,7 +16,7 @@ _BAR_SECONDS = 0.1
 _SOURCES_LOG = logging.getLogger("streamproc.media")
 
 
-class _Lines(logging.Handler):
+class _StatusLines(logging.Handler):
     def __init__(self, say: Callable[[str], None]) -> None:
         super().__init__()
         self._say = say
@@ -35,7 +35,7 @@ class Screen:
         #: When each bar was first and last drawn.
         self._bars: dict[object, tuple[float, float]] = {}
         self._drawn = 0
-        self._warnings = _Lines(self.say)
+        self._warnings = _StatusLines(self.say)
 
     def __enter__(self) -> Self:
         # Printed past the screen, a source's warning would be erased with the status lines.

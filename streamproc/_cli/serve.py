@@ -5,14 +5,14 @@ import dataclasses
 import os
 from pathlib import Path
 
+from streamproc._children import ADMIN_KEYS, API_KEYS, SECRETS, STATE_SECRET
 from streamproc._cli import placement, settings
 from streamproc._cli.connection import pairs
 from streamproc._engine.fleet import Service
-from streamproc._engine.stores.signing import PRIVATE_VARIABLES, STATE_SECRET
 from streamproc._gateway import access, logs
 from streamproc._gateway.tls import Certificate
 from streamproc._router.limits import Limits
-from streamproc._serving import Config, choose_storage, serve
+from streamproc._run.server import Config, choose_storage, serve
 from streamproc._worker.arguments import unknown
 from streamproc._worker.loading import split_target
 from streamproc.errors import SetupError
@@ -87,13 +87,13 @@ def run(args: argparse.Namespace) -> int:
     if not args.handlers:
         raise SetupError("name a handler to serve, such as tracking, speech or name=file.py:Class")
     if args.key and not args.cert:
-        raise SetupError(f"--key is the private key of --cert; API keys come from {access.API_KEYS}")
+        raise SetupError(f"--key is the private key of --cert; API keys come from {API_KEYS}")
     if args.workers is not None and args.workers < 1:
         raise SetupError(f"--workers must be 1 or more, not {args.workers}")
     limits = Limits(**{limit.name: getattr(args, limit.name) for limit in dataclasses.fields(Limits)})
     rules = access.Access(
-        access.take_keys(access.API_KEYS),
-        access.take_keys(access.ADMIN_KEYS),
+        access.read_keys(API_KEYS),
+        access.read_keys(ADMIN_KEYS),
         max_streams_per_key=args.max_streams_per_key,
         origins=args.allow_origin,
         hosts=args.allow_host,
@@ -101,7 +101,8 @@ def run(args: argparse.Namespace) -> int:
     )
     certificate = Certificate(args.cert, args.key) if args.cert else None
     storage = choose_storage(args.state_dir, args.state_db)
-    for variable in PRIVATE_VARIABLES:
+    # Libraries, such as Ray, start processes of their own.
+    for variable in SECRETS:
         os.environ.pop(variable, None)
     logs.configure(args.log_level, as_json=args.log_format == "json")
     with placement.placement(args) as where:

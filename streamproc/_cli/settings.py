@@ -15,8 +15,7 @@ from typing import Any, NoReturn, TextIO
 
 import configargparse
 
-from streamproc._engine.stores.signing import STATE_SECRET
-from streamproc._gateway.access import ADMIN_KEYS, API_KEYS
+from streamproc._children import ADMIN_KEYS, API_KEYS, STATE_SECRET
 from streamproc._worker.arguments import from_text, unknown
 from streamproc.errors import SetupError
 

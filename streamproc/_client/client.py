@@ -10,15 +10,15 @@ from typing import Any, Literal, Self
 from streamproc import errors
 from streamproc._client import operations, queries
 from streamproc._client.core import SessionCore, encode
+from streamproc._client.endpoint import Endpoint, Target
+from streamproc._client.failover import Endpoints, Failover
 from streamproc._client.handle import Handle
 from streamproc._client.hub import Hub
 from streamproc._client.remote import remotes
-from streamproc._client.route import Route, Servers
 from streamproc._client.sender import Sender
-from streamproc._client.server import Server, Target
 from streamproc._client.session import AsyncSession
 from streamproc._client.viewer import ViewerCore
-from streamproc._client.waiting import Tasks
+from streamproc._client.waiting import TaskWaiting
 from streamproc._client.watch import AsyncWatch
 
 DEFAULT_URL = "ws://127.0.0.1:8765"
@@ -30,8 +30,8 @@ OnLost = Literal["raise", "reopen"]
 class AsyncClient:
     """Made by `connect_async` or `local_async`."""
 
-    def __init__(self, *servers: Server, reconnect_for: float) -> None:
-        self._servers = Servers(servers)
+    def __init__(self, *servers: Endpoint, reconnect_for: float) -> None:
+        self._servers = Endpoints(servers)
         self._reconnect_for = reconnect_for
         self._hub: Hub | None = None
         self._closed = False
@@ -62,12 +62,12 @@ class AsyncClient:
 
         With `adopt` it carries on with the state that an earlier client left under that ID, if any.
         """
-        waiting = Tasks(asyncio.get_running_loop())
+        waiting = TaskWaiting(asyncio.get_running_loop())
         return self._session(waiting, handler, stream_id, mode, options, on_lost, adopt)
 
     def watch(self, handler: str, stream_id: str, *, frames: bool = False) -> AsyncWatch:
         """The outcomes of a stream that somebody else sends. With `frames`, each result has its frame."""
-        return self._watch(Tasks(asyncio.get_running_loop()), handler, stream_id, frames)
+        return self._watch(TaskWaiting(asyncio.get_running_loop()), handler, stream_id, frames)
 
     async def call(
         self,
@@ -108,7 +108,7 @@ class AsyncClient:
         """Finish the sessions that are still open."""
         await self._close(abort=False)
 
-    def _only_server(self) -> Server:
+    def _only_server(self) -> Endpoint:
         if len(self._servers.all) > 1:
             raise errors.SetupError("each gateway has workers of its own, so give the URL of one")
         return self._servers.all[0]
@@ -122,7 +122,7 @@ class AsyncClient:
 
     def _session(
         self,
-        waiting: Tasks,
+        waiting: TaskWaiting,
         handler: str,
         stream_id: str | None,
         mode: Mode,
@@ -137,14 +137,14 @@ class AsyncClient:
         if adopt and stream_id is None:
             raise errors.BadOptions("adopt needs the ID of the stream to carry on")
         target = self._target(handler, uuid.uuid4().hex if stream_id is None else stream_id)
-        route = Route(self._servers, target, steady=adopt)
+        route = Failover(self._servers, target, steady=adopt)
         encoded = encode(dict(options or {}), errors.BadOptions)
         core = SessionCore(encoded, mode == "live", on_lost == "reopen", bool(adopt), route.doubts)
         return AsyncSession(target.stream_id, Sender(self, self._hub_on(waiting.loop), core, waiting, route))
 
-    def _watch(self, waiting: Tasks, handler: str, stream_id: str, frames: bool) -> AsyncWatch:
+    def _watch(self, waiting: TaskWaiting, handler: str, stream_id: str, frames: bool) -> AsyncWatch:
         target = self._target(handler, stream_id, watch=True, frames=frames)
-        route = Route(self._servers, target, steady=True)
+        route = Failover(self._servers, target, steady=True)
         handle = Handle(self, self._hub_on(waiting.loop), ViewerCore(route.doubts), waiting, route)
         return AsyncWatch(target.stream_id, handle)
 

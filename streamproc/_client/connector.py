@@ -7,9 +7,10 @@ from collections.abc import Callable
 from typing import Protocol
 
 from streamproc import errors
-from streamproc._client.route import Route
-from streamproc._client.server import Channel
-from streamproc._client.waiting import Tasks
+from streamproc._backoff import Backoff
+from streamproc._client.endpoint import Channel
+from streamproc._client.failover import Failover
+from streamproc._client.waiting import TaskWaiting
 from streamproc._protocol import wire
 
 #: While an answer is due: silence before a ping, and after it before a second link is tried.
@@ -55,8 +56,8 @@ class Connector:
     def __init__(
         self,
         core: Core,
-        waiting: Tasks,
-        route: Route,
+        waiting: TaskWaiting,
+        route: Failover,
         reconnect_for: float,
         crowded: Callable[[], bool],
         on_finished: Callable[["Connector"], None],
@@ -70,6 +71,7 @@ class Connector:
         self._ever_connected = self._attached = False
         self._down_since: float | None = None
         self._tries = self._heard = 0
+        self._backoff = Backoff(0.02, 2.0)
         self._silent = self._unanswered = self._closing = 0.0
         self._pinged_at: float | None = None
         #: Doubles each time a silent link is replaced, in case the link was only slow.
@@ -154,6 +156,7 @@ class Connector:
             route.start_afresh()
         if self._down_since is None:
             self._down_since, self._tries = time.monotonic(), 0
+            self._backoff.reset()
         cause = core.refusal or errors.Unavailable("the connection was cut")
         try:
             while True:
@@ -183,9 +186,7 @@ class Connector:
             cause = self._route.loss or cause
             raise type(cause)(f"gave up after {limit:g} s: {cause}")
         if self._tries:
-            await asyncio.sleep(
-                min(0.01 * 2 ** min(self._tries, 8), 0.2 + down_for / 20, 2) * random.uniform(0.5, 1)
-            )
+            await asyncio.sleep(self._backoff.next(at_most=0.2 + down_for / 20) * random.uniform(0.5, 1))
         self._tries += 1
 
     def _use(self, channel: Channel) -> None:

@@ -10,7 +10,7 @@ from msgspec import Raw
 
 from streamproc import errors
 from streamproc._client.reply import Backlog, Partial, Reply
-from streamproc._client.window import Pending, Window
+from streamproc._client.window import Pending, SendWindow
 from streamproc._protocol import codec, wire
 from streamproc._protocol.framing import LARGE_BYTES
 
@@ -76,7 +76,7 @@ class SessionCore:
         self._detaching = False
         #: Each may yet reach the server, on a link that was given up, and take the session over.
         self._unanswered_opens = 0
-        self._window = Window(live)
+        self._window = SendWindow(live)
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -229,17 +229,17 @@ class SessionCore:
             if type(message := wire.from_server(data)) is wire.Result:
                 return self._result(message)
             match message:
-                case wire.Partial():
+                case wire.PartialResult():
                     self._partial(message)
                 case wire.Opened():
                     self._opened(message)
-                case wire.Dropped():
+                case wire.FrameDropped():
                     dropped = errors.Dropped("a newer frame took its place")
                     dropped.seq = message.seq
                     self._no_result(message, dropped)
-                case wire.Error() if message.seq is not None:
+                case wire.Failure() if message.seq is not None:
                     self._no_result(message, wire.exception(message))
-                case wire.Error():
+                case wire.Failure():
                     self._dismissed(wire.exception(message))
                 case wire.Closed() if not self._window.empty:
                     raise errors.BadMessage(f"the server closed where frame {self._window.ack} was due")
@@ -270,7 +270,7 @@ class SessionCore:
                 self.outgoing.append(wire.encode(wire.Cancel(pending.frame.seq)))
         self._send_what_fits()
 
-    def _partial(self, message: wire.Partial) -> None:
+    def _partial(self, message: wire.PartialResult) -> None:
         self._has_had_partials = True
         if (reply := self._window.awaiting(message.seq)) is None or not reply.wants_partials:
             return
@@ -295,11 +295,11 @@ class SessionCore:
             pending.frame.backlog = message.backlog
             self._window.keep(pending.frame, message.durable)
 
-    def _no_result(self, message: wire.Error | wire.Dropped, error: errors.Error) -> None:
+    def _no_result(self, message: wire.Failure | wire.FrameDropped, error: errors.Error) -> None:
         pending = self._land(message.seq)
         pending.reply.fail(error)
         if self._durable:
-            dropped = isinstance(message, wire.Dropped)
+            dropped = isinstance(message, wire.FrameDropped)
             void = msgspec.structs.replace(pending.frame, data=wire.NIL, void=True, dropped=dropped)
             self._window.keep(void, message.durable)
 

@@ -6,9 +6,9 @@ from typing import Generic, Protocol, TypeVar
 
 from streamproc import errors
 from streamproc._client.connector import Core
+from streamproc._client.failover import Failover
 from streamproc._client.hub import Hub
-from streamproc._client.route import Route
-from streamproc._client.waiting import Tasks
+from streamproc._client.waiting import TaskWaiting
 
 
 class _Core(Core, Protocol):
@@ -24,7 +24,7 @@ C = TypeVar("C", bound=_Core)
 class Handle(Generic[C]):
     """All that the user can hold of a stream refers to this. Once nothing does, the stream is ended."""
 
-    def __init__(self, client: object, hub: Hub, core: C, waiting: Tasks, route: Route) -> None:
+    def __init__(self, client: object, hub: Hub, core: C, waiting: TaskWaiting, route: Failover) -> None:
         self.core, self.waiting = core, waiting
         #: Whether the user has been told of the error that ended the stream.
         self.reported = False

@@ -6,8 +6,8 @@ import os
 
 from streamproc import errors
 from streamproc._client.connector import Connector, Core
-from streamproc._client.route import Route, Servers
-from streamproc._client.waiting import Tasks
+from streamproc._client.failover import Endpoints, Failover
+from streamproc._client.waiting import TaskWaiting
 
 _WATCH_SECONDS = 0.1
 
@@ -15,7 +15,7 @@ _WATCH_SECONDS = 0.1
 class Hub:
     """It refers to nothing that the user holds, so a client or a session that is dropped can be noticed."""
 
-    def __init__(self, servers: Servers, reconnect_for: float, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, servers: Endpoints, reconnect_for: float, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
         self.closed = asyncio.Event()
         self._servers, self._reconnect_for = servers, reconnect_for
@@ -25,7 +25,7 @@ class Hub:
         self._emptied = asyncio.Event()
         self._closing: asyncio.Task[None] | None = None
 
-    def connector(self, core: Core, waiting: Tasks, route: Route) -> Connector:
+    def connector(self, core: Core, waiting: TaskWaiting, route: Failover) -> Connector:
         return Connector(core, waiting, route, self._reconnect_for, self._crowded, self._finished)
 
     def connect(self, connector: Connector) -> None:

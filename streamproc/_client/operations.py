@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any
 
-from streamproc._client.server import Server
+from streamproc._client.endpoint import Endpoint
 from streamproc.errors import SetupError, Unavailable
 
 Status = dict[str, Any]
@@ -12,14 +12,14 @@ Status = dict[str, Any]
 _POLL_SECONDS = 0.1
 
 
-async def drain(server: Server, worker_id: str, stop_first: bool) -> Status:
+async def drain(server: Endpoint, worker_id: str, stop_first: bool) -> Status:
     status = await server.drain(worker_id, stop_first)
     return await _settled(
         server, status, lambda each: each["id"] != worker_id or each["state"] == "ready", draining=worker_id
     )
 
 
-async def roll(server: Server, handler: str, stop_first: bool) -> Status:
+async def roll(server: Endpoint, handler: str, stop_first: bool) -> Status:
     status = await server.status()
     if handler not in status["handlers"]:
         raise SetupError(f"no handler {handler[:100]!r}; this server has: {', '.join(status['handlers'])}")
@@ -33,7 +33,7 @@ async def roll(server: Server, handler: str, stop_first: bool) -> Status:
     return status
 
 
-async def scale(server: Server, handler: str, workers: int) -> Status:
+async def scale(server: Endpoint, handler: str, workers: int) -> Status:
     status = await server.scale(handler, workers)
     # A client made by `local` from a class answers to any name.
     name = handler if handler in status["handlers"] else next(iter(status["handlers"]))
@@ -45,7 +45,7 @@ async def scale(server: Server, handler: str, workers: int) -> Status:
 
 
 async def _settled(
-    server: Server, first: Status, is_settled: Callable[[Status], bool], draining: str = ""
+    server: Endpoint, first: Status, is_settled: Callable[[Status], bool], draining: str = ""
 ) -> Status:
     status = first
     while unsettled := [worker["handler"] for worker in status["workers"] if not is_settled(worker)]:

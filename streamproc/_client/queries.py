@@ -4,14 +4,14 @@ import asyncio
 from typing import Any
 
 from streamproc import errors
-from streamproc._client.route import Servers, all_failed
-from streamproc._client.server import Server
+from streamproc._client.endpoint import Endpoint
+from streamproc._client.failover import Endpoints, all_failed
 
 #: How long a server is waited for, where another can answer.
 _HURRIED_SECONDS = 2.0
 
 
-async def status(servers: Servers) -> dict[str, Any]:
+async def status(servers: Endpoints) -> dict[str, Any]:
     order, failures = sorted(servers.all, key=servers.shuns), []
     for server in order:
         try:
@@ -22,7 +22,7 @@ async def status(servers: Servers) -> dict[str, Any]:
     raise all_failed(failures)
 
 
-async def streams(servers: Servers, handler: str, search: str) -> list[dict[str, Any]]:
+async def streams(servers: Endpoints, handler: str, search: str) -> list[dict[str, Any]]:
     """From every server that answers. A session that has moved is listed where its client is."""
     seconds = _HURRIED_SECONDS if len(servers.all) > 1 else None
     answers = await asyncio.gather(*(_pages(each, handler, search, seconds) for each in servers.all))
@@ -34,7 +34,7 @@ async def streams(servers: Servers, handler: str, search: str) -> list[dict[str,
 
 
 async def _pages(
-    server: Server, handler: str, search: str, seconds: float | None
+    server: Endpoint, handler: str, search: str, seconds: float | None
 ) -> list[dict[str, Any]] | errors.Error:
     found, query = [], {"handler": handler, "q": search, "after": ""}
     try:

@@ -18,9 +18,9 @@ from websockets.client import ClientProtocol
 from websockets.uri import WebSocketURI
 
 from streamproc import errors
-from streamproc._client.line import Line
-from streamproc._client.server import Channel, Target
-from streamproc._protocol.sharing import MAX_NAME_LENGTH
+from streamproc._client.endpoint import Channel, Target
+from streamproc._client.multiplex import ClientMultiplexer
+from streamproc._protocol.multiplex import MAX_NAME_LENGTH
 from streamproc._websocket import Listener, WebSocket
 
 _DIAL_SECONDS = 10.0
@@ -34,7 +34,7 @@ _quiet = logging.getLogger("streamproc.websockets")
 _quiet.setLevel(logging.WARNING)  # at debug level the library logs every header, keys included
 
 
-class _Socket(WebSocket):
+class _DirectChannel(WebSocket):
     """A `Channel` that is a whole connection."""
 
     shared = False
@@ -72,19 +72,19 @@ class _Socket(WebSocket):
             self.answered.exception()  # nobody may be waiting any more
 
 
-class _Sharing:
+class _Multiplexed:
     """A shared connection, from when it is dialled."""
 
-    def __init__(self, dial: Coroutine[Any, Any, _Socket]) -> None:
+    def __init__(self, dial: Coroutine[Any, Any, _DirectChannel]) -> None:
         self.loop = asyncio.get_running_loop()
-        self.line = Line(self.loop.call_soon, self._answer)
+        self.line = ClientMultiplexer(self.loop.call_soon, self._answer)
         #: The streams that have been on it. One that comes back has been refused, or met silence.
         self.targets: weakref.WeakSet[Target] = weakref.WeakSet()
         self.shares: asyncio.Future[bool] = self.loop.create_future()
         self._dialling = self.loop.create_task(dial)
         self._dialling.add_done_callback(self._dialled)
 
-    def _dialled(self, dialling: asyncio.Task[_Socket]) -> None:
+    def _dialled(self, dialling: asyncio.Task[_DirectChannel]) -> None:
         if dialling.cancelled() or dialling.exception() is not None:
             self.line.on_closed(False)
         elif self.line.closed:
@@ -113,7 +113,7 @@ class Remote:
         self._ssl = (ssl or create_default_context()) if secure else None
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._dials = asyncio.Semaphore(_MAX_DIALS)
-        self._sharing: _Sharing | None = None
+        self._sharing: _Multiplexed | None = None
         self._unshared_until = 0.0
 
     async def start(self) -> None:
@@ -137,7 +137,7 @@ class Remote:
         """None if that fails in any way: a connection of its own then either works, or shows why not."""
         sharing, loop = self._sharing, asyncio.get_running_loop()
         if sharing is None or sharing.line.closed or target in sharing.targets or sharing.loop is not loop:
-            sharing = self._sharing = _Sharing(self._connect("/v1/shared"))
+            sharing = self._sharing = _Multiplexed(self._connect("/v1/shared"))
         sharing.targets.add(target)
         channel, shares = sharing.line.channel(target), False
         try:
@@ -150,12 +150,12 @@ class Remote:
                 channel.abort()
         return channel if shares else None
 
-    async def _connect(self, path: str, query: str = "") -> _Socket:
+    async def _connect(self, path: str, query: str = "") -> _DirectChannel:
         uri = WebSocketURI(self._ssl is not None, self._host, self._port, self._prefix + path, query)
         core = ClientProtocol(uri, max_size=None, logger=_quiet)
         request = core.connect()
         request.headers.update(self._headers)
-        socket, loop = _Socket(core, request), asyncio.get_running_loop()
+        socket, loop = _DirectChannel(core, request), asyncio.get_running_loop()
         try:
             async with self._dials, asyncio.timeout(_DIAL_SECONDS):
                 await loop.create_connection(lambda: socket, self._host, self._port, ssl=self._ssl)

@@ -3,15 +3,17 @@
 from collections import deque
 
 from streamproc._client.core import SessionCore
+from streamproc._client.failover import Failover
 from streamproc._client.handle import Handle
 from streamproc._client.hub import Hub
 from streamproc._client.reply import Reply
-from streamproc._client.route import Route
-from streamproc._client.waiting import Tasks
+from streamproc._client.waiting import TaskWaiting
 
 
 class Sender(Handle[SessionCore]):
-    def __init__(self, client: object, hub: Hub, core: SessionCore, waiting: Tasks, route: Route) -> None:
+    def __init__(
+        self, client: object, hub: Hub, core: SessionCore, waiting: TaskWaiting, route: Failover
+    ) -> None:
         super().__init__(client, hub, core, waiting, route)
         #: Frames that the event loop has yet to take.
         self._handed: deque[tuple[bytes, float | None, bool, Reply, deque[Reply] | None]] = deque()

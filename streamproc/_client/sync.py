@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 from streamproc._client.blocking import Session, Watch
 from streamproc._client.client import DEFAULT_URL, AsyncClient, Mode, OnLost, connect_async
 from streamproc._client.hub import Hub
-from streamproc._client.waiting import Threads, run
+from streamproc._client.waiting import ThreadWaiting, run
 from streamproc._runtime import new_event_loop
 from streamproc.errors import Error
 
@@ -28,8 +28,8 @@ class _Background:
         )
         self.thread.start()
 
-    def waiting(self) -> Threads:
-        return Threads(self._loop, self.thread)
+    def waiting(self) -> ThreadWaiting:
+        return ThreadWaiting(self._loop, self.thread)
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         if not self.thread.is_alive():

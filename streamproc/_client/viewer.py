@@ -30,7 +30,7 @@ class ViewerCore:
 
     def __init__(self, doubts: Callable[[errors.Error, bool], bool]) -> None:
         self.outgoing: list[bytes | wire.Split] = []
-        self.opened: wire.Options | None = None
+        self.opened: wire.StreamOptions | None = None
         self.attached = self.done = False
         self.final: Any = None
         self.error: errors.Error | None = None
@@ -58,13 +58,13 @@ class ViewerCore:
         skipped = self._pass(unread.place)
         self._passed += 1
         message, frame, result = unread.outcome, None, None
-        seq, error = message.seq or 0, wire.exception(message) if isinstance(message, wire.Error) else None
+        seq, error = message.seq or 0, wire.exception(message) if isinstance(message, wire.Failure) else None
         if isinstance(message, wire.Result):
             try:
                 frame, result = codec.decode(unread.frame), codec.decode(message.data)
             except codec.DECODE_ERRORS as cause:
                 error = unreadable(seq, cause)
-        return Outcome(seq, frame, result, error, isinstance(message, wire.Dropped), skipped)
+        return Outcome(seq, frame, result, error, isinstance(message, wire.FrameDropped), skipped)
 
     def _pass(self, place: int) -> int:
         skipped, self._passed = place - self._passed, place
@@ -92,17 +92,17 @@ class ViewerCore:
             return
         try:
             match message := wire.to_viewer(data):
-                case wire.Options():
+                case wire.StreamOptions():
                     if self.opened is not None and self.opened.uid != message.uid:
                         self._next_seq = 0
                     self.opened, self.attached = message, True
-                case wire.Seen():
+                case wire.SourceFrame():
                     self._frame = message.data
                 case wire.Skipped():
                     self._missed += message.count
-                case wire.Error() if message.seq is None:
+                case wire.Failure() if message.seq is None:
                     self._dismissed(wire.exception(message))
-                case wire.Result() | wire.Error() | wire.Dropped():
+                case wire.Result() | wire.Failure() | wire.FrameDropped():
                     self._add(message, len(data))
                 case wire.Closed():
                     self.final = codec.decode(message.data)

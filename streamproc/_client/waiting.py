@@ -1,6 +1,6 @@
 """The two ways to wait. A session's logic is written once, as coroutines, over either.
 
-With `Threads` no coroutine ever suspends: it blocks its thread, and `run` takes it to its end in one step.
+With `ThreadWaiting` no coroutine ever suspends: it blocks its thread, and `run` finishes it in one step.
 
 Only the event loop changes a session. A user's thread looks, waits, and hands work over in single steps,
 and holds no lock. So a KeyboardInterrupt, which can strike between any two lines, leaves nothing half done.
@@ -21,7 +21,7 @@ Frames = Iterable[Any] | AsyncIterable[Any]
 _END = object()
 
 
-class Tasks:
+class TaskWaiting:
     """For a session used on the event loop that does its I/O."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -88,7 +88,7 @@ class Tasks:
                 yield frame
 
 
-class Threads(Tasks):
+class ThreadWaiting(TaskWaiting):
     """For a session used from any threads, with its I/O on a loop in the background."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
@@ -152,11 +152,11 @@ def run(work: Coroutine[Any, Any, T]) -> T:
     except StopIteration as finished:
         result: T = finished.value
         return result
-    raise AssertionError("a coroutine over Threads suspended")
+    raise AssertionError("a coroutine over ThreadWaiting suspended")
 
 
 def run_each(items: Any) -> Iterator[Any]:
-    """An async generator over `Threads`, as a plain one."""
+    """An async generator over `ThreadWaiting`, as a plain one."""
     try:
         while True:
             try:

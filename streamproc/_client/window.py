@@ -22,7 +22,7 @@ class Pending(msgspec.Struct, eq=False, gc=False):
     cancelled: bool = False
 
 
-class Window:
+class SendWindow:
     """A frame goes from `unsent` to `flying` to `kept`. The limits are those of the server's `opened`."""
 
     def __init__(self, live: bool) -> None:

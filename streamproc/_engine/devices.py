@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from streamproc import _children
 from streamproc._text import one_line
 from streamproc.errors import SetupError
 
@@ -86,4 +87,11 @@ def _driver() -> str:
 
 
 def _run(*command: str) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=_PROBE_SECONDS)
+    return subprocess.run(
+        command,
+        env=_children.environment(),
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=_PROBE_SECONDS,
+    )

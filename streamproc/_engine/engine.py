@@ -5,9 +5,9 @@ import math
 import time
 from typing import Any
 
+from streamproc._engine.coalesced import Coalesced
 from streamproc._engine.fleet import Fleet, Service
 from streamproc._engine.port import Port
-from streamproc._engine.soon import Soon
 from streamproc._engine.status import describe, describe_store, summarise
 from streamproc._engine.storage import TICK_SECONDS, Storage
 from streamproc._links import Placement
@@ -27,7 +27,7 @@ class Engine:
         url: str = "",
     ) -> None:
         """`url` is what other gateways' status calls this one."""
-        flush_soon = Soon(self._flush)
+        flush_soon = Coalesced(self._flush)
         self.router = Router(limits, time.monotonic, flush_soon, storage.writer if storage else None, debug)
         self.placement = placement
         self._loop = asyncio.get_running_loop()
@@ -35,11 +35,11 @@ class Engine:
         self._armed_for = math.inf
         self._deadline_timer: asyncio.TimerHandle | None = None
         self.fleet = Fleet(self.router, services, placement, flush_soon)
-        self.peers = None
+        self.cluster = None
         if storage is not None:
-            self.peers = storage.attach(self.router, lambda: summarise(self.router, self.healthy, url))
+            self.cluster = storage.attach(self.router, lambda: summarise(self.router, self.healthy, url))
             self._tick(storage)
-        self.port = Port(self.router, self.peers)
+        self.port = Port(self.router, self.cluster)
         self._sweep(due=time.monotonic())
 
     @property
@@ -52,7 +52,7 @@ class Engine:
     def status(self, space: str | None = None) -> dict[str, Any]:
         """With a `space`, only that one's stream IDs are listed."""
         return describe(self.router, self.fleet, self.healthy, space) | describe_store(
-            self.storage, self.peers
+            self.storage, self.cluster
         )
 
     async def stop(self, hurry: asyncio.Event | None = None) -> None:

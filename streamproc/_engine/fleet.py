@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from streamproc._engine.supervisor import Supervisor
-from streamproc._links import Link, Owner, Placement
+from streamproc._links import Link, LinkListener, Placement
 from streamproc._protocol import link
 from streamproc._router.placement import Slot
 from streamproc._router.router import Router
@@ -159,7 +159,7 @@ class Fleet:
     def running(self) -> bool:
         return self.started.done() and not self.started.cancelled() and self.started.exception() is None
 
-    def launch(self, slot: Slot, owner: Owner) -> Link:
+    def launch(self, slot: Slot, owner: LinkListener) -> Link:
         service, limits, cores = self._services[slot.pool.name], self._router.limits, self._placement.cores
         spec = link.Spec(
             name=service.name,
@@ -173,18 +173,18 @@ class Fleet:
             max_result_bytes=limits.max_result_bytes,
             max_call_seconds=limits.max_call_seconds,
             frozen_seconds=limits.frozen_seconds,
-            inheritance=self._inheritance(slot),
+            handover=self._handover(slot),
         )
         return self._placement.launch(spec, owner)
 
-    def _inheritance(self, slot: Slot) -> link.Inheritance | None:
+    def _handover(self, slot: Slot) -> link.Handover | None:
         """What it has to take over, if a worker of its ID is still serving."""
         pool, registry = slot.pool, self._router.registry
         old = next((each for each in pool.slots if each.id == slot.id and each.serving), None)
         if old is None:
             return None
         snapshots = filter(None, (registry[name].snapshot for name in old.streams.values()))
-        return link.Inheritance(
+        return link.Handover(
             streams=math.ceil(registry.streams_by_handler[pool.name] / self._wanted[pool.name]),
             snapshot=min(snapshots, key=lambda pieces: sum(map(len, pieces)), default=[]),
         )

@@ -8,16 +8,20 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
+from msgspec import Raw
+
 from streamproc import errors
 from streamproc._engine import listing
-from streamproc._engine.sharing.claims import Claim, Claims
-from streamproc._engine.sharing.peers import Peers
-from streamproc._engine.view import View, ViewerPeer, watch_here
+from streamproc._engine.cluster.claims import Claim, Claims
+from streamproc._engine.cluster.cluster import Cluster
+from streamproc._engine.viewer import ViewerConnection, ViewerPeer, watch_here
 from streamproc._protocol import wire
+from streamproc._router.attachment import Last
 from streamproc._router.record import Caller, StreamName
 from streamproc._router.router import Router
-from streamproc._router.sender import Last
-from streamproc._router.session import Session
+from streamproc._router.session import ServerSession
+
+_MAX_PADDING_BYTES = 1024
 
 
 class Peer(Protocol):
@@ -25,7 +29,7 @@ class Peer(Protocol):
 
     @property
     def writable(self) -> bool:
-        """False while it has not read what it was sent. Call `Connection.deliver` once it has."""
+        """False while it has not read what it was sent. Call `StreamConnection.deliver` once it has."""
 
     def send(self, message: wire.ServerMessage) -> None: ...
     def set_reading(self, reading: bool) -> None: ...
@@ -43,9 +47,9 @@ class Observer(Protocol):
 
 
 class Port:
-    def __init__(self, router: Router, peers: Peers | None = None) -> None:
+    def __init__(self, router: Router, cluster: Cluster | None = None) -> None:
         self.limits = router.limits
-        self._router, self._peers = router, peers
+        self._router, self._cluster = router, cluster
         self._observers: list[Observer] = []
 
     def observe(self, observer: Observer) -> None:
@@ -60,11 +64,11 @@ class Port:
         *,
         options_are_text: bool = False,
         resumable: bool = True,
-    ) -> "Connection":
+    ) -> "StreamConnection":
         """A session that is not `resumable` ends with its connection."""
         name = StreamName(caller.space, handler, stream_id)
-        claims = self._peers.claims if self._peers else None
-        return Connection(
+        claims = self._cluster.claims if self._cluster else None
+        return StreamConnection(
             self._router, claims, self._observers, peer, caller, name, options_are_text, resumable
         )
 
@@ -79,14 +83,16 @@ class Port:
         frames: bool = False,
         partials: bool = False,
         options: bool = False,
-    ) -> View:
+    ) -> ViewerConnection:
         """A refusal is raised, or sent. Only an admin may name another `space` than its own."""
         if space is not None and space != caller.space and not caller.admin:
             raise errors.Unauthorized("only an admin key may watch another key's streams")
         name = StreamName(caller.space if space is None else space, handler, stream_id)
-        view = View(peer, frames, partials, options)
+        view = ViewerConnection(peer, frames, partials, options)
         view.start(
-            partial(self._peers.relay.watch, name) if self._peers else partial(watch_here, self._router, name)
+            partial(self._cluster.relay.watch, name)
+            if self._cluster
+            else partial(watch_here, self._router, name)
         )
         return view
 
@@ -100,14 +106,14 @@ class Port:
         self, caller: Caller, *, handler: str = "", search: str = "", limit: int = 100, after: str = ""
     ) -> dict[str, Any]:
         """The same, with those of the gateways that share its store."""
-        if self._peers is None:
+        if self._cluster is None:
             return self.streams(caller, handler=handler, search=search, limit=limit, after=after)
         pages: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
-        self._peers.census.ask(caller, handler, search, limit, after, pages.put_nowait)
+        self._cluster.stream_list.ask(caller, handler, search, limit, after, pages.put_nowait)
         return await pages.get()
 
 
-class Connection:
+class StreamConnection:
     """One peer's hold on one stream. A refusal or a breach of the protocol goes to the peer, and ends it."""
 
     def __init__(
@@ -122,9 +128,10 @@ class Connection:
         resumable: bool,
     ) -> None:
         self.name = name
+        self.next_seq = 0
         self._router, self._observers, self._peer, self._caller = router, observers, peer, caller
         self._options_are_text, self._resumable = options_are_text, resumable
-        self._session: Session | None = None
+        self._session: ServerSession | None = None
         self._over = False
         #: Whether the peer was sent all there was of an ended session.
         self._finished = False
@@ -141,6 +148,29 @@ class Connection:
 
     # For the peer
 
+    def receive(self, data: bytes | bytearray) -> None:
+        """One message of the native protocol."""
+        try:
+            message = wire.from_client(data)
+        except errors.BadMessage as error:
+            return self.fail(error)
+        if type(message) is wire.Frame:
+            # The data is a view of the message, so padding around it would stay in the log uncounted.
+            if len(data) - len(message.data) > _MAX_PADDING_BYTES:
+                message.data = message.data.copy()
+            return self.submit(message)
+        match message:
+            case wire.Open():
+                self.open(message)
+            case wire.Cancel():
+                self.cancel(message.seq)
+            case wire.Ping():
+                self.ping(message.ack)
+            case wire.Close():
+                self.close()
+            case wire.Abort():
+                self.abort()
+
     def open(self, request: wire.Open) -> None:
         if self._over:
             return
@@ -148,8 +178,6 @@ class Connection:
             return self.fail(errors.BadMessage("the stream is already open"))
         arguments = self._caller, self.name, request, self, self._options_are_text
         if self._claims is not None:
-            # Without its epoch, a client could not come back while the store is down.
-            self.can_leave = self._resumable and request.epoch is not None
             self._claim = Claim(*arguments, self._answered)
             return self._claims.begin(self._claim)
         try:
@@ -157,7 +185,7 @@ class Connection:
         except errors.Error as error:
             self._answered(error)
 
-    def _answered(self, answer: Session | errors.Error) -> None:
+    def _answered(self, answer: ServerSession | errors.Error) -> None:
         self._claim = None
         if isinstance(answer, errors.Error):
             return self.fail(answer)
@@ -177,6 +205,12 @@ class Connection:
                 self._router.submit(session, frame)
             except errors.Error as error:
                 self.fail(error)
+
+    def submit_next(self, data: bytes) -> None:
+        """Submit encoded data as frame `next_seq`, for a protocol whose clients do not number frames."""
+        seq, self.next_seq = self.next_seq, self.next_seq + 1
+        # Such a client never asks for an outcome again, so none has to be kept once it is sent.
+        self.submit(wire.Frame(seq, Raw(data), ack=seq))
 
     def cancel(self, seq: int) -> None:
         if session := self._opened(self.cancel, seq):
@@ -238,7 +272,7 @@ class Connection:
         if claim is not None:
             claim.abandon()
 
-    def _opened(self, call: Callable[..., None], *arguments: object) -> Session | None:
+    def _opened(self, call: Callable[..., None], *arguments: object) -> ServerSession | None:
         """The session, if the call can be made now. During a claim it is kept, and made afterwards."""
         if self._claim is not None:
             self._early.append(partial(call, *arguments))
@@ -258,7 +292,7 @@ class Connection:
         for observer in self._observers:
             observer.attached(self.name, opened.worker)
 
-    def send(self, message: wire.Outcome | wire.Partial) -> None:
+    def send(self, message: wire.Outcome | wire.PartialResult) -> None:
         self._peer.send(message)
 
     def set_reading(self, reading: bool) -> None:

@@ -8,19 +8,19 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from streamproc._engine.sharing.peers import Peers
+from streamproc._engine.cluster.cluster import Cluster
 from streamproc._engine.storage import TICK_SECONDS
 from streamproc._engine.stores.backend import StoreError
-from streamproc._engine.stores.lane import ThreadLane
+from streamproc._engine.stores.call_queue import ThreadCallQueue
 from streamproc._engine.stores.postgres import schema
-from streamproc._engine.stores.postgres.connection import Connection, failure
+from streamproc._engine.stores.postgres.connection import PostgresConnection, failure
 from streamproc._engine.stores.postgres.table import PostgresTable
 from streamproc._engine.stores.signing import Signer
-from streamproc._engine.stores.writer import Writer
+from streamproc._engine.stores.writer import StoreWriter
 from streamproc._protocol import wire
 from streamproc._router.router import Router
 
-#: A statement that takes this long counts as trouble, and one that takes that long loses its connection.
+#: A statement that takes this long counts as health, and one that takes that long loses its connection.
 _SLOW_SECONDS, _HUNG_SECONDS = 2.0, 30.0
 #: How long a server that stops waits for each of its last steps.
 _CLOSE_SECONDS = 3.0
@@ -31,22 +31,22 @@ class SharedStorage:
 
     def __init__(self, parameters: dict[str, Any], signer: Signer, detached_seconds: float) -> None:
         self._id = secrets.token_hex(6)
-        self._connections = writes, claims = Connection(parameters), Connection(parameters)
-        self._listener = Connection(parameters)
+        self._connections = writes, claims = PostgresConnection(parameters), PostgresConnection(parameters)
+        self._listener = PostgresConnection(parameters)
         schema.set_up(claims)
-        self._writes = ThreadLane(PostgresTable(writes, signer, self._id, detached_seconds))
-        self._claims = ThreadLane(PostgresTable(claims, signer, self._id, detached_seconds))
-        self.writer = Writer(self._writes, time.monotonic, shared=True)
+        self._writes = ThreadCallQueue(PostgresTable(writes, signer, self._id, detached_seconds))
+        self._claims = ThreadCallQueue(PostgresTable(claims, signer, self._id, detached_seconds))
+        self.writer = StoreWriter(self._writes, time.monotonic, shared=True)
         #: The statements that were running at the last tick, and for how long.
         self._running: dict[object, float] = {}
         self._closed = threading.Event()
 
-    def attach(self, router: Router, summarise: Callable[[], dict[str, Any]]) -> Peers:
-        self._peers = Peers(self._id, router, self._claims, self.writer, time.monotonic, summarise)
-        self.trouble = self._peers.trouble
+    def attach(self, router: Router, summarise: Callable[[], dict[str, Any]]) -> Cluster:
+        self._cluster = Cluster(self._id, router, self._claims, self.writer, time.monotonic, summarise)
+        self.health = self._cluster.health
         loop = asyncio.get_running_loop()
         threading.Thread(target=self._listen, args=[loop], name="store-mail", daemon=True).start()
-        return self._peers
+        return self._cluster
 
     def _listen(self, loop: asyncio.AbstractEventLoop) -> None:
         """Only for speed: mail is also collected at each renewal of the lease."""
@@ -54,13 +54,13 @@ class SharedStorage:
             while not self._closed.is_set():
                 try:
                     if self._listener.listen(f"streamproc_{self._id}", 1.0):
-                        loop.call_soon_threadsafe(self._peers.post.collect)
+                        loop.call_soon_threadsafe(self._cluster.bus.collect)
                 except StoreError:
                     self._closed.wait(1.0)
 
     def tick(self) -> None:
         self._time_statements()
-        self._peers.tick()
+        self._cluster.tick()
 
     def _time_statements(self) -> None:
         # Counted in ticks, so that a stall of this process is not taken for one of the database.
@@ -71,12 +71,12 @@ class SharedStorage:
                 if seconds > _HUNG_SECONDS:
                     connection.cut()
         if (longest := max(self._running.values(), default=0.0)) > _SLOW_SECONDS:
-            self.trouble.report("waits", failure("slow", f"no answer for {longest:.0f} s"), longest)
+            self.health.report("waits", failure("slow", f"no answer for {longest:.0f} s"), longest)
         else:
-            self.trouble.clear("waits")
+            self.health.clear("waits")
 
     async def close(self) -> None:
-        self._peers.relay.send_away(wire.error("shutting_down", "the server is stopping"))
+        self._cluster.relay.send_away(wire.error("shutting_down", "the server is stopping"))
         deadline = time.monotonic() + _CLOSE_SECONDS
         while not self.writer.settled and time.monotonic() < deadline:
             await asyncio.sleep(0.005)

@@ -7,12 +7,12 @@ import time
 from dataclasses import asdict
 from typing import Any
 
+from streamproc._engine.cluster.cluster import Cluster
 from streamproc._engine.fleet import Fleet
-from streamproc._engine.sharing.peers import Peers
 from streamproc._engine.storage import Storage
 from streamproc._engine.stores.table import LEASE_SECONDS, Gateway
 from streamproc._engine.supervisor import Supervisor
-from streamproc._router.placement import Pool
+from streamproc._router.placement import WorkerPool
 from streamproc._router.router import Router
 
 #: How many of a worker's stream IDs are listed.
@@ -46,16 +46,16 @@ def summarise(router: Router, healthy: bool, url: str) -> dict[str, Any]:
     }
 
 
-def describe_store(storage: Storage | None, peers: Peers | None) -> dict[str, Any]:
+def describe_store(storage: Storage | None, cluster: Cluster | None) -> dict[str, Any]:
     if storage is None:
         return {}
     totals = {"commits": storage.writer.commits, "written_bytes": storage.writer.written_bytes}
-    if peers is None:
+    if cluster is None:
         return {"store": totals}
-    members = peers.members
+    members = cluster.members
     gateways = [_gateway(each) | {"this": each.id == members.id} for each in members.gateways]
     return {
-        "store": totals | {"claimed": peers.claims.taken, "expired": members.expired},
+        "store": totals | {"claimed": cluster.claims.taken, "expired": members.expired},
         "gateways": sorted(gateways, key=lambda each: (each["host"] or "", each["url"] or "", each["id"])),
     }
 
@@ -67,7 +67,7 @@ def _gateway(gateway: Gateway) -> dict[str, Any]:
     return {"id": gateway.id, "silence_seconds": round(gateway.silence, 1)} | said | silent
 
 
-def _handler(router: Router, pool: Pool) -> dict[str, Any]:
+def _handler(router: Router, pool: WorkerPool) -> dict[str, Any]:
     return {
         "streams": router.registry.streams_by_handler[pool.name],
         "waiting": len(pool.waiting),

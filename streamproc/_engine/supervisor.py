@@ -6,8 +6,9 @@ import math
 from collections.abc import Callable
 from typing import Protocol
 
-from streamproc._links import Link, Owner
-from streamproc._links.watch import LEAST_STILL_SECONDS
+from streamproc._backoff import Backoff
+from streamproc._links import Link, LinkListener
+from streamproc._links.watchdog import LEAST_STILL_SECONDS
 from streamproc._protocol import link
 from streamproc._router.placement import Slot
 from streamproc._router.router import Router
@@ -16,8 +17,6 @@ from streamproc.errors import SetupError
 
 logger = logging.getLogger("streamproc")
 
-_FIRST_BACKOFF_SECONDS = 0.25
-_MAX_BACKOFF_SECONDS = 10.0
 #: A worker that dies younger than this is not restarted at once, unless it is the first in a row to.
 _YOUNG_SECONDS = 3.0
 #: For one that had streams: one of them may be to blame, and the rest are waiting.
@@ -26,14 +25,14 @@ _MAX_SHORT_BACKOFF_SECONDS = 1.0
 _STOP_SECONDS = 5.0
 
 
-class Employer(Protocol):
+class SupervisorHost(Protocol):
     """What a supervisor needs of the fleet."""
 
     @property
     def running(self) -> bool:
         """Whether the server's own start is over, and succeeded."""
 
-    def launch(self, slot: Slot, owner: Owner) -> Link: ...
+    def launch(self, slot: Slot, owner: LinkListener) -> Link: ...
     def worker_ready(self, slot: Slot) -> None: ...
     def worker_failed_to_start(self, slot: Slot, failure: link.StartFailed) -> bool:
         """Returns whether to try again."""
@@ -46,18 +45,18 @@ class Employer(Protocol):
 class Supervisor:
     """`wake` asks for a call of `stop_if_drained`, after the commands that are due have been sent."""
 
-    def __init__(self, router: Router, slot: Slot, employer: Employer, wake: Callable[[], None]) -> None:
+    def __init__(self, router: Router, slot: Slot, host: SupervisorHost, wake: Callable[[], None]) -> None:
         self.slot = slot
         #: Not to be restarted.
         self.retiring = False
         self.retired = asyncio.Event()
-        self._router, self._employer, self._wake = router, employer, wake
+        self._router, self._host, self._wake = router, host, wake
         self._loop = asyncio.get_running_loop()
         self._link: Link | None = None
         self._timer: asyncio.Handle | None = None
         self._stopping = False
         self._failure: link.StartFailed | None = None
-        self._backoff = _FIRST_BACKOFF_SECONDS
+        self._backoff = Backoff(0.25, 10.0)
         self._died_young = False
         self._ready_at = 0.0
         self._drain_timer: asyncio.TimerHandle | None = None
@@ -110,7 +109,7 @@ class Supervisor:
     def _start(self) -> None:
         self._stopping, self._failure, self._abandoned, self._kill_reason = False, None, {}, ""
         try:
-            self._link = self._employer.launch(self.slot, self)
+            self._link = self._host.launch(self.slot, self)
         except (OSError, SetupError) as error:
             self._set_timer(self._loop.call_soon(self.on_gone, str(error), []))
         else:
@@ -122,9 +121,9 @@ class Supervisor:
         if self._link is not None:
             self._link.kill()
 
-    # For the link, to which this is an `Owner`
+    # For the link, to which this is an `LinkListener`
 
-    def on_report(self, report: link.Report) -> None:
+    def on_report(self, report: link.WorkerReport) -> None:
         was_ready = self.slot.ready
         self._router.hear(self.slot, report)
         if self.slot.draining:
@@ -135,26 +134,26 @@ class Supervisor:
                 self._ready_at = self._loop.time()
                 where = f"{self.slot.device} of node {self.node}" if self.node else self.slot.device
                 self._log(logging.INFO, f"is ready: pid {self.slot.pid}, on {where}")
-                self._employer.worker_ready(self.slot)
+                self._host.worker_ready(self.slot)
             elif isinstance(report.events[0], link.StartFailed):
                 self._failure = report.events[0]
 
-    def on_sighting(self, sighting: link.Sighting) -> None:
+    def on_activity(self, activity: link.Activity) -> None:
         now, limit = self._loop.time(), self._router.limits.abandoned_seconds
-        steps = self._router.inspect(self.slot, sighting)
+        steps = self._router.inspect(self.slot, activity)
         self._abandoned = {(s.key, s.seq): self._abandoned.get((s.key, s.seq), now) for s in steps}
         for step in steps:
             if now - self._abandoned[step.key, step.seq] < limit or self._link is None:
                 continue
             cause = f"work that nobody waits for has run on for {limit:g} s (--abandoned-seconds)"
-            if step.kind in link.BLOCKING or sighting.stalled_seconds >= LEAST_STILL_SECONDS:
+            if step.kind in link.BLOCKING or activity.stalled_seconds >= LEAST_STILL_SECONDS:
                 self._kill_reason = cause
                 self._link.kill()
             elif not self.slot.draining:
                 # It holds only a thread, so there is no hurry. If no new worker starts, it is left to run.
                 self._abandoned[step.key, step.seq] = math.inf
                 self._log(logging.WARNING, f"is to be replaced: {cause}")
-                self._employer.replace(self.slot)
+                self._host.replace(self.slot)
 
     def on_gone(self, reason: str, running: list[link.Step]) -> None:
         slot = self.slot
@@ -168,8 +167,8 @@ class Supervisor:
                 logging.WARNING, f"died with {len(slot.streams)} streams: {self._kill_reason or reason}"
             )
         self._router.worker_gone(slot, running)
-        if self.retiring or self._employer.has_successor(slot):
-            self._employer.worker_retired(slot)
+        if self.retiring or self._host.has_successor(slot):
+            self._host.worker_retired(slot)
             self.retired.set()
         elif was_ready or self._stopping:
             slot.count_restart()
@@ -181,26 +180,21 @@ class Supervisor:
         young = not self._stopping and self._loop.time() - self._ready_at < _YOUNG_SECONDS
         again, self._died_young = young and self._died_young, young
         if not again:
-            self._backoff = _FIRST_BACKOFF_SECONDS
+            self._backoff.reset()
             return self._start()
-        if had_streams:
-            self._backoff = min(self._backoff, _MAX_SHORT_BACKOFF_SECONDS)
-        self._log(logging.WARNING, f"keeps dying just after it starts, next try in {self._backoff:g} s")
-        self._start_later()
+        pause = self._backoff.next(at_most=_MAX_SHORT_BACKOFF_SECONDS if had_streams else math.inf)
+        self._log(logging.WARNING, f"keeps dying just after it starts, next try in {pause:g} s")
+        self._set_timer(self._loop.call_later(pause, self._start))
 
     def _retry(self, failure: link.StartFailed) -> None:
         self._router.worker_failed_to_start(self.slot, failure.message)
-        if not self._employer.worker_failed_to_start(self.slot, failure):
+        if not self._host.worker_failed_to_start(self.slot, failure):
             return self.retired.set()
+        pause = self._backoff.next()
         # A failure at the server's own start ends it, and is reported once, not by every worker.
-        if self._employer.running:
-            cause = one_line(failure.message)
-            self._log(logging.ERROR, f"cannot start, next try in {self._backoff:g} s: {cause}")
-        self._start_later()
-
-    def _start_later(self) -> None:
-        self._set_timer(self._loop.call_later(self._backoff, self._start))
-        self._backoff = min(2 * self._backoff, _MAX_BACKOFF_SECONDS)
+        if self._host.running:
+            self._log(logging.ERROR, f"cannot start, next try in {pause:g} s: {one_line(failure.message)}")
+        self._set_timer(self._loop.call_later(pause, self._start))
 
     def _set_timer(self, timer: asyncio.Handle | None) -> None:
         if self._timer is not None:

@@ -14,11 +14,11 @@ from http import HTTPStatus
 
 from aiohttp import web
 
+from streamproc._children import ADMIN_KEYS, API_KEYS
 from streamproc._gateway.request import Refused, header, subprotocols
 from streamproc._router.record import Caller
 from streamproc.errors import SetupError
 
-API_KEYS, ADMIN_KEYS = "STREAMPROC_API_KEYS", "STREAMPROC_ADMIN_KEYS"
 DEFAULT_STREAMS_PER_KEY = 1024
 WRONG_KEYS_PER_MINUTE = 30
 
@@ -115,13 +115,6 @@ class Access:
         if not matches:
             raise Refused(HTTPStatus.UNAUTHORIZED, "the API key is not one of this server's")
         return matches[0]
-
-
-def take_keys(variable: str) -> list[str]:
-    """Removes the variable, so that workers, and whatever their handlers log, never have it."""
-    keys = read_keys(variable)
-    os.environ.pop(variable, None)
-    return keys
 
 
 def read_keys(variable: str) -> list[str]:

@@ -15,11 +15,11 @@ from streamproc._gateway.access import Access
 from streamproc._gateway.http_socket import HttpSocket
 from streamproc._gateway.logs import StreamLog
 from streamproc._gateway.metrics import Metrics
-from streamproc._gateway.protocols.native import Native
+from streamproc._gateway.protocols.multiplex import MultiplexSocket
+from streamproc._gateway.protocols.peer import StreamSocket
 from streamproc._gateway.protocols.plain import Plain
-from streamproc._gateway.protocols.replies import CONVERTER, Converter
-from streamproc._gateway.protocols.shared import Shared
-from streamproc._gateway.protocols.watch import Watch
+from streamproc._gateway.protocols.replies import CONVERTER, JsonConverter
+from streamproc._gateway.protocols.watch import WatchSocket
 from streamproc._gateway.routes import application
 from streamproc._gateway.sockets import Sockets
 
@@ -34,9 +34,14 @@ async def gateway(
     limits = engine.port.limits
     sockets = Sockets(limits, lambda: sum(len(pool.slots) for pool in engine.router.pools.values()))
     routes = pages.routes(Metrics(engine, sockets))
-    routes += Native.route("streams"), Plain.route("plain"), Watch.route("watch"), Shared.route("shared")
+    routes += (
+        StreamSocket.route("streams"),
+        Plain.route("plain"),
+        WatchSocket.route("watch"),
+        MultiplexSocket.route("shared"),
+    )
     app = application(engine, access, routes)
-    app[CONVERTER] = Converter()
+    app[CONVERTER] = JsonConverter()
     # A route is cancelled when its client leaves, so that it stops costing.
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=1)
     await runner.setup()

@@ -6,8 +6,8 @@ import time
 from datetime import UTC, datetime
 
 from streamproc._protocol import wire
+from streamproc._router.attachment import Last
 from streamproc._router.record import StreamName
-from streamproc._router.sender import Last
 from streamproc._text import escaped, indented, one_line
 
 logger = logging.getLogger("streamproc")
@@ -17,7 +17,7 @@ _REFUSALS_PER_MINUTE = 60
 
 def configure(level: str, as_json: bool) -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(_Json() if as_json else _Text())
+    handler.setFormatter(_JsonFormatter() if as_json else _TextFormatter())
     logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.captureWarnings(True)
     logger.setLevel(level.upper())
@@ -27,7 +27,7 @@ def _time(record: logging.LogRecord) -> str:
     return datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")[:-6] + "Z"
 
 
-class _Text(logging.Formatter):
+class _TextFormatter(logging.Formatter):
     """Only a record's first line starts in the first column, whatever text it quotes."""
 
     def format(self, record: logging.LogRecord) -> str:
@@ -36,7 +36,7 @@ class _Text(logging.Formatter):
         return "\n".join([f"{_time(record)} {record.levelname} {escaped(first)}", *lines])
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         names = {name: vars(record)[name] for name in ("stream", "worker") if name in vars(record)}
         head = {"time": _time(record), "level": record.levelname.lower()}

@@ -12,7 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from streamproc._engine.engine import Engine
 from streamproc._engine.stores.backend import Reason
 from streamproc._protocol import link
-from streamproc._router.placement import Pool, Slot
+from streamproc._router.placement import Slot, WorkerPool
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -26,7 +26,7 @@ _HISTOGRAMS = {
     "queue_seconds": "How long a batch's oldest item waited for it.",
     "model_seconds": "How long a batched call ran.",
 }
-_COUNTERS: dict[str, tuple[str, Callable[[Pool], float]]] = {
+_COUNTERS: dict[str, tuple[str, Callable[[WorkerPool], float]]] = {
     "result_seconds": ("Time from a frame's receipt to its result.", lambda pool: pool.totals.result_seconds),
     "worker_restarts": ("Workers restarted after a crash or a drain.", lambda pool: pool.restarts),
     "replayed_frames": ("Frames run again to rebuild a state.", lambda pool: pool.totals.replayed),
@@ -67,7 +67,7 @@ class Metrics:
     def text(self) -> bytes:
         return generate_latest(self._registry)
 
-    def _observe(self, slot: Slot, ran: link.Ran) -> None:
+    def _observe(self, slot: Slot, ran: link.BatchRan) -> None:
         size, queue, model = self._batches[slot.pool.name, ran.method]
         size.observe(ran.size)
         queue.observe(ran.waited)
@@ -90,10 +90,10 @@ class Metrics:
             yield GaugeMetricFamily(f"streamproc_{name}", meaning, value)
 
     def _of_the_store(self) -> Iterator[Metric]:
-        storage, peers = self._engine.storage, self._engine.peers
+        storage, peers = self._engine.storage, self._engine.cluster
         if storage is None:
             return
-        error = storage.trouble.error
+        error = storage.health.error
         trouble = GaugeMetricFamily("streamproc_store_trouble", "1 for why it fails.", labels=["reason"])
         for reason in get_args(Reason):
             trouble.add_metric([reason], error is not None and error.reason == reason)
@@ -124,7 +124,7 @@ class Metrics:
     def _by_handler(self) -> Iterator[Metric]:
         router = self._engine.router
         pools = router.pools.values()
-        gauges: dict[str, tuple[str, Callable[[Pool], float]]] = {
+        gauges: dict[str, tuple[str, Callable[[WorkerPool], float]]] = {
             "streams": ("Open streams.", lambda pool: router.registry.streams_by_handler[pool.name]),
             "waiting_streams": ("Streams that have no worker.", lambda pool: len(pool.waiting)),
         }

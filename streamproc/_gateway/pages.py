@@ -4,10 +4,10 @@ from http import HTTPStatus
 
 from aiohttp import web
 
+from streamproc._children import ADMIN_KEYS
 from streamproc._engine.fleet import MAX_WORKERS
 from streamproc._engine.listing import MAX_PAGE
 from streamproc._gateway import console, metrics
-from streamproc._gateway.access import ADMIN_KEYS
 from streamproc._gateway.request import Refused, header, json_response
 from streamproc._gateway.routes import CALLER, ENGINE, FOREIGN_ORIGIN, Route
 from streamproc.errors import SetupError

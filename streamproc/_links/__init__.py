@@ -6,13 +6,13 @@ from typing import NamedTuple, Protocol
 from streamproc._protocol import link
 
 
-class Owner(Protocol):
+class LinkListener(Protocol):
     """Hears from one link, on the event loop, and never from inside a call to that link."""
 
-    def on_report(self, report: link.Report) -> None:
+    def on_report(self, report: link.WorkerReport) -> None:
         """Reports come in order."""
 
-    def on_sighting(self, sighting: link.Sighting) -> None:
+    def on_activity(self, activity: link.Activity) -> None:
         """A few times a second, from a link that can watch its worker."""
 
     def on_gone(self, reason: str, running: list[link.Step]) -> None:
@@ -34,7 +34,7 @@ class Link(Protocol):
         """With the processes that it has started."""
 
 
-Launch = Callable[[link.Spec, Owner], Link]
+Launch = Callable[[link.Spec, LinkListener], Link]
 
 
 class Placement(NamedTuple):

@@ -20,10 +20,10 @@ from streamproc._links.pipe import LENGTH, framed
 from streamproc._links.spawn import SHOW_STACKS
 from streamproc._protocol import link
 from streamproc._runtime import keep_large_buffers, take_turns
-from streamproc._worker.board import Board
+from streamproc._worker.activity_table import ActivityTable
+from streamproc._worker.command_source import Message
 from streamproc._worker.loading import has_background_calls
 from streamproc._worker.runner import Runner
-from streamproc._worker.sources import Message
 from streamproc.handler import Handler
 
 _READ_BYTES = 2**20
@@ -31,7 +31,7 @@ _READ_BYTES = 2**20
 _SWITCH_SECONDS = 0.0002
 
 
-class Channel:
+class ServerPipe:
     """The worker's end of the socket. The process ends when the server's end closes."""
 
     def __init__(self, fd: int, arena_fd: int | None = None) -> None:
@@ -93,13 +93,13 @@ class Channel:
     def _commands(self, message: memoryview) -> list[link.Command]:
         commands: list[link.Command] = link.decode_commands(message)
         for command in commands:
-            if type(command) is link.Frame and command.loan is not None:
+            if type(command) is link.RunFrame and command.loan is not None:
                 number, offset, length = command.loan
                 give_back = functools.partial(self._returned.append, number)
                 command.data = arena.view(self._shared, offset, length, give_back)
         return commands
 
-    def send(self, report: link.Report) -> None:
+    def send(self, report: link.WorkerReport) -> None:
         try:
             with self._sending:
                 while self._returned:
@@ -136,7 +136,7 @@ def main() -> None:
     # Last, so that a handler's module is found there but shadows no library.
     sys.path.append(os.getcwd())
     socket_fd, board_fd, *arena_fd = map(int, sys.argv[1:])
-    channel, board = Channel(socket_fd, *arena_fd), Board(mmap.mmap(board_fd, 0))
+    channel, board = ServerPipe(socket_fd, *arena_fd), ActivityTable(mmap.mmap(board_fd, 0))
     os.close(board_fd)
     # Nothing follows the spec until the worker has said that it is ready.
     runner = Runner(link.decode_spec(channel.read()[0]), channel, channel.send, board)

@@ -11,7 +11,7 @@ STOP = LENGTH.pack(0)
 BUFFER_BYTES = 4 * 2**20
 
 
-def framed(message: link.Spec | list[link.Command] | link.Report) -> bytes:
+def framed(message: link.Spec | list[link.Command] | link.WorkerReport) -> bytes:
     data = link.encode(message)
     return LENGTH.pack(len(data)) + data
 
@@ -22,7 +22,7 @@ class Reports:
     def __init__(self) -> None:
         self._received = bytearray()
 
-    def feed(self, data: bytes) -> Iterator[link.Report]:
+    def feed(self, data: bytes) -> Iterator[link.WorkerReport]:
         received = self._received
         received += data
         while len(received) >= LENGTH.size:

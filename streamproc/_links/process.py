@@ -3,13 +3,11 @@
 import asyncio
 import functools
 import itertools
-import os
-from collections.abc import Mapping
 from typing import cast
 
-from streamproc._links import Owner, Placement, arena, pipe
-from streamproc._links.spawn import Spawned
-from streamproc._links.watch import LOOK_SECONDS
+from streamproc._links import LinkListener, Placement, arena, pipe
+from streamproc._links.spawn import WorkerProcess
+from streamproc._links.watchdog import LOOK_SECONDS
 from streamproc._protocol import link
 from streamproc._protocol.framing import LARGE_BYTES
 
@@ -17,19 +15,16 @@ from streamproc._protocol.framing import LARGE_BYTES
 _EXIT_SECONDS = 0.05
 
 
-def placement(devices: list[str], cores: int, env: Mapping[str, str] | None = None) -> Placement:
-    """Without `env`, workers get this process's environment."""
+def placement(devices: list[str], cores: int) -> Placement:
     shared = arena.create()
-    launch = functools.partial(ProcessLink, shared, os.environ if env is None else env)
+    launch = functools.partial(ProcessLink, shared)
     return Placement(launch, devices, cores, shared.allocate if shared else None)
 
 
 class ProcessLink(asyncio.Protocol):
     node: str | None = None
 
-    def __init__(
-        self, shared: arena.Arena | None, env: Mapping[str, str], spec: link.Spec, owner: Owner
-    ) -> None:
+    def __init__(self, shared: arena.Arena | None, spec: link.Spec, owner: LinkListener) -> None:
         self._owner = owner
         self._transport: asyncio.Transport | None = None
         self._reports = pipe.Reports()
@@ -38,7 +33,7 @@ class ProcessLink(asyncio.Protocol):
         #: Kept alive here, so that a block is not reused while the worker may still read it.
         self._loans: dict[int, memoryview] = {}
         self._loan_numbers = itertools.count()
-        self._process = Spawned(spec, env, fds=[shared.fd] if shared else [])
+        self._process = WorkerProcess(spec, fds=[shared.fd] if shared else [])
         self._loop = loop = asyncio.get_running_loop()
         self._looker = loop.call_later(LOOK_SECONDS, self._look)
         self._task: asyncio.Task[object] = loop.create_task(
@@ -47,11 +42,11 @@ class ProcessLink(asyncio.Protocol):
 
     def send(self, commands: list[link.Command]) -> None:
         for command in commands:
-            if type(command) is link.Frame and len(command.data) >= LARGE_BYTES:
+            if type(command) is link.RunFrame and len(command.data) >= LARGE_BYTES:
                 self._lend(command)
         self._write(pipe.framed(commands))
 
-    def _lend(self, frame: link.Frame) -> None:
+    def _lend(self, frame: link.RunFrame) -> None:
         if self._arena is not None and (offset := self._arena.find(frame.data)) is not None:
             number = next(self._loan_numbers)
             self._loans[number] = frame.data
@@ -66,7 +61,7 @@ class ProcessLink(asyncio.Protocol):
     def _look(self) -> None:
         self._looker = self._loop.call_later(LOOK_SECONDS, self._look)
         if not self._process.sentenced:
-            self._owner.on_sighting(self._process.look())
+            self._owner.on_activity(self._process.look())
         elif self._transport is not None:
             self._transport.abort()  # it has had its time to say where it hung
 

@@ -12,10 +12,11 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from typing import BinaryIO
 
+from streamproc import _children
 from streamproc._links.pipe import BUFFER_BYTES
-from streamproc._links.watch import Watch, running_on
+from streamproc._links.watchdog import Watchdog, running_on
 from streamproc._protocol import link
-from streamproc._worker import board
+from streamproc._worker import activity_table
 
 #: The worker prints where each of its threads is, and ends.
 SHOW_STACKS = signal.SIGUSR2
@@ -25,11 +26,11 @@ _REAP_SECONDS = 2.0
 _NO_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}
 
 
-class Spawned:
+class WorkerProcess:
     """It waits for its spec on `socket`. It and the processes that it starts end when this process does."""
 
     def __init__(
-        self, spec: link.Spec, env: Mapping[str, str], *, fds: Sequence[int] = (), cwd: str | None = None
+        self, spec: link.Spec, *, env: Mapping[str, str] = {}, fds: Sequence[int] = (), cwd: str | None = None
     ) -> None:
         threads = {"OMP_NUM_THREADS": str(spec.threads)} if spec.threads else {}
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
@@ -40,22 +41,22 @@ class Spawned:
             theirs.callback(os.close, far_lifeline)
             ours.callback(os.close, self._lifeline)
             file = theirs.enter_context(_nameless_file())
-            file.truncate(board.BYTES)
-            self._board = board.Board(mmap.mmap(file.fileno(), board.BYTES))
+            file.truncate(activity_table.BYTES)
+            self._board = activity_table.ActivityTable(mmap.mmap(file.fileno(), activity_table.BYTES))
             named = [far_socket.fileno(), file.fileno(), *fds]
             # Never a fork, which CUDA does not survive. A session of its own keeps the terminal's Ctrl-C
             # from it, and makes it and its children one group that can be killed together.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "streamproc._links.child", *map(str, named)],
+                _children.command("streamproc._links.child", *named),
                 stdin=subprocess.DEVNULL,
                 pass_fds=[*named, far_lifeline],
                 cwd=cwd if cwd and os.access(cwd, os.X_OK) else None,
-                env={**_NO_SPINNING, **threads, **env},
+                env={**_NO_SPINNING, **threads, **_children.environment(), **env},
                 start_new_session=True,
             )
             _kill_on_hang_up(far_lifeline, self._process.pid)
             ours.pop_all()
-        self._watch = Watch(self._board, self._process.pid, spec)
+        self._watch = Watchdog(self._board, self._process.pid, spec)
         #: Why the watch is ending it.
         self._sentence: str | None = None
         self._reaped = False
@@ -64,13 +65,13 @@ class Spawned:
     def sentenced(self) -> bool:
         return self._sentence is not None
 
-    def look(self) -> link.Sighting:
+    def look(self) -> link.Activity:
         """Call every `LOOK_SECONDS`. Once it is `sentenced`, `reap` it."""
-        sighting = self._watch.look()
-        if self._sentence is None and (reason := self._watch.reason_to_kill(sighting)):
+        activity = self._watch.look()
+        if self._sentence is None and (reason := self._watch.reason_to_kill(activity)):
             self._sentence = reason
             self._process.send_signal(SHOW_STACKS)
-        return sighting
+        return activity
 
     def kill(self) -> None:
         if not self._reaped:  # after that, its number may be another's

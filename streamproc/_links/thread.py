@@ -6,13 +6,13 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from streamproc._links import Owner
-from streamproc._links.watch import running_on
+from streamproc._links import LinkListener
+from streamproc._links.watchdog import running_on
 from streamproc._protocol import link
-from streamproc._worker.board import Board
+from streamproc._worker.activity_table import ActivityTable
+from streamproc._worker.command_source import Mailbox
 from streamproc._worker.faults import describe
 from streamproc._worker.runner import Runner
-from streamproc._worker.sources import Mailbox
 
 #: Past this the worker waits for the event loop, as one in a process waits for its socket.
 _REPORTS_IN_FLIGHT = 64
@@ -21,11 +21,11 @@ _REPORTS_IN_FLIGHT = 64
 class ThreadLink:
     node: str | None = None
 
-    def __init__(self, spec: link.Spec, owner: Owner) -> None:
+    def __init__(self, spec: link.Spec, owner: LinkListener) -> None:
         self._loop = asyncio.get_running_loop()
-        self._owner: Owner | None = owner
+        self._owner: LinkListener | None = owner
         self._mailbox = Mailbox()
-        self._board = Board()
+        self._board = ActivityTable()
         self._room = threading.Semaphore(_REPORTS_IN_FLIGHT)
         self._runner = Runner(spec, self._mailbox, self._send_report, self._board)
         threading.Thread(target=self._run, name=f"streamproc-{spec.name}", daemon=True).start()
@@ -54,13 +54,13 @@ class ThreadLink:
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(fn, argument)
 
-    def _send_report(self, report: link.Report) -> None:
+    def _send_report(self, report: link.WorkerReport) -> None:
         while not self._room.acquire(timeout=1):
             if self._loop.is_closed():
                 return
         self._call(self._report, report)
 
-    def _report(self, report: link.Report) -> None:
+    def _report(self, report: link.WorkerReport) -> None:
         self._room.release()
         if self._owner is not None:
             self._owner.on_report(report)

@@ -13,14 +13,14 @@ OPENING = -1
 #: The `key` that stands for the streams of a shared batch.
 SEVERAL = 0
 #: A step that may have caused one crash gets batches of its own. From this many, it runs alone.
-TRIAL_CRASHES = 2
+QUARANTINE_CRASHES = 2
 #: The kinds of `Step`. A turn is a stream's code on the worker's loop. The last three are on threads.
 IDLE, TURN, BATCH, DECODE, THREAD, SNAPSHOT = range(6)
 #: The kinds that other streams wait for.
 BLOCKING = (TURN, BATCH)
 
 
-class Inheritance(msgspec.Struct, frozen=True):
+class Handover(msgspec.Struct, frozen=True):
     """What a worker that replaces another must be able to take over, or else it does not start."""
 
     #: Its even share of the handler's streams.
@@ -44,7 +44,7 @@ class Spec(msgspec.Struct, frozen=True):
     max_result_bytes: int = 2**27
     max_call_seconds: float | None = None
     frozen_seconds: float = 10.0
-    inheritance: Inheritance | None = None
+    handover: Handover | None = None
 
 
 class Traits(msgspec.Struct, frozen=True):
@@ -66,7 +66,7 @@ class Step(msgspec.Struct, frozen=True):
     seconds: float = 0.0
 
 
-class Sighting(msgspec.Struct, frozen=True):
+class Activity(msgspec.Struct, frozen=True):
     """A worker as seen from outside."""
 
     steps: list[Step] = []
@@ -76,11 +76,11 @@ class Sighting(msgspec.Struct, frozen=True):
     stalled_seconds: float = 0.0
 
 
-class _Message(msgspec.Struct, array_like=True, tag=True, gc=False):
+class _LinkMessage(msgspec.Struct, array_like=True, tag=True, gc=False):
     pass
 
 
-class Open(_Message):
+class OpenStream(_LinkMessage):
     key: int
     stream_id: str
     uid: str
@@ -94,13 +94,13 @@ class Open(_Message):
     skipped: int
     #: Take a snapshot on reaching this position: the end of the replay.
     save_at: int
-    #: How many crashes this step may have caused. Frames and `Close` have the same.
+    #: How many crashes this step may have caused. Frames and `CloseStream` have the same.
     crashes: int
     #: Whose API key, for fair shares.
     space: str = ""
 
 
-class Frame(_Message):
+class RunFrame(_LinkMessage):
     key: int
     seq: int
     data: memoryview
@@ -115,13 +115,13 @@ class Frame(_Message):
     loan: tuple[int, int, int] | None = None
 
 
-class Close(_Message):
+class CloseStream(_LinkMessage):
     key: int
     seq: int
     crashes: int
 
 
-class Cancel(_Message):
+class CancelFrame(_LinkMessage):
     key: int
     seq: int
     code: str
@@ -129,46 +129,46 @@ class Cancel(_Message):
     answered: bool = False
 
 
-class Leave(_Message):
+class SaveAndRelease(_LinkMessage):
     """Finish the current frame, save, and let the stream go."""
 
     key: int
 
 
-class Drop(_Message):
+class Release(_LinkMessage):
     """Let the stream go at once."""
 
     key: int
 
 
-class Proceed(_Message):
+class Proceed(_LinkMessage):
     """The snapshot that the stream waits for holds its results back no longer."""
 
     key: int
 
 
-class Ready(_Message):
+class WorkerReady(_LinkMessage):
     pid: int
     traits: Traits
 
 
-class StartFailed(_Message):
+class StartFailed(_LinkMessage):
     message: str
     trace: str
 
 
-class Opened(_Message):
+class StreamOpened(_LinkMessage):
     key: int
 
 
-class Partial(_Message):
+class FramePartial(_LinkMessage):
     key: int
     seq: int
     index: int
     data: bytes
 
 
-class Done(_Message):
+class FrameDone(_LinkMessage):
     key: int
     seq: int
     data: bytes
@@ -176,7 +176,7 @@ class Done(_Message):
     checkpoint: bool
 
 
-class Failed(_Message):
+class FrameFailed(_LinkMessage):
     key: int
     seq: int
     code: str
@@ -186,14 +186,14 @@ class Failed(_Message):
     spoiled: bool = False
 
 
-class Piece(_Message):
-    """Part of a snapshot. It counts only once `Saved` follows."""
+class SnapshotPiece(_LinkMessage):
+    """Part of a snapshot. It counts only once `SnapshotTaken` follows."""
 
     key: int
     data: bytes
 
 
-class Saved(_Message):
+class SnapshotTaken(_LinkMessage):
     """The pieces so far are the state before frame `position`.
 
     It shares a report with the outcome of the frame before that one, so the router has both or neither.
@@ -206,12 +206,12 @@ class Saved(_Message):
     waits: bool = False
 
 
-class Closed(_Message):
+class StreamClosed(_LinkMessage):
     key: int
     data: bytes
 
 
-class Lost(_Message):
+class StreamLost(_LinkMessage):
     """The stream cannot go on: `open`, `close`, a snapshot or a restore failed."""
 
     key: int
@@ -220,19 +220,19 @@ class Lost(_Message):
     trace: str
 
 
-class Left(_Message):
+class Released(_LinkMessage):
     """The last event of every stay: the state has been released."""
 
     key: int
 
 
-class Stuck(_Message):
+class StateInUse(_LinkMessage):
     """A thread is still using the state, for a frame that the router has answered."""
 
     key: int
 
 
-class Ran(_Message):
+class BatchRan(_LinkMessage):
     method: str
     size: int
     seconds: float
@@ -240,12 +240,23 @@ class Ran(_Message):
     waited: float
 
 
-Command = Open | Frame | Close | Cancel | Leave | Drop | Proceed
-StreamEvent = Opened | Partial | Done | Failed | Piece | Saved | Closed | Lost | Left | Stuck
-Event = StreamEvent | Ready | StartFailed | Ran
+Command = OpenStream | RunFrame | CloseStream | CancelFrame | SaveAndRelease | Release | Proceed
+StreamEvent = (
+    StreamOpened
+    | FramePartial
+    | FrameDone
+    | FrameFailed
+    | SnapshotPiece
+    | SnapshotTaken
+    | StreamClosed
+    | StreamLost
+    | Released
+    | StateInUse
+)
+Event = StreamEvent | WorkerReady | StartFailed | BatchRan
 
 
-class Report(msgspec.Struct, array_like=True, gc=False):
+class WorkerReport(msgspec.Struct, array_like=True, gc=False):
     """One message from a worker. It arrives whole or not at all."""
 
     events: list[Event]
@@ -257,4 +268,4 @@ class Report(msgspec.Struct, array_like=True, gc=False):
 encode = msgspec.msgpack.Encoder().encode
 decode_spec = msgspec.msgpack.Decoder(Spec).decode
 decode_commands = msgspec.msgpack.Decoder(list[Command]).decode
-decode_report = msgspec.msgpack.Decoder(Report).decode
+decode_report = msgspec.msgpack.Decoder(WorkerReport).decode

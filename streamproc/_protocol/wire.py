@@ -28,12 +28,11 @@ class Open(_Message, tag="open"):
     mode: Literal["lossless", "live"] | None = None
     #: Any small value. Only its bytes are compared.
     nonce: Raw = NIL
-    features: Raw = NIL
     token: Secret | None = None
     ack: Count | None = None
     adopt: bool = False
-    #: That of the latest `opened`, or 0.
-    epoch: Count | None = None
+    #: That of the latest `opened`.
+    epoch: Count = 0
 
 
 class Frame(_Message, tag="frame"):
@@ -73,7 +72,6 @@ class Opened(_Message, tag="opened"):
     window_bytes: int
     #: None while the session waits for a worker.
     worker: str | None
-    features: list[str]
     max_message_bytes: int | None = None
     durable: int | None = None
     adopted: bool = False
@@ -83,7 +81,7 @@ class Opened(_Message, tag="opened"):
     epoch: int | None = None
 
 
-class Partial(_Message, tag="partial"):
+class PartialResult(_Message, tag="partial"):
     seq: int
     index: int
     attempt: int
@@ -97,7 +95,7 @@ class Result(_Outcome, tag="result", frozen=True):
     backlog: int = 0
 
 
-class Error(_Outcome, tag="error", frozen=True):
+class Failure(_Outcome, tag="error", frozen=True):
     code: str
     message: str
     retryable: bool
@@ -106,7 +104,7 @@ class Error(_Outcome, tag="error", frozen=True):
     durable: int | None = None
 
 
-class Dropped(_Outcome, tag="dropped", frozen=True):
+class FrameDropped(_Outcome, tag="dropped", frozen=True):
     seq: int
     durable: int | None = None
 
@@ -122,7 +120,7 @@ class Closed(_Message, tag="closed"):
 # These three go only to viewers.
 
 
-class Seen(_Message, tag="frame"):
+class SourceFrame(_Message, tag="frame"):
     """The frame whose result follows."""
 
     seq: int
@@ -133,16 +131,18 @@ class Skipped(_Message, tag="skipped"):
     count: int
 
 
-class Options(_Message, tag="options"):
+class StreamOptions(_Message, tag="options"):
     uid: str
     data: Raw
 
 
 ClientMessage = Open | Frame | Cancel | Ping | Close | Abort
-Outcome = Result | Error | Dropped
-ServerMessage = Opened | Partial | Result | Error | Dropped | Pong | Closed
-ViewerMessage = Options | Seen | Partial | Result | Error | Dropped | Skipped | Pong | Closed
-WithData = Options | Seen | Partial | Result | Closed
+Outcome = Result | Failure | FrameDropped
+ServerMessage = Opened | PartialResult | Result | Failure | FrameDropped | Pong | Closed
+ViewerMessage = (
+    StreamOptions | SourceFrame | PartialResult | Result | Failure | FrameDropped | Skipped | Pong | Closed
+)
+WithData = StreamOptions | SourceFrame | PartialResult | Result | Closed
 
 T = TypeVar("T")
 Reader = Callable[[bytes | bytearray], T]
@@ -178,12 +178,12 @@ def split(frame: Frame) -> Split:
     return bytes([rest[0] + 1]) + rest[1:] + encode("data"), memoryview(frame.data)
 
 
-def error(code: str, message: str, seq: int | None = None, retry_after: float | None = None) -> Error:
+def error(code: str, message: str, seq: int | None = None, retry_after: float | None = None) -> Failure:
     retryable = errors.Error._by_code.get(code, errors.Error).retryable
-    return Error(code, message, retryable, seq, retry_after)
+    return Failure(code, message, retryable, seq, retry_after)
 
 
-def exception(message: Error) -> errors.Error:
+def exception(message: Failure) -> errors.Error:
     raised = errors.Error._by_code.get(message.code, errors.Error)(message.message)
     raised.code, raised.retryable = message.code, message.retryable
     raised.seq, raised.retry_after = message.seq, message.retry_after

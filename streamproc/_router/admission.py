@@ -6,8 +6,8 @@ from collections.abc import Callable
 from streamproc import errors
 from streamproc._protocol import link, wire
 from streamproc._router.limits import Limits
-from streamproc._router.log_shares import LogShares
-from streamproc._router.placement import Pool
+from streamproc._router.log_quota import LogQuota
+from streamproc._router.placement import WorkerPool
 from streamproc._router.record import Caller, Identity, StreamName
 from streamproc._router.registry import Registry
 
@@ -30,7 +30,7 @@ def unknown_stream(name: StreamName) -> errors.Error:
     return errors.UnknownStream(f"{name.handler!r} has no stream {name.id[:256]!r} for this key")
 
 
-def check_handler(pools: dict[str, Pool], name: str, stopping: bool) -> Pool:
+def check_handler(pools: dict[str, WorkerPool], name: str, stopping: bool) -> WorkerPool:
     if (pool := pools.get(name)) is None:
         raise errors.UnknownHandler(f"no handler {name[:100]!r}; this server has: {', '.join(pools)}")
     if stopping:
@@ -38,7 +38,7 @@ def check_handler(pools: dict[str, Pool], name: str, stopping: bool) -> Pool:
     return pool
 
 
-def check_pool(pools: dict[str, Pool], name: str, stopping: bool) -> tuple[Pool, link.Traits]:
+def check_pool(pools: dict[str, WorkerPool], name: str, stopping: bool) -> tuple[WorkerPool, link.Traits]:
     pool = check_handler(pools, name, stopping)
     if pool.broken:
         raise errors.Unavailable(f"no worker for {name!r} can start: {pool.start_error}")
@@ -66,12 +66,12 @@ class Admission:
     def __init__(
         self,
         limits: Limits,
-        pools: dict[str, Pool],
+        pools: dict[str, WorkerPool],
         registry: Registry,
         is_stopping: Callable[[], bool],
         new_uid: Callable[[], str],
     ) -> None:
-        self.logs = LogShares(limits)
+        self.logs = LogQuota(limits)
         self._limits, self._pools, self._registry = limits, pools, registry
         self._is_stopping, self._new_uid = is_stopping, new_uid
 

@@ -12,10 +12,10 @@ MAX_STRIKES = 2
 _MEMORY_SECONDS = 600
 
 #: The error that ends the session, the one frame to give up, or nothing.
-Ruling = wire.Error | Entry | None
+Consequence = wire.Failure | Entry | None
 
 
-class Case(NamedTuple):
+class Progress(NamedTuple):
     """How a session stands on its worker."""
 
     key: int
@@ -41,32 +41,34 @@ class Case(NamedTuple):
         return answered and step.kind != link.SNAPSHOT and bool(self.log[step.seq].abort)
 
 
-class Judge:
+class Blame:
     """One stream's. It remembers how many of its frames have lately been found guilty."""
 
-    __slots__ = ("_convictions", "_latest", "_limits")
+    __slots__ = ("_fatal_frames", "_latest", "_limits")
 
     def __init__(self, limits: Limits) -> None:
-        self._limits, self._convictions, self._latest = limits, 0, 0.0
+        self._limits, self._fatal_frames, self._latest = limits, 0, 0.0
 
-    def crash(self, case: Case, running: list[link.Step], now: float) -> Ruling:
+    def crash(self, progress: Progress, running: list[link.Step], now: float) -> Consequence:
         """Marks the steps that may have been running when the worker died."""
-        if case.has_state and not case.recoverable:
+        if progress.has_state and not progress.recoverable:
             return wire.error("session_lost", "its worker died, and the handler is not recoverable")
-        steps, in_flight = {(step.key, step.seq) for step in running}, case.in_flight()
+        steps, in_flight = {(step.key, step.seq) for step in running}, progress.in_flight()
         shared_batch = any(step.key == link.SEVERAL for step in running)
         oldest = next((entry for entry in in_flight if not entry.abort), None)
         for entry in in_flight:
-            if (case.key, entry.seq) in steps or (shared_batch and entry is oldest):
-                entry.suspect(was_alone=steps == {(case.key, entry.seq)})
+            if (progress.key, entry.seq) in steps or (shared_batch and entry is oldest):
+                entry.suspect(was_alone=steps == {(progress.key, entry.seq)})
                 if entry.strikes >= MAX_STRIKES:
                     # The frames behind it are likely to be of its kind.
-                    for later in case.log.since(max(entry.seq + 1, case.answered)):
-                        later.put_on_trial()
-                    return self._convict(case, entry, "killed a worker twice, with nothing else running", now)
+                    for later in progress.log.since(max(entry.seq + 1, progress.answered)):
+                        later.quarantine()
+                    return self._blame_step(
+                        progress, entry, "killed a worker twice, with nothing else running", now
+                    )
         return None
 
-    def overrun(self, case: Case, step: link.Step, now: float) -> Ruling:
+    def overrun(self, progress: Progress, step: link.Step, now: float) -> Consequence:
         """For a step on a thread. One that hangs holds up nobody else, so the worker is spared."""
         if step.kind == link.THREAD:
             limit, flag = self._limits.max_thread_seconds, "--max-thread-seconds"
@@ -74,27 +76,31 @@ class Judge:
             limit, flag = self._limits.max_call_seconds, "--max-call-seconds"
         if step.kind in link.BLOCKING or limit is None or step.seconds < limit:
             return None
-        deed = f"ran for over {limit:g} s ({flag})"
+        fault = f"ran for over {limit:g} s ({flag})"
         if step.kind == link.SNAPSHOT:
-            return wire.error("session_lost" if case.has_state else "handler_error", f"a snapshot {deed}")
-        if step.kind == link.THREAD and not case.recoverable:
-            return wire.error("session_lost", f"a thread {deed}, and the handler is not recoverable")
-        culprit = next((each for each in case.in_flight() if each.seq == step.seq and not each.abort), None)
-        return culprit and self._convict(case, culprit, deed, now)
+            return wire.error(
+                "session_lost" if progress.has_state else "handler_error", f"a snapshot {fault}"
+            )
+        if step.kind == link.THREAD and not progress.recoverable:
+            return wire.error("session_lost", f"a thread {fault}, and the handler is not recoverable")
+        culprit = next(
+            (each for each in progress.in_flight() if each.seq == step.seq and not each.abort), None
+        )
+        return culprit and self._blame_step(progress, culprit, fault, now)
 
-    def _convict(self, case: Case, culprit: Entry, deed: str, now: float) -> Ruling:
-        if culprit is case.closing:
-            return wire.error("handler_error", f"the handler's close {deed}")
-        if culprit is case.opening and not case.has_state:
-            return wire.error("handler_error", f"the handler's open {deed}")
+    def _blame_step(self, progress: Progress, culprit: Entry, fault: str, now: float) -> Consequence:
+        if culprit is progress.closing:
+            return wire.error("handler_error", f"the handler's close {fault}")
+        if culprit is progress.opening and not progress.has_state:
+            return wire.error("handler_error", f"the handler's open {fault}")
         # A frame that was given up no longer runs, so what is left to blame is the snapshot after it.
-        if culprit.seq < case.answered or culprit.strikes >= 2 * MAX_STRIKES:
-            return wire.error("session_lost", f"rebuilding the stream's state {deed}")
+        if culprit.seq < progress.answered or culprit.strikes >= 2 * MAX_STRIKES:
+            return wire.error("session_lost", f"rebuilding the stream's state {fault}")
         if culprit.abort:
             return None
-        self._convictions = self._convictions + 1 if now - self._latest < _MEMORY_SECONDS else 1
-        self._latest, culprit.deed = now, deed
-        if self._convictions < self._limits.max_fatal_frames:
+        self._fatal_frames = self._fatal_frames + 1 if now - self._latest < _MEMORY_SECONDS else 1
+        self._latest, culprit.fault = now, fault
+        if self._fatal_frames < self._limits.max_fatal_frames:
             return culprit
-        what = f"{self._convictions} of the stream's frames killed or hung a worker (--max-fatal-frames)"
-        return wire.error("worker_crashed", f"{what}; the last {deed}")
+        what = f"{self._fatal_frames} of the stream's frames killed or hung a worker (--max-fatal-frames)"
+        return wire.error("worker_crashed", f"{what}; the last {fault}")

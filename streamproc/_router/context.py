@@ -10,7 +10,7 @@ from streamproc._router.tracebacks import Tracebacks
 
 
 @dataclass(frozen=True)
-class Context:
+class SessionContext:
     limits: Limits
     clock: Callable[[], float]
     store: Store | None
@@ -18,7 +18,7 @@ class Context:
     debug: bool
     tracebacks: Tracebacks = field(default_factory=Tracebacks)
 
-    def explain(self, name: StreamName, worker: str | None, fault: link.Failed | link.Lost) -> str:
+    def explain(self, name: StreamName, worker: str | None, fault: link.FrameFailed | link.StreamLost) -> str:
         """Log the traceback, and return the message for the client."""
         if not fault.trace:
             return fault.message

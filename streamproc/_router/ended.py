@@ -3,38 +3,38 @@
 from collections import Counter
 
 from streamproc._router.limits import Limits
-from streamproc._router.session import Session
+from streamproc._router.session import ServerSession
 
 
-class Ended:
+class EndedSessions:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
-        self._by_token: dict[str, Session] = {}
+        self._by_token: dict[str, ServerSession] = {}
         #: Oldest first, each with the bytes that it holds.
-        self._by_space: dict[str, dict[Session, int]] = {}
+        self._by_space: dict[str, dict[ServerSession, int]] = {}
         self._bytes: Counter[str] = Counter()
 
     def __len__(self) -> int:
         return len(self._by_token)
 
-    def all(self) -> list[Session]:
+    def all(self) -> list[ServerSession]:
         return list(self._by_token.values())
 
-    def get(self, token: str) -> Session | None:
+    def get(self, token: str) -> ServerSession | None:
         return self._by_token.get(token)
 
-    def add(self, session: Session) -> None:
+    def add(self, session: ServerSession) -> None:
         space, size = session.identity.name.space, session.held_bytes
         self._by_token[session.identity.token] = session
         self._by_space.setdefault(space, {})[session] = size
         self._bytes[space] += size
 
-    def discard(self, session: Session) -> None:
+    def discard(self, session: ServerSession) -> None:
         if self._by_token.pop(session.identity.token, None) is not None:
             space = session.identity.name.space
             self._bytes[space] -= self._by_space[space].pop(session)
 
-    def surplus(self, space: str) -> Session | None:
+    def surplus(self, space: str) -> ServerSession | None:
         """One that has to go, now that `space` has added one. A key that keeps few never pays for another."""
         own = self._by_space.get(space, {})
         if self._bytes[space] > self._limits.max_unread_bytes and len(own) > 1:

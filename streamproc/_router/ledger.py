@@ -6,12 +6,12 @@ from msgspec import Raw
 
 from streamproc import errors
 from streamproc._protocol import link, wire
-from streamproc._router.audience import Audience
 from streamproc._router.log import Entry, Log
-from streamproc._router.meter import Meter
 from streamproc._router.outcomes import Outcomes
 from streamproc._router.placement import FrameTotals
 from streamproc._router.record import Record
+from streamproc._router.stream_stats import StreamStats
+from streamproc._router.viewers import Viewers
 
 #: Room for a frame's attempts in one epoch, so that a later epoch's are all higher.
 _ATTEMPTS_PER_EPOCH = 1000
@@ -25,8 +25,8 @@ class Ledger:
         kept = [each for each in map(wire.from_server, record.outcomes) if isinstance(each, wire.Outcome)]
         self.log = Log(record.snapshot, record.position, record.skipped)
         self.outcomes = Outcomes(record.position, kept)
-        self.audience = Audience(self.outcomes)
-        self.meter = Meter(now)
+        self.viewers = Viewers(self.outcomes)
+        self.stats = StreamStats(now)
         self._totals = totals
         self._first_attempt = record.epoch * _ATTEMPTS_PER_EPOCH if record.stored else 0
 
@@ -54,14 +54,16 @@ class Ledger:
         self.log[seq].give_up(code, now)
         return self.log[seq]
 
-    def partial(self, event: link.Partial) -> wire.Partial:
+    def partial(self, event: link.FramePartial) -> wire.PartialResult:
         entry = self.log[event.seq]
         entry.note_partial()
-        partial = wire.Partial(event.seq, event.index, self._first_attempt + entry.attempt, Raw(event.data))
-        self.audience.show_partial(partial)
+        partial = wire.PartialResult(
+            event.seq, event.index, self._first_attempt + entry.attempt, Raw(event.data)
+        )
+        self.viewers.show_partial(partial)
         return partial
 
-    def succeed(self, event: link.Done, stored: bool, now: float) -> bool:
+    def succeed(self, event: link.FrameDone, stored: bool, now: float) -> bool:
         """False if the frame has been answered with a failure, which promises that it left no trace."""
         entry = self.log.settle(event.seq)
         if event.seq < self.outcomes.count:
@@ -70,9 +72,9 @@ class Ledger:
             return not entry.abort
         entry.succeeded(event.backlog)
         self._totals.count_result(now - entry.received)
-        self.meter.count_result(now - entry.received)
-        if self.audience.viewers:
-            self.audience.note_frame(event.seq, memoryview(entry.data))
+        self.stats.count_result(now - entry.received)
+        if self.viewers.viewers:
+            self.viewers.note_frame(event.seq, memoryview(entry.data))
         # The client sends `backlog` back if it ever has to feed a replay.
         result = wire.Result(event.seq, Raw(event.data), None, event.backlog if stored else 0)
         self.outcomes.add(result, hold=event.checkpoint and stored)
@@ -81,11 +83,11 @@ class Ledger:
     def fail(self, entry: Entry, code: str, message: str = "") -> None:
         self.log.void(entry, code)
         self._totals.count_failure(code)
-        error = wire.error(code, message or _ABORTS.get(code) or f"the frame {entry.deed}", entry.seq)
-        self.outcomes.add(outcome := wire.Dropped(entry.seq) if code == "dropped" else error)
-        self.meter.count_failure(outcome)
+        error = wire.error(code, message or _ABORTS.get(code) or f"the frame {entry.fault}", entry.seq)
+        self.outcomes.add(outcome := wire.FrameDropped(entry.seq) if code == "dropped" else error)
+        self.stats.count_failure(outcome)
 
     def describe(self, now: float) -> dict[str, Any]:
         oldest = next(self.log.since(max(self.log.settled, self.outcomes.count)), None)
         lag = round(now - oldest.received, 3) if oldest else 0.0
-        return {"lag": lag, "viewers": len(self.audience.viewers)} | self.meter.read()
+        return {"lag": lag, "viewers": len(self.viewers.viewers)} | self.stats.read()

@@ -35,7 +35,7 @@ class Entry(msgspec.Struct, eq=False, gc=False):
     crashes: int = 0
     strikes: int = 0
     #: What it was found guilty of.
-    deed: str = ""
+    fault: str = ""
 
     def give_up(self, code: str, now: float) -> None:
         self.abort, self.deadline = code, now + GRACE_SECONDS
@@ -55,16 +55,16 @@ class Entry(msgspec.Struct, eq=False, gc=False):
         self.strikes += was_alone and self.crashes > 0
         self.crashes += 1
 
-    def put_on_trial(self) -> None:
-        self.crashes = max(self.crashes, link.TRIAL_CRASHES)
+    def quarantine(self) -> None:
+        self.crashes = max(self.crashes, link.QUARANTINE_CRASHES)
 
-    def acquit(self) -> None:
+    def clear_suspicion(self) -> None:
         self.crashes = self.strikes = 0
 
-    def command(self, key: int, replay: bool) -> link.Frame:
+    def command(self, key: int, replay: bool) -> link.RunFrame:
         backlog = self.backlog if replay else None
         data = memoryview(NO_DATA if self.abort else self.data)
-        return link.Frame(key, self.seq, data, self.skipped, self.keep, self.abort, backlog, self.crashes)
+        return link.RunFrame(key, self.seq, data, self.skipped, self.keep, self.abort, backlog, self.crashes)
 
 
 class Log:
@@ -117,7 +117,7 @@ class Log:
             self.settled += 1
             self.unsettled_bytes -= len(entry.data)
         if entry.crashes:
-            entry.acquit()
+            entry.clear_suspicion()
         return entry
 
     def void(self, entry: Entry, code: str) -> None:

@@ -46,7 +46,7 @@ class FrameTotals:
 class Slot:
     """A worker's place in its pool. It outlasts the processes that fill it."""
 
-    def __init__(self, id: str, pool: Pool, device: str, on_commands: Callable[[Slot], None]) -> None:
+    def __init__(self, id: str, pool: WorkerPool, device: str, on_commands: Callable[[Slot], None]) -> None:
         self.id = id
         self.pool = pool
         self.device = device
@@ -92,7 +92,7 @@ class Slot:
         """End a stay that the worker still has. Its place stays taken until `vacated`."""
         self.exit(key)
         self._vacating.add(key)
-        self.send(link.Drop(key))
+        self.send(link.Release(key))
 
     def vacated(self, key: int) -> None:
         self._vacating.discard(key)
@@ -108,17 +108,17 @@ class Slot:
 
     # The worker
 
-    def started(self, ready: link.Ready) -> None:
+    def started(self, ready: link.WorkerReady) -> None:
         self.ready, self.pid, self.recoverable = True, ready.pid, ready.traits.recoverable
         self.pool.worker_started(ready.traits)
 
-    def note_report(self, report: link.Report) -> None:
+    def note_report(self, report: link.WorkerReport) -> None:
         self.cpu_seconds = report.cpu_seconds
 
-    def note_sighting(self, sighting: link.Sighting) -> None:
-        self.frozen = sighting.frozen_seconds >= _FROZEN_SECONDS
+    def note_activity(self, activity: link.Activity) -> None:
+        self.frozen = activity.frozen_seconds >= _FROZEN_SECONDS
 
-    def note_batch(self, ran: link.Ran) -> None:
+    def note_batch(self, ran: link.BatchRan) -> None:
         if (totals := self.methods.get(ran.method)) is None:
             totals = self.methods[ran.method] = MethodTotals()
         totals.batches += 1
@@ -145,7 +145,7 @@ class Slot:
         self.count_restart()
 
 
-class Pool:
+class WorkerPool:
     """One handler's slots."""
 
     def __init__(self, name: str, default_max_streams: int) -> None:

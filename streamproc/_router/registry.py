@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Iterable
 
 from streamproc._protocol import wire
-from streamproc._router.ended import Ended
+from streamproc._router.ended import EndedSessions
 from streamproc._router.limits import Limits
 from streamproc._router.record import StreamName
-from streamproc._router.session import ENDED, Session
+from streamproc._router.session import ENDED, ServerSession
 
 
 class Registry:
@@ -16,30 +16,30 @@ class Registry:
         #: These two count open sessions.
         self.streams_by_handler: Counter[str] = Counter()
         self.streams_by_space: Counter[str] = Counter()
-        self._open: dict[StreamName, Session] = {}
-        self._ended = Ended(limits)
-        self._by_uid: dict[str, Session] = {}
+        self._open: dict[StreamName, ServerSession] = {}
+        self._ended = EndedSessions(limits)
+        self._by_uid: dict[str, ServerSession] = {}
 
-    def __getitem__(self, name: StreamName) -> Session:
+    def __getitem__(self, name: StreamName) -> ServerSession:
         return self._open[name]
 
-    def named(self, name: StreamName) -> Session | None:
+    def named(self, name: StreamName) -> ServerSession | None:
         return self._open.get(name)
 
     def names(self) -> Iterable[StreamName]:
         return self._open.keys()
 
-    def open_sessions(self) -> list[Session]:
+    def open_sessions(self) -> list[ServerSession]:
         return list(self._open.values())
 
-    def sessions(self) -> list[Session]:
+    def sessions(self) -> list[ServerSession]:
         """Those that have ended too, as with `session`."""
         return list(self._by_uid.values())
 
-    def session(self, uid: str) -> Session | None:
+    def session(self, uid: str) -> ServerSession | None:
         return self._by_uid.get(uid)
 
-    def find(self, name: StreamName, request: wire.Open) -> Session | None:
+    def find(self, name: StreamName, request: wire.Open) -> ServerSession | None:
         """The session that the request's token, or else its nonce, stands for."""
         current = self._open.get(name)
         if request.token is None:
@@ -55,7 +55,7 @@ class Registry:
 
     # For the router
 
-    def add(self, session: Session) -> None:
+    def add(self, session: ServerSession) -> None:
         name = session.identity.name
         self._by_uid[session.identity.uid] = session
         if session.state is ENDED:
@@ -64,18 +64,18 @@ class Registry:
         self.streams_by_space[name.space] += 1
         self.streams_by_handler[name.handler] += 1
 
-    def note_ended(self, session: Session) -> None:
+    def note_ended(self, session: ServerSession) -> None:
         name = session.identity.name
         del self._open[name]
         self.streams_by_space[name.space] -= 1
         self.streams_by_handler[name.handler] -= 1
         self._ended.add(session)
 
-    def surplus(self, space: str) -> Session | None:
+    def surplus(self, space: str) -> ServerSession | None:
         """An ended session that there is no more room for."""
         return self._ended.surplus(space)
 
-    def remove(self, session: Session) -> None:
+    def remove(self, session: ServerSession) -> None:
         # A connection can outlast its session, which may have been read from the store again since.
         if self._by_uid.get(session.identity.uid) is session:
             del self._by_uid[session.identity.uid]

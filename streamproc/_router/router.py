@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterator
 from streamproc import errors
 from streamproc._protocol import link, wire
 from streamproc._router import admission
-from streamproc._router.audience import Viewer
-from streamproc._router.context import Context
+from streamproc._router.attachment import AttachedClient
+from streamproc._router.context import SessionContext
 from streamproc._router.limits import Limits
 from streamproc._router.log import GRACE_SECONDS
-from streamproc._router.placement import Pool, Slot
+from streamproc._router.placement import Slot, WorkerPool
 from streamproc._router.record import Caller, Identity, Record, Store, StreamName
 from streamproc._router.registry import Registry
-from streamproc._router.sender import Client
-from streamproc._router.session import ENDED, FORGOTTEN, LEAVING, PLACED, WAITING, Session
+from streamproc._router.session import ENDED, FORGOTTEN, LEAVING, PLACED, WAITING, ServerSession
+from streamproc._router.viewers import Viewer
 
 REPLACED = wire.error("session_lost", "a new session took the stream's ID")
 _LOGS_ARE_FULL = wire.error(
@@ -36,7 +36,7 @@ class Router:
         new_uid: Callable[[], str] = lambda: uuid.uuid4().hex,
     ) -> None:
         self.limits = limits
-        self.pools: dict[str, Pool] = {}
+        self.pools: dict[str, WorkerPool] = {}
         self.registry = Registry(limits)
         self.admission = admission.Admission(
             limits, self.pools, self.registry, lambda: self.stopping, new_uid
@@ -44,19 +44,19 @@ class Router:
         self.next_deadline = math.inf
         self.store_error = ""
         self.stopping = False
-        self._context = Context(limits, clock, store, debug)
+        self._context = SessionContext(limits, clock, store, debug)
         self._clock, self._wake = clock, wake
         self._with_commands: list[Slot] = []
-        self._with_deadlines: dict[Session, None] = {}
-        self._batch_observers: list[Callable[[Slot, link.Ran], None]] = []
+        self._with_deadlines: dict[ServerSession, None] = {}
+        self._batch_observers: list[Callable[[Slot, link.BatchRan], None]] = []
 
-    def _add(self, record: Record, pool: Pool) -> Session:
+    def _add(self, record: Record, pool: WorkerPool) -> ServerSession:
         if not record.last and (older := self.registry.named(record.identity.name)):
             self.discard(older, REPLACED)
-        self.registry.add(session := Session(record, pool, self._context))
+        self.registry.add(session := ServerSession(record, pool, self._context))
         return session
 
-    def _follow(self, session: Session, preferred: Slot | None = None) -> None:
+    def _follow(self, session: ServerSession, preferred: Slot | None = None) -> None:
         """Call after anything that may have changed the session's state."""
         name = session.identity.name
         pool = self.pools[name.handler]
@@ -77,11 +77,11 @@ class Router:
             surplus.forget()
             self.registry.remove(surplus)
 
-    def discard(self, session: Session, reason: wire.Error) -> None:
+    def discard(self, session: ServerSession, reason: wire.Failure) -> None:
         session.discard(reason)
         self._follow(session)
 
-    def forget(self, session: Session) -> None:
+    def forget(self, session: ServerSession) -> None:
         """Remove the last trace of an ended session."""
         session.forget()
         self._follow(session)
@@ -89,8 +89,13 @@ class Router:
     # Clients
 
     def open(
-        self, caller: Caller, name: StreamName, request: wire.Open, client: Client, options_are_text: bool
-    ) -> Session:
+        self,
+        caller: Caller,
+        name: StreamName,
+        request: wire.Open,
+        client: AttachedClient,
+        options_are_text: bool,
+    ) -> ServerSession:
         """A new, resumed or adopted session; call `deliver` next. A refusal is raised, and disturbs none."""
         self.admission.check_caller(caller, name)
         if (session := self.registry.find(name, request)) is not None:
@@ -107,14 +112,14 @@ class Router:
         self._follow(session)
         return session
 
-    def _adopt(self, new: Identity, request: wire.Open, client: Client) -> Session | None:
+    def _adopt(self, new: Identity, request: wire.Open, client: AttachedClient) -> ServerSession | None:
         session = self.registry.named(new.name)
         if not request.adopt or session is None or not session.adoptable:
             return None
         session.adopt(client, new.token, new.nonce, new.live)
         return session
 
-    def begin(self, identity: Identity, client: Client, epoch: int = 0) -> Session:
+    def begin(self, identity: Identity, client: AttachedClient, epoch: int = 0) -> ServerSession:
         session = self._add(Record(identity, 0, 0, [], [], epoch), self.pools[identity.name.handler])
         session.attach(client, 0, self.store_error)
         self._follow(session)
@@ -122,45 +127,45 @@ class Router:
 
     # A client's messages
 
-    def submit(self, session: Session, frame: wire.Frame) -> None:
+    def submit(self, session: ServerSession, frame: wire.Frame) -> None:
         if (deadline := session.submit(frame, self.stopping)) is not None:
             self._watch_deadline(session, deadline)
 
-    def cancel(self, session: Session, seq: int) -> None:
+    def cancel(self, session: ServerSession, seq: int) -> None:
         session.cancel(seq)
         self._expect_an_answer(session)
 
-    def close(self, session: Session) -> None:
+    def close(self, session: ServerSession) -> None:
         # A server that is stopping ignores frames, so it must ignore the close behind them too.
         if not self.stopping:
             session.close()
 
-    def acknowledge(self, session: Session, ack: int) -> None:
+    def acknowledge(self, session: ServerSession, ack: int) -> None:
         session.acknowledge(ack)
 
-    def keep_alive(self, session: Session) -> None:
+    def keep_alive(self, session: ServerSession) -> None:
         session.keep_alive()
 
-    def deliver(self, session: Session) -> None:
+    def deliver(self, session: ServerSession) -> None:
         session.deliver()
 
-    def detach(self, session: Session) -> None:
+    def detach(self, session: ServerSession) -> None:
         session.detach()
 
-    def watch(self, name: StreamName, viewer: Viewer) -> Session:
+    def watch(self, name: StreamName, viewer: Viewer) -> ServerSession:
         admission.check_handler(self.pools, name.handler, self.stopping)
         if (session := self.registry.named(name)) is None:
             raise admission.unknown_stream(name)
         session.watch(viewer)
         return session
 
-    def unwatch(self, session: Session, viewer: Viewer) -> None:
+    def unwatch(self, session: ServerSession, viewer: Viewer) -> None:
         session.unwatch(viewer)
 
     # Workers
 
     def add_slot(self, handler: str, id: str, device: str) -> Slot:
-        pool = self.pools.setdefault(handler, Pool(handler, self.limits.max_streams))
+        pool = self.pools.setdefault(handler, WorkerPool(handler, self.limits.max_streams))
         return pool.add_slot(id, device, self._note_commands)
 
     def _note_commands(self, slot: Slot) -> None:
@@ -173,31 +178,31 @@ class Router:
             if commands := slot.take_commands():
                 yield slot, commands
 
-    def observe_batches(self, observer: Callable[[Slot, link.Ran], None]) -> None:
+    def observe_batches(self, observer: Callable[[Slot, link.BatchRan], None]) -> None:
         self._batch_observers.append(observer)
 
-    def hear(self, slot: Slot, report: link.Report) -> None:
+    def hear(self, slot: Slot, report: link.WorkerReport) -> None:
         now = self._clock()
         slot.note_report(report)
         for event in report.events:
-            if type(event) is link.Done or isinstance(event, link.StreamEvent):
+            if type(event) is link.FrameDone or isinstance(event, link.StreamEvent):
                 if (name := slot.streams.get(event.key)) is not None:
                     session = self.registry[name]
                     session.hear(event, now)
                     if session.state is not PLACED:
                         # A roll-back stays on its worker, and a stream that was asked to leave does not.
-                        self._follow(session, preferred=None if type(event) is link.Left else slot)
-                elif type(event) is link.Left:
+                        self._follow(session, preferred=None if type(event) is link.Released else slot)
+                elif type(event) is link.Released:
                     slot.vacated(event.key)
                     self._place_waiting(slot.pool)
-            elif type(event) is link.Ran:
+            elif type(event) is link.BatchRan:
                 slot.note_batch(event)
                 for observer in self._batch_observers:
                     observer(slot, event)
-            elif type(event) is link.Ready:
+            elif type(event) is link.WorkerReady:
                 self._worker_ready(slot, event)
 
-    def _worker_ready(self, slot: Slot, ready: link.Ready) -> None:
+    def _worker_ready(self, slot: Slot, ready: link.WorkerReady) -> None:
         if slot.pool.traits is None:
             # Restored sessions could not be resumed until now.
             for session in self.registry.open_sessions():
@@ -206,12 +211,12 @@ class Router:
         slot.started(ready)
         self._place_waiting(slot.pool)
 
-    def inspect(self, slot: Slot, sighting: link.Sighting) -> list[link.Step]:
+    def inspect(self, slot: Slot, activity: link.Activity) -> list[link.Step]:
         """Give up what has run too long on a thread. Returns the steps that nobody waits for."""
-        slot.note_sighting(sighting)
+        slot.note_activity(activity)
         self._place_waiting(slot.pool)
         abandoned = []
-        for step in sighting.steps:
+        for step in activity.steps:
             if step.key == link.SEVERAL:
                 continue
             session = self.registry[name] if (name := slot.streams.get(step.key)) else None
@@ -245,23 +250,23 @@ class Router:
             session.leave_now()
             self._follow(session)
 
-    def balance(self, pool: Pool) -> None:
+    def balance(self, pool: WorkerPool) -> None:
         for name in pool.surplus(lambda name: self.registry[name].state is PLACED):
             self.registry[name].leave()
 
     def count_leaving(self, slot: Slot) -> int:
         return sum(session.state is LEAVING for session in self._on(slot))
 
-    def _on(self, slot: Slot) -> list[Session]:
+    def _on(self, slot: Slot) -> list[ServerSession]:
         return [self.registry[name] for name in slot.streams.values()]
 
-    def _place_waiting(self, pool: Pool) -> None:
+    def _place_waiting(self, pool: WorkerPool) -> None:
         while pool.waiting and pool.choose():
             name = next(iter(pool.waiting))
             pool.stop_waiting(name)
             self._follow(self.registry[name])
 
-    def _refuse_waiting(self, pool: Pool) -> None:
+    def _refuse_waiting(self, pool: WorkerPool) -> None:
         if pool.broken:
             reason = wire.error("unavailable", f"no worker for {pool.name!r} can start: {pool.start_error}")
             for name in pool.waiting:
@@ -282,7 +287,7 @@ class Router:
         if session := self._writer_of(record):
             session.not_committed(message)
 
-    def _writer_of(self, record: Record) -> Session | None:
+    def _writer_of(self, record: Record) -> ServerSession | None:
         session = self.registry.session(record.identity.uid)
         if session and (session.epoch, session.identity.token) == (record.epoch, record.identity.token):
             return session
@@ -295,13 +300,13 @@ class Router:
     def store_recovered(self) -> None:
         self.store_error = ""
 
-    def send_away(self, reason: wire.Error, everyone: bool) -> None:
+    def send_away(self, reason: wire.Failure, everyone: bool) -> None:
         """Dismiss the clients that wait for the store, or all, as far as they can come back."""
         for session in self.registry.sessions():
             if everyone or session.waits_for_store:
                 session.send_away(reason)
 
-    def dismiss(self, session: Session, reason: wire.Error) -> None:
+    def dismiss(self, session: ServerSession, reason: wire.Failure) -> None:
         """Send its client away, if that one can come back."""
         session.send_away(reason)
 
@@ -309,24 +314,24 @@ class Router:
         for session in self.registry.sessions():
             session.deliver()
 
-    def save_soon(self, session: Session) -> None:
+    def save_soon(self, session: ServerSession) -> None:
         if not session.busy:
             session.leave()  # a move saves the state
 
-    def give_up(self, session: Session, reason: wire.Error) -> None:
+    def give_up(self, session: ServerSession, reason: wire.Failure) -> None:
         """Forget it here, and leave its record for whoever carries it on."""
         session.discard(reason, keep_record=True)
         self._follow(session)
 
     # Time
 
-    def _watch_deadline(self, session: Session, deadline: float) -> None:
+    def _watch_deadline(self, session: ServerSession, deadline: float) -> None:
         self._with_deadlines[session] = None
         if deadline < self.next_deadline:
             self.next_deadline = deadline
             self._wake()
 
-    def _expect_an_answer(self, session: Session) -> None:
+    def _expect_an_answer(self, session: ServerSession) -> None:
         if session.busy:
             self._watch_deadline(session, self._clock() + GRACE_SECONDS)
 
@@ -370,7 +375,7 @@ class Router:
         for name in self.admission.logs.weigh({each.identity.name: each.log_bytes for each in sessions}):
             self.discard(self.registry[name], _LOGS_ARE_FULL)
 
-    def _is_deserted(self, session: Session) -> bool:
+    def _is_deserted(self, session: ServerSession) -> bool:
         """A frame that never ends must not keep a session for ever after its client has gone."""
         limits = self.limits
         patience = limits.detached_seconds + min(limits.abandoned_seconds, limits.idle_seconds)

@@ -1,7 +1,7 @@
 """One stream's life on the server: its states, and every transition between them.
 
 Only the router calls it, and follows its `state`. Its parts each keep one thing: `Ledger` the frames and
-outcomes, `Stay` the worker, `Sender` the client, and `Saving` what is in the store.
+outcomes, `Assignment` the worker, `Attachment` the client, and `Persistence` what is in the store.
 """
 
 import enum
@@ -14,21 +14,21 @@ from msgspec.structs import replace
 from streamproc import errors
 from streamproc._protocol import link, wire
 from streamproc._router import blame
-from streamproc._router.audience import Viewer
-from streamproc._router.context import Context
+from streamproc._router.assignment import Assignment
+from streamproc._router.attachment import AttachedClient, Attachment, Last
+from streamproc._router.context import SessionContext
 from streamproc._router.ledger import Ledger
 from streamproc._router.log import GRACE_SECONDS, Entry
-from streamproc._router.placement import Pool, Slot
+from streamproc._router.persistence import Persistence
+from streamproc._router.placement import Slot, WorkerPool
 from streamproc._router.record import Identity, Record
-from streamproc._router.saving import Saving
-from streamproc._router.sender import Client, Last, Sender
-from streamproc._router.stay import Stay
+from streamproc._router.viewers import Viewer
 
 _TOO_EARLY = "a client that adopts a stream must wait for `opened`, which says where its frames begin"
 _UNREAD = wire.error("session_lost", "the session's last answers were not read in time")
 
 
-class State(enum.Enum):
+class SessionState(enum.Enum):
     #: Read from the store, and not yet asked for.
     DORMANT = enum.auto()
     #: It needs a worker.
@@ -41,7 +41,7 @@ class State(enum.Enum):
     FORGOTTEN = enum.auto()
 
 
-DORMANT, WAITING, PLACED, LEAVING, ENDED, FORGOTTEN = State
+DORMANT, WAITING, PLACED, LEAVING, ENDED, FORGOTTEN = SessionState
 
 #: docs/architecture.md draws these.
 TRANSITIONS = {
@@ -53,16 +53,18 @@ TRANSITIONS = {
 }
 
 
-class Session:
-    def __init__(self, record: Record, pool: Pool, context: Context) -> None:
+class ServerSession:
+    def __init__(self, record: Record, pool: WorkerPool, context: SessionContext) -> None:
         restored, last = record.stored, wire.from_server(record.last) if record.last else None
         self._identity, self._context = record.identity, context
         self._state = ENDED if last else DORMANT if restored else WAITING
         self._ledger = Ledger(record, pool.totals, context.clock())
         self._log, self._outcomes = self._ledger.log, self._ledger.outcomes
-        self._saving = Saving(record, context.store)
-        self._sender = Sender(self._log, self._outcomes, self._saving, record.identity.window, context.limits)
-        self._stay: Stay | None = None
+        self._persistence = Persistence(record, context.store)
+        self._attachment = Attachment(
+            self._log, self._outcomes, self._persistence, record.identity.window, context.limits
+        )
+        self._assignment: Assignment | None = None
         self._last_worker: str | None = None
         self._active_at = context.clock()
         self._opening = Entry(link.OPENING)
@@ -70,7 +72,7 @@ class Session:
         self._last: Last | None = last if isinstance(last, Last) else None
         #: Whether the handler's `open` has made a state, and whether its worker takes snapshots.
         self._has_state, self._recoverable = restored, True
-        self._judge = blame.Judge(context.limits)
+        self._blame = blame.Blame(context.limits)
         #: The worker that had no room to restore it. It waits for `retry`.
         self._refused_by: Slot | None = None
 
@@ -79,7 +81,7 @@ class Session:
         return self._identity
 
     @property
-    def state(self) -> State:
+    def state(self) -> SessionState:
         return self._state
 
     @property
@@ -89,7 +91,7 @@ class Session:
 
     @property
     def attached(self) -> bool:
-        return self._sender.client is not None
+        return self._attachment.client is not None
 
     @property
     def busy(self) -> bool:
@@ -103,7 +105,7 @@ class Session:
 
     @property
     def epoch(self) -> int:
-        return self._saving.epoch
+        return self._persistence.epoch
 
     @property
     def answered(self) -> int:
@@ -117,12 +119,12 @@ class Session:
     @property
     def saved(self) -> bool:
         """Whether the store has the state after all its frames."""
-        return not self.busy and self._saving.durable == self._log.next_seq
+        return not self.busy and self._persistence.durable == self._log.next_seq
 
     @property
     def waits_for_store(self) -> bool:
-        unsaved = self._saving.durable is None or self._outcomes.holds_back or self._sender.adopting
-        return (self._saving.on and unsaved) or self._saving.ending
+        unsaved = self._persistence.durable is None or self._outcomes.holds_back or self._attachment.adopting
+        return (self._persistence.on and unsaved) or self._persistence.ending
 
     @property
     def snapshot(self) -> list[bytes]:
@@ -141,7 +143,7 @@ class Session:
     @property
     def reachable(self) -> bool:
         """Whether a client is there, or could resume it."""
-        return self._sender.has_token or self.attached
+        return self._attachment.has_token or self.attached
 
     @property
     def adoptable(self) -> bool:
@@ -154,7 +156,7 @@ class Session:
             "id": identity.name.id,
             "uid": identity.uid,
             "state": self._state.name.lower(),
-            "worker": self._stay.slot.id if self._stay else None,
+            "worker": self._assignment.slot.id if self._assignment else None,
             "attached": self.attached,
             "mode": "live" if identity.live else "lossless",
         } | self._ledger.describe(self._context.clock())
@@ -165,11 +167,11 @@ class Session:
 
     # Transitions
 
-    def _become(self, state: State) -> None:
+    def _become(self, state: SessionState) -> None:
         assert state in TRANSITIONS[self._state], f"a session cannot go from {self._state} to {state}"
         self._state = state
 
-    def attach(self, client: Client, ack: int | None, store_error: str) -> None:
+    def attach(self, client: AttachedClient, ack: int | None, store_error: str) -> None:
         """Send the client the outcomes from `ack` on. Raises a refusal, having disturbed nothing."""
         first, count = self._outcomes.first, self._outcomes.count
         ack = first if ack is None else ack
@@ -179,21 +181,21 @@ class Session:
         if ack > count and self._state is not DORMANT:
             raise errors.BadMessage(f"ack is {ack}, but there have been only {count} outcomes")
         # With a shared store a client comes back because no other gateway is better off. It may wait here.
-        trouble = self._saving.error or ("" if self._saving.shared else store_error)
+        trouble = self._persistence.error or ("" if self._persistence.shared else store_error)
         if trouble and self.waits_for_store:
             raise errors.Unavailable(trouble)
-        self._sender.attach(client, ack)
+        self._attachment.attach(client, ack)
         self.keep_alive()
         if self._state is DORMANT:
             self._become(WAITING)
 
-    def adopt(self, client: Client, token: str, nonce: bytes, live: bool) -> None:
+    def adopt(self, client: AttachedClient, token: str, nonce: bytes, live: bool) -> None:
         """Give the stream to a client that has none of its frames. The old token stops working."""
         self._identity = replace(self._identity, token=token, nonce=nonce, live=live, adopted=True)
         self._outcomes.rewind(self._log.next_seq)
-        self._sender.adopt(client)
-        if self._saving.on:
-            self._saving.start_over()
+        self._attachment.adopt(client)
+        if self._persistence.on:
+            self._persistence.start_over()
             self._write_record()
         self.keep_alive()
         if self._state is DORMANT:
@@ -211,50 +213,52 @@ class Session:
             reason = wire.error("session_lost", "the handler's new code is not recoverable")
             return self.end(reason, keep_record=True)
         self._become(PLACED)
-        self._stay = Stay(slot, self._identity, self._log, self._outcomes.count, self._opening.crashes)
+        self._assignment = Assignment(
+            slot, self._identity, self._log, self._outcomes.count, self._opening.crashes
+        )
         self._last_worker = slot.id
         self._recoverable = slot.recoverable
-        self._saving.set_recoverable(slot.recoverable)
+        self._persistence.set_recoverable(slot.recoverable)
         if self._closing is not None:
-            self._stay.close(self._closing)
+            self._assignment.close(self._closing)
 
     def leave(self) -> None:
         """Move off its worker, if it is on one and can."""
-        if self._state is PLACED and self._stay is not None and self._recoverable:
+        if self._state is PLACED and self._assignment is not None and self._recoverable:
             self._become(LEAVING)
-            self._stay.leave()
+            self._assignment.leave()
 
-    def _unplace(self, stay: Stay, worker_has_let_go: bool) -> None:
+    def _unplace(self, assignment: Assignment, worker_has_let_go: bool) -> None:
         """Start over from the snapshot."""
         self._become(WAITING)
-        self._stay = None
-        stay.end(worker_has_let_go)
+        self._assignment = None
+        assignment.end(worker_has_let_go)
 
     def leave_now(self) -> None:
-        if self._state is LEAVING and self._stay is not None:
-            self._unplace(self._stay, worker_has_let_go=False)
+        if self._state is LEAVING and self._assignment is not None:
+            self._unplace(self._assignment, worker_has_let_go=False)
 
     def retry(self) -> None:
         self._refused_by = None
 
     def worker_crashed(self, running: list[link.Step]) -> None:
-        assert self._stay is not None
-        ruling = self._judge.crash(self._case(self._stay), running, self._context.clock())
-        self._unplace(self._stay, worker_has_let_go=True)
-        self._obey(ruling)
+        assert self._assignment is not None
+        consequence = self._blame.crash(self._progress(self._assignment), running, self._context.clock())
+        self._unplace(self._assignment, worker_has_let_go=True)
+        self._apply(consequence)
 
     def inspect(self, step: link.Step) -> bool:
         """Give up a step that has run too long. Returns whether anybody was still waiting for it."""
-        assert self._stay is not None
-        if (case := self._case(self._stay)).has_given_up(step):
+        assert self._assignment is not None
+        if (progress := self._progress(self._assignment)).has_given_up(step):
             return False
-        self._obey(self._judge.overrun(case, step, self._context.clock()))
+        self._apply(self._blame.overrun(progress, step, self._context.clock()))
         return True
 
-    def _case(self, stay: Stay) -> blame.Case:
-        return blame.Case(
-            key=stay.key,
-            expected=stay.expected,
+    def _progress(self, assignment: Assignment) -> blame.Progress:
+        return blame.Progress(
+            key=assignment.key,
+            expected=assignment.expected,
             answered=self._outcomes.count,
             opening=self._opening,
             log=self._log,
@@ -263,18 +267,18 @@ class Session:
             recoverable=self._recoverable,
         )
 
-    def _obey(self, ruling: blame.Ruling) -> None:
-        if isinstance(ruling, Entry):
-            self.cancel(ruling.seq, "worker_crashed")
-        elif ruling is not None:
-            self.end(ruling)
+    def _apply(self, consequence: blame.Consequence) -> None:
+        if isinstance(consequence, Entry):
+            self.cancel(consequence.seq, "worker_crashed")
+        elif consequence is not None:
+            self.end(consequence)
 
     def end(self, last: Last, keep_record: bool = False) -> None:
         """`keep_record` leaves the snapshot in the store, for a later server or for code that can read it."""
         if self._last is None:
             self._stop(last, keep_record)
             # Until the store has the end, another gateway could carry the session on, and end it otherwise.
-            if self._saving.shared and self._sender.has_token and not keep_record:
+            if self._persistence.shared and self._attachment.has_token and not keep_record:
                 self._write_record()
             self.deliver()
 
@@ -282,14 +286,14 @@ class Session:
         self._become(ENDED)
         self._last = last
         if keep_record:
-            self._saving.keep()
-        stay, self._stay = self._stay, None
-        if stay is not None:
-            stay.end(worker_has_let_go=False)
+            self._persistence.keep()
+        assignment, self._assignment = self._assignment, None
+        if assignment is not None:
+            assignment.end(worker_has_let_go=False)
         self._log.cut([], self._log.next_seq, 0)
         self.keep_alive()
 
-    def discard(self, reason: wire.Error, keep_record: bool = False) -> None:
+    def discard(self, reason: wire.Failure, keep_record: bool = False) -> None:
         """End now, whatever the client has yet to read."""
         self.dismiss(reason)
         if self._last is None:
@@ -297,144 +301,144 @@ class Session:
             self.deliver()
         self.forget(reason)
 
-    def forget(self, reason: wire.Error = _UNREAD) -> None:
+    def forget(self, reason: wire.Failure = _UNREAD) -> None:
         if self._state is FORGOTTEN:
             return
         self._become(FORGOTTEN)
         self.dismiss(reason)
         assert self._last is not None
-        self._ledger.audience.dismiss(reason if self._saving.ending else self._last)
-        self._saving.forget()
+        self._ledger.viewers.dismiss(reason if self._persistence.ending else self._last)
+        self._persistence.forget()
 
     # The client
 
     def submit(self, frame: wire.Frame, stopping: bool) -> float | None:
         """Returns the frame's deadline, if it has one."""
-        if self._sender.adopting:
+        if self._attachment.adopting:
             raise errors.BadMessage(_TOO_EARLY)
-        self._sender.acknowledge(frame.ack)
+        self._attachment.acknowledge(frame.ack)
         if frame.seq < self._log.next_seq or self._last is not None or stopping:
             return None
         now = self._context.clock()
         entry, self._active_at = self._ledger.accept(frame, self._closing is not None, now), now
-        if self._stay is not None:
-            self._stay.send_frame(entry, frame.seq < self._outcomes.count)
-        self._sender.pace()
+        if self._assignment is not None:
+            self._assignment.send_frame(entry, frame.seq < self._outcomes.count)
+        self._attachment.pace()
         return entry.deadline
 
     def cancel(self, seq: int, code: str = "cancelled") -> None:
         entry = self._ledger.give_up(seq, code, self._context.clock()) if self._last is None else None
-        if entry is not None and self._stay is not None:
-            self._stay.cancel(entry)
+        if entry is not None and self._assignment is not None:
+            self._assignment.cancel(entry)
 
     def close(self) -> None:
         if self._last is not None or self._closing is not None:
             return
-        if self._sender.adopting:
+        if self._attachment.adopting:
             raise errors.BadMessage(_TOO_EARLY)
         self._closing = self._ledger.accept_close()
-        if self._stay is not None:
-            self._stay.close(self._closing)
+        if self._assignment is not None:
+            self._assignment.close(self._closing)
 
     def acknowledge(self, ack: int) -> None:
-        self._sender.acknowledge(ack)
+        self._attachment.acknowledge(ack)
 
     def keep_alive(self) -> None:
         self._active_at = self._context.clock()
 
     def detach(self) -> None:
-        self._sender.detach()
+        self._attachment.detach()
         self.keep_alive()
 
-    def dismiss(self, reason: wire.Error) -> None:
+    def dismiss(self, reason: wire.Failure) -> None:
         """Send the client away, if there is one. The session stays, for a resume."""
         if self.attached:
-            self._sender.dismiss(reason)
+            self._attachment.dismiss(reason)
             self.keep_alive()
 
     def deliver(self) -> None:
         """Send the viewers and the client whatever may go now."""
-        if self._saving.shared and self._saving.in_doubt(self._context.clock()):
+        if self._persistence.shared and self._persistence.in_doubt(self._context.clock()):
             return
-        last = None if self._saving.ending else self._last
-        if self._ledger.audience.viewers:
-            self._ledger.audience.show(last)
-        sender = self._sender
-        if sender.client is None:
+        last = None if self._persistence.ending else self._last
+        if self._ledger.viewers.viewers:
+            self._ledger.viewers.show(last)
+        attachment = self._attachment
+        if attachment.client is None:
             return
-        if not sender.greeted:
+        if not attachment.greeted:
             if not self._may_greet():
-                return self.dismiss(last) if isinstance(last, wire.Error) else None
-            sender.greet(self._identity, self._stay.slot.id if self._stay else None)
-        sender.send_outcomes()
-        if last is not None and not sender.cursor.behind:
-            sender.dismiss(last, finished=True)
+                return self.dismiss(last) if isinstance(last, wire.Failure) else None
+            attachment.greet(self._identity, self._assignment.slot.id if self._assignment else None)
+        attachment.send_outcomes()
+        if last is not None and not attachment.cursor.behind:
+            attachment.dismiss(last, finished=True)
             self.keep_alive()
 
     def _may_greet(self) -> bool:
         # A token is given out only for a session that a restart would find again.
-        if not self._has_state or (self._saving.on and self._saving.durable is None):
+        if not self._has_state or (self._persistence.on and self._persistence.durable is None):
             return False
-        if not self._sender.adopting:
+        if not self._attachment.adopting:
             return True
         # An adopter could not send the earlier frames again, so they have to be in the snapshot.
-        return self._state is PLACED and (self.saved if self._saving.on else not self.busy)
+        return self._state is PLACED and (self.saved if self._persistence.on else not self.busy)
 
     # Viewers
 
     def watch(self, viewer: Viewer) -> None:
-        self._ledger.audience.add(viewer)
+        self._ledger.viewers.add(viewer)
 
     def unwatch(self, viewer: Viewer) -> None:
-        self._ledger.audience.remove(viewer)
+        self._ledger.viewers.remove(viewer)
 
     # The worker
 
     def hear(self, event: link.StreamEvent, now: float) -> None:
-        stay = self._stay
-        assert stay is not None
+        assignment = self._assignment
+        assert assignment is not None
         # By far the most frequent event, so it goes first and by the shortest way.
-        if type(event) is link.Done:
-            return self._done(stay, event, now)
+        if type(event) is link.FrameDone:
+            return self._done(assignment, event, now)
         match event:
-            case link.Partial():
+            case link.FramePartial():
                 if event.seq >= self._outcomes.count:
-                    self._sender.send_partial(self._ledger.partial(event))
-            case link.Failed():
-                self._failed(stay, event, now)
-            case link.Piece():
-                stay.add_piece(event.data)
-            case link.Saved():
-                self._saved(stay, event)
-            case link.Opened():
+                    self._attachment.send_partial(self._ledger.partial(event))
+            case link.FrameFailed():
+                self._failed(assignment, event, now)
+            case link.SnapshotPiece():
+                assignment.add_piece(event.data)
+            case link.SnapshotTaken():
+                self._saved(assignment, event)
+            case link.StreamOpened():
                 self._has_state, self._active_at = True, now
-                stay.expect(self._log.position)
-                self._opening.acquit()
+                assignment.expect(self._log.position)
+                self._opening.clear_suspicion()
                 self.deliver()
-            case link.Left():
-                self._unplace(stay, worker_has_let_go=True)
-            case link.Stuck():
-                self._unplace(stay, worker_has_let_go=False)
-            case link.Closed():
+            case link.Released():
+                self._unplace(assignment, worker_has_let_go=True)
+            case link.StateInUse():
+                self._unplace(assignment, worker_has_let_go=False)
+            case link.StreamClosed():
                 self.end(wire.Closed(Raw(event.data)))
-            case link.Lost(code="overloaded") if self._has_state:
-                self._refused_by = stay.slot
-            case link.Lost(code="overloaded"):
+            case link.StreamLost(code="overloaded") if self._has_state:
+                self._refused_by = assignment.slot
+            case link.StreamLost(code="overloaded"):
                 self.end(wire.error(event.code, event.message, retry_after=1.0))
-            case link.Lost():
+            case link.StreamLost():
                 self.end(wire.error(event.code, self._explain(event)), event.code == "session_lost")
 
-    def _done(self, stay: Stay, event: link.Done, now: float) -> None:
-        stay.expect(event.seq + 1)
+    def _done(self, assignment: Assignment, event: link.FrameDone, now: float) -> None:
+        assignment.expect(event.seq + 1)
         self._active_at = now
-        if not self._ledger.succeed(event, self._saving.on, now):
-            self._unplace(stay, worker_has_let_go=False)
+        if not self._ledger.succeed(event, self._persistence.on, now):
+            self._unplace(assignment, worker_has_let_go=False)
         self._answered()
 
-    def _failed(self, stay: Stay, event: link.Failed, now: float) -> None:
+    def _failed(self, assignment: Assignment, event: link.FrameFailed, now: float) -> None:
         seq, code = event.seq, event.code
         entry, message, cause = self._log.settle(seq), self._explain(event), event.message or code
-        stay.expect(seq + 1)
+        assignment.expect(seq + 1)
         self._active_at = now
         if seq >= self._outcomes.count:
             self._ledger.fail(entry, code, message)
@@ -444,63 +448,63 @@ class Session:
             reason = f"frame {seq} failed, and the handler is not recoverable: {cause}"
             return self.end(wire.error("session_lost", reason))
         if event.spoiled:
-            self._unplace(stay, worker_has_let_go=True)
+            self._unplace(assignment, worker_has_let_go=True)
         elif code == "dropped" != entry.abort:  # the router has answered otherwise, so `skipped` is one off
-            self._unplace(stay, worker_has_let_go=False)
+            self._unplace(assignment, worker_has_let_go=False)
         self._answered()
 
     def _answered(self) -> None:
         if not self._recoverable:
             self._log.cut([], self._log.settled, 0)
-        if self._sender.adopting:
+        if self._attachment.adopting:
             self._hand_over()
         self.deliver()
-        if self._sender.has_left_too_much_unread:
+        if self._attachment.has_left_too_much_unread:
             limit = self._context.limits.max_unread_bytes
             self.discard(wire.error("too_large", f"unread results passed the limit of {limit} bytes"))
 
-    def _explain(self, event: link.Failed | link.Lost) -> str:
+    def _explain(self, event: link.FrameFailed | link.StreamLost) -> str:
         return self._context.explain(self._identity.name, self._last_worker, event)
 
     # The store, and time
 
-    def _saved(self, stay: Stay, event: link.Saved) -> None:
-        self._log.cut(stay.take_snapshot(), event.position, event.skipped)
+    def _saved(self, assignment: Assignment, event: link.SnapshotTaken) -> None:
+        self._log.cut(assignment.take_snapshot(), event.position, event.skipped)
         if event.waits:
-            stay.wait_at(event.position)
-        if self._saving.on:
+            assignment.wait_at(event.position)
+        if self._persistence.on:
             self._write_record()
         else:
-            stay.proceed(event.position)
+            assignment.proceed(event.position)
 
     def _write_record(self) -> None:
         log, last = self._log, b"" if self._last is None else wire.encode(self._last)
         position = self._outcomes.count if last else log.position
-        unread = [] if self._sender.adopting else self._outcomes.encoded_before(position)
-        self._saving.save(
+        unread = [] if self._attachment.adopting else self._outcomes.encoded_before(position)
+        self._persistence.save(
             Record(self._identity, position, log.skipped, unread, log.snapshot, self.epoch, last)
         )
 
     def committed(self, record: Record) -> None:
-        self._saving.committed(record)
+        self._persistence.committed(record)
         self._outcomes.release(record.position)
-        if self._stay is not None:
-            self._stay.proceed(record.position)
+        if self._assignment is not None:
+            self._assignment.proceed(record.position)
         self.deliver()
 
     def not_committed(self, message: str) -> None:
         """Its record does not fit in a store that works."""
-        self._saving.not_committed(message)
+        self._persistence.not_committed(message)
         if self.waits_for_store:
             self.dismiss(wire.error("unavailable", message))
 
-    def send_away(self, reason: wire.Error) -> None:
+    def send_away(self, reason: wire.Failure) -> None:
         """Dismiss the client, unless that would lose it the session."""
-        if self._sender.can_be_sent_away:
+        if self._attachment.can_be_sent_away:
             self.dismiss(reason)
 
     def tick(self, now: float) -> None:
-        self._ledger.meter.tick(now)
+        self._ledger.stats.tick(now)
 
     def enforce_deadlines(self, now: float) -> float:
         """Give up the frames that are overdue, answer those that the worker has not, and return when next."""
@@ -519,16 +523,16 @@ class Session:
 
     def _answer_for_the_worker(self, entry: Entry) -> None:
         self._ledger.fail(entry, entry.abort)
-        if self._stay is not None:
-            self._stay.cancel(entry, answered=True)
+        if self._assignment is not None:
+            self._assignment.cancel(entry, answered=True)
         self.deliver()
 
     def wind_down(self, force: bool, store_works: bool) -> None:
         """Step aside for a server that stops: once all is answered, read and saved, or else by `force`."""
-        stored = self._saving.on
+        stored = self._persistence.on
         if stored and not self.busy:
             self.leave()
-        unsaved = stored and (self._stay is not None or self._saving.durable != self._log.position)
-        unread = self.attached and self._sender.cursor.behind
-        if force or not (self.busy or unread or (unsaved and store_works and not self._saving.error)):
+        unsaved = stored and (self._assignment is not None or self._persistence.durable != self._log.position)
+        unread = self.attached and self._attachment.cursor.behind
+        if force or not (self.busy or unread or (unsaved and store_works and not self._persistence.error)):
             self.discard(wire.error("shutting_down", "the server is stopping"), keep_record=True)

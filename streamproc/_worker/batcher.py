@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from streamproc._calls import Batched
-from streamproc._protocol.link import Ran
+from streamproc._protocol.link import BatchRan
 from streamproc._worker.fairness import CROWDED_SECONDS, fair_order
 from streamproc._worker.faults import HANDLER_FAULTS
 
@@ -50,7 +50,7 @@ class Batch(Generic[Owner]):
         self.method = method
         self.slots = slots
         self.calls = list(dict.fromkeys([call for call, _ in slots]))
-        self.ran: list[Ran] = []
+        self.ran: list[BatchRan] = []
 
     @property
     def sole_owner(self) -> Owner | None:
@@ -76,7 +76,7 @@ class Batch(Generic[Owner]):
                     parts += slots[len(slots) // 2 :], slots[: len(slots) // 2]
             else:
                 self.ran.append(
-                    Ran(self.method.name, len(slots), clock() - started, started - slots[0][0].since)
+                    BatchRan(self.method.name, len(slots), clock() - started, started - slots[0][0].since)
                 )
                 self._share(slots, outputs)
 

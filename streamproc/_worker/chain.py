@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from streamproc._worker import pickling
+from streamproc._worker import snapshots
 from streamproc._worker.arguments import by_stage
 from streamproc._worker.opening import Opener
 from streamproc.errors import BadFrame, BadOptions
@@ -88,7 +88,7 @@ class Chain(Handler):
     def snapshot(self, state: States) -> dict[str, Any]:
         saved: dict[str, list[bytes]] = {name: [] for name in self.stages}
         for (name, stage), own in zip(self.stages.items(), state, strict=True):
-            pickling.save(stage, own, saved[name].append)
+            snapshots.save(stage, own, saved[name].append)
         return {"chain": _SNAPSHOT_VERSION, "stages": saved}
 
     def restore(self, snapshot: Any) -> States:
@@ -96,7 +96,7 @@ class Chain(Handler):
             raise ValueError("it was not saved by a chain of this release")
         if (saved := snapshot["stages"]).keys() != self.stages.keys():
             raise ValueError(f"it has the stages {', '.join(saved)}, not {', '.join(self.stages)}")
-        return self._make_states(lambda name, stage: pickling.restore(stage, saved[name]))
+        return self._make_states(lambda name, stage: snapshots.restore(stage, saved[name]))
 
     def _make_states(self, make: Callable[[str, Handler], Any]) -> States:
         states: States = []

@@ -18,7 +18,7 @@ _LEAST_SECONDS = 1e-5
 _SLACK_SECONDS, _MOST_DEBT_SECONDS, _DEBT_HALF_LIFE_SECONDS = 0.0005, 0.02, 0.25
 
 
-class Claim(Protocol):
+class Waiter(Protocol):
     @property
     def space(self) -> str:
         """Whose API key."""
@@ -32,7 +32,7 @@ class Claim(Protocol):
         """The seconds that it is expected to take."""
 
 
-T = TypeVar("T", bound=Claim)
+T = TypeVar("T", bound=Waiter)
 
 
 def fair_order(claims: Collection[T], now: float) -> list[T]:

@@ -8,13 +8,13 @@ from collections.abc import Callable
 
 from streamproc._protocol import link
 from streamproc._worker import loading
-from streamproc._worker.board import Board
+from streamproc._worker.activity_table import ActivityTable
+from streamproc._worker.command_source import CommandSource, Message, ReadAhead
+from streamproc._worker.context import WorkerContext
 from streamproc._worker.faults import HANDLER_FAULTS, locate, trace
-from streamproc._worker.host import Host
-from streamproc._worker.inheriting import check_inheritance
-from streamproc._worker.sources import Message, ReadAhead, Source
-from streamproc._worker.threads import Threads
-from streamproc._worker.work import WorkQueue
+from streamproc._worker.handover import check_handover
+from streamproc._worker.thread_pool import ThreadPool
+from streamproc._worker.work_queue import WorkQueue
 from streamproc._worker.worker import Worker
 from streamproc.handler import Handler
 
@@ -30,7 +30,11 @@ class Runner:
     """`run` takes over the calling thread. `send` may be called from others too."""
 
     def __init__(
-        self, spec: link.Spec, source: Source, send: Callable[[link.Report], None], board: Board
+        self,
+        spec: link.Spec,
+        source: CommandSource,
+        send: Callable[[link.WorkerReport], None],
+        board: ActivityTable,
     ) -> None:
         self._spec, self._source, self._send_report, self._board = spec, source, send, board
         self._model_call: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
@@ -42,19 +46,19 @@ class Runner:
     def run(self, on_loaded: Callable[[Handler], None] = lambda handler: None) -> None:
         try:
             handler = loading.load(self._spec)
-            if self._spec.inheritance is not None:
-                check_inheritance(handler, self._spec.inheritance)
+            if self._spec.handover is not None:
+                check_handover(handler, self._spec.handover)
         except HANDLER_FAULTS as error:
             return self._send([link.StartFailed(locate(error), trace(error))])
         on_loaded(handler)
         with self._pools:
             row = self._board.new_row()
-            host = Host(handler, self._spec, self._send, row, self._new_pool, self._check_device)
+            host = WorkerContext(handler, self._spec, self._send, row, self._new_pool, self._check_device)
             self._worker = Worker(host, time.monotonic, lambda: self._source.wake())
             if host.decodes:
                 self._source = self._model_call = ReadAhead(self._source, self._take)
             traits = link.Traits(handler.window, handler.max_streams, handler.lossless, handler.recoverable)
-            self._send([link.Ready(os.getpid(), traits)])
+            self._send([link.WorkerReady(os.getpid(), traits)])
             while self._worker.tasks or not self._stopping:
                 self._step(self._worker)
 
@@ -75,14 +79,14 @@ class Runner:
     def _take(self, message: Message) -> None:
         if message is None:
             self._stopping = True
-            message = [link.Drop(key) for key in self._worker.tasks]
+            message = [link.Release(key) for key in self._worker.tasks]
         self._worker.receive(message)
 
     def _send(self, events: list[link.Event]) -> None:
-        self._send_report(link.Report(events, time.process_time()))
+        self._send_report(link.WorkerReport(events, time.process_time()))
 
-    def _new_pool(self, name: str, queue: WorkQueue) -> Threads:
-        pool = Threads(self._board, self._check_device, self._fail, name, queue)
+    def _new_pool(self, name: str, queue: WorkQueue) -> ThreadPool:
+        pool = ThreadPool(self._board, self._check_device, self._fail, name, queue)
         self._pools.callback(pool.close)
         return pool
 

@@ -10,12 +10,12 @@ from typing import Any
 
 from streamproc import _pickles
 from streamproc._protocol import link
-from streamproc._worker import pickling
+from streamproc._worker import snapshots
 from streamproc._worker.batcher import Call
+from streamproc._worker.context import WorkerContext
 from streamproc._worker.faults import HANDLER_FAULTS, describe, trace
-from streamproc._worker.host import Host
-from streamproc._worker.jobs import Job, Jobs
-from streamproc._worker.work import Tenant, Work
+from streamproc._worker.frame_queue import FrameQueue, QueuedFrame
+from streamproc._worker.work_queue import Tenant, Work
 from streamproc.errors import BadFrame, BadOptions, Cancelled, Overloaded, TooLarge
 from streamproc.handler import Stream
 
@@ -54,12 +54,12 @@ class _Over(Exception):
     """The stay has ended, and the router has been told why."""
 
 
-class Task:
-    def __init__(self, host: Host, command: link.Open) -> None:
+class StreamTask:
+    def __init__(self, host: WorkerContext, command: link.OpenStream) -> None:
         self.key, self.space = command.key, command.space
         self.tenant = Tenant(command.key, command.space)
-        self.jobs = Jobs(command.live, self._start_decoding if host.decodes else None)
-        self.job: Job | None = None
+        self.jobs = FrameQueue(command.live, self._start_decoding if host.decodes else None)
+        self.job: QueuedFrame | None = None
         #: The step that it is at, and the crashes that this step is suspected of.
         self.seq = link.OPENING
         self.crashes = 0
@@ -71,12 +71,12 @@ class Task:
         self.seconds = 0.0
 
         # The worker's bookkeeping.
-        self.waits_for: Pause | Call[Task] | Work | None = None
+        self.waits_for: Pause | Call[StreamTask] | Work | None = None
         self.scheduled = False
         self.since = self.cost = 0.0
         self.coroutine = self._run(command)
 
-        self._close_command: link.Close | None = None
+        self._close_command: link.CloseStream | None = None
         self._leaving = self._dropped = self._waits_for_store = False
         self._host = host
         self._handler = host.handler
@@ -123,14 +123,14 @@ class Task:
 
     def receive(self, command: link.Command) -> bool:
         """Returns whether the task should be resumed. Runs none of the handler's code."""
-        if type(command) is link.Frame:
+        if type(command) is link.RunFrame:
             self.jobs.add(command)
             return self.waits_for is IDLE
-        if type(command) is link.Cancel:
+        if type(command) is link.CancelFrame:
             self._cancel(command)
-        elif type(command) is link.Close:
+        elif type(command) is link.CloseStream:
             self._close_command = command
-        elif type(command) is link.Leave:
+        elif type(command) is link.SaveAndRelease:
             self._leaving = True
         elif type(command) is link.Proceed:
             self._waits_for_store = False
@@ -145,13 +145,13 @@ class Task:
             return True
         return waited.kind == link.THREAD and self.interrupted and waited.cancel()
 
-    def _cancel(self, command: link.Cancel) -> None:
+    def _cancel(self, command: link.CancelFrame) -> None:
         if self.job is not None and self.job.frame.seq == command.seq:
             self.job.abort = self.job.abort or command.code
         else:
             self.jobs.cancel(command.seq, command.code)
         if command.answered and command.seq == self.seq and self._state_is_in_use():
-            self._host.post(link.Stuck(self.key))
+            self._host.post(link.StateInUse(self.key))
 
     def _state_is_in_use(self) -> bool:
         waited = self.waits_for
@@ -159,20 +159,20 @@ class Task:
             return waited.kind != link.DECODE and waited.running()
         return type(waited) is Call and waited.running > 0
 
-    async def _run(self, command: link.Open) -> None:
+    async def _run(self, command: link.OpenStream) -> None:
         if self._begin(link.OPENING, command.crashes):
             await _wait(TRIAL)
         try:
             self._stream.state = self._open(command)
         except _Over:
             self.crashes = 0
-            return self._host.outbox.append(link.Left(self.key))
+            return self._host.outbox.append(link.Released(self.key))
         restored = bool(command.snapshot)
         del command
         try:
             if self._handler.recoverable and not restored:
                 await self._save(None, "handler_error")
-            self._host.outbox.append(link.Opened(self.key))
+            self._host.outbox.append(link.StreamOpened(self.key))
             await self._serve()
         except _Over:
             pass
@@ -185,18 +185,18 @@ class Task:
         # The stream and this task refer to each other, and a state must not wait for the collector.
         self._stream.state, self.crashes = None, 0
         # Every stay ends with this, after which the router may give its place to another stream.
-        self._host.outbox.append(link.Left(self.key))
+        self._host.outbox.append(link.Released(self.key))
 
     def _begin(self, seq: int, crashes: int) -> bool:
         """Go on to this step. Returns whether it needs a trial first."""
         self.seq, self.crashes = seq, crashes
         self._host.row.show(link.TURN, self.key, seq)
-        return crashes >= link.TRIAL_CRASHES
+        return crashes >= link.QUARANTINE_CRASHES
 
-    def _open(self, command: link.Open) -> Any:
+    def _open(self, command: link.OpenStream) -> Any:
         try:
             if command.snapshot:
-                return pickling.restore(self._handler, command.snapshot)
+                return snapshots.restore(self._handler, command.snapshot)
             return self._host.open(command)
         except HANDLER_FAULTS as error:
             if isinstance(error, Overloaded):
@@ -233,16 +233,16 @@ class Task:
             else:
                 await _wait(IDLE)
 
-    async def _answer(self, job: Job) -> None:
+    async def _answer(self, job: QueuedFrame) -> None:
         frame, handler = job.frame, self._handler
         self.awaited, self.calls, self._stream._checkpoint = False, 0, False
         outcome = await self._apply(job)
         self.job = None
         self._position = frame.seq + 1
-        if type(outcome) is link.Done:
+        if type(outcome) is link.FrameDone:
             self._skipped = 0
             self._log_bytes += len(frame.data)
-        elif isinstance(outcome, link.Failed) and outcome.spoiled:
+        elif isinstance(outcome, link.FrameFailed) and outcome.spoiled:
             self._host.outbox.append(outcome)
             raise _Over
         else:
@@ -259,7 +259,7 @@ class Task:
         else:
             self._host.outbox.append(outcome)
 
-    async def _apply(self, job: Job) -> link.Done | link.Failed:
+    async def _apply(self, job: QueuedFrame) -> link.FrameDone | link.FrameFailed:
         frame, stream, recoverable = job.frame, self._stream, self._handler.recoverable
         started = finished = False
         try:
@@ -270,7 +270,7 @@ class Task:
                 else:
                     value = self._host.decode(frame.data)
             if job.abort or self._dropped:
-                return link.Failed(self.key, frame.seq, job.abort)
+                return link.FrameFailed(self.key, frame.seq, job.abort)
             stream.seq, stream.skipped = frame.seq, self._skipped + frame.skipped
             stream.backlog = backlog = self.jobs.backlog if frame.backlog is None else frame.backlog
             self._partials = 0
@@ -278,25 +278,27 @@ class Task:
             result = await self.in_handler
             finished = True
             data = self._host.encode(result) if frame.backlog is None else b""
-            return link.Done(self.key, frame.seq, data, backlog, stream._checkpoint and recoverable)
+            return link.FrameDone(self.key, frame.seq, data, backlog, stream._checkpoint and recoverable)
         except HANDLER_FAULTS as error:
             if not isinstance(error, Cancelled):
                 self._host.check_device()
             if self.interrupted:
-                return link.Failed(self.key, frame.seq, job.abort, spoiled=True)
+                return link.FrameFailed(self.key, frame.seq, job.abort, spoiled=True)
             if isinstance(error, BadFrame):
                 # A batched method may refuse an item after `process` has touched the state.
                 spoiled = self.awaited and started and recoverable
-                return link.Failed(self.key, frame.seq, "bad_frame", describe(error), spoiled=spoiled)
+                return link.FrameFailed(self.key, frame.seq, "bad_frame", describe(error), spoiled=spoiled)
             # A result that cannot be sent leaves a whole state, which is kept if it cannot be rolled back.
             spoiled = started and (recoverable or not finished)
             if isinstance(error, TooLarge):
-                return link.Failed(self.key, frame.seq, "too_large", describe(error), spoiled=spoiled)
-            return link.Failed(self.key, frame.seq, "handler_error", describe(error), trace(error), spoiled)
+                return link.FrameFailed(self.key, frame.seq, "too_large", describe(error), spoiled=spoiled)
+            return link.FrameFailed(
+                self.key, frame.seq, "handler_error", describe(error), trace(error), spoiled
+            )
         finally:
             self.in_handler = None
 
-    def _start_decoding(self, frame: link.Frame) -> Work:
+    def _start_decoding(self, frame: link.RunFrame) -> Work:
         return self._host.start(Work(link.DECODE, self.tenant, frame.seq, self._host.decode, frame.data))
 
     async def _close(self, seq: int) -> None:
@@ -305,7 +307,7 @@ class Task:
         try:
             self.in_handler = self._handler.close(stream)
             data = self._host.encode(await self.in_handler)
-            self._host.outbox.append(link.Closed(self.key, data))
+            self._host.outbox.append(link.StreamClosed(self.key, data))
         except HANDLER_FAULTS as error:
             if not self._dropped:
                 raise self._lose("handler_error", error) from None
@@ -321,38 +323,40 @@ class Task:
         def put(piece: bytes) -> None:
             nonlocal size
             size += len(piece)
-            host.post(link.Piece(self.key, piece), len(piece))
+            host.post(link.SnapshotPiece(self.key, piece), len(piece))
 
         try:
             if apart:
                 host.flush()
                 arguments = self._handler, self._stream.state, put
-                await _wait(host.start(Work(link.SNAPSHOT, self.tenant, self.seq, pickling.save, *arguments)))
+                await _wait(
+                    host.start(Work(link.SNAPSHOT, self.tenant, self.seq, snapshots.save, *arguments))
+                )
             else:
-                pickling.save(self._handler, self._stream.state, put)
+                snapshots.save(self._handler, self._stream.state, put)
         except HANDLER_FAULTS as error:
             raise self._lose(failure, error, _UNSAVEABLE) from None
         self._snapshot_size = host.snapshot_size = size
         self._saved_position, self._log_bytes, self.seconds = self._position, 0, 0.0
         if outcome is not None:
             host.outbox.append(outcome)
-        if type(outcome) is link.Done and outcome.checkpoint:
+        if type(outcome) is link.FrameDone and outcome.checkpoint:
             self._checkpointed_bytes += len(outcome.data)
         if self._checkpointed_bytes > _CHECKPOINTED_BYTES:
             self._waits_for_store, self._checkpointed_bytes = True, 0
-        host.outbox.append(link.Saved(self.key, self._position, self._skipped, self._waits_for_store))
+        host.outbox.append(link.SnapshotTaken(self.key, self._position, self._skipped, self._waits_for_store))
 
     def _emit(self, data: Any) -> None:
         if self.interrupted:
             raise Cancelled("nobody waits for this frame any more")  # ends a thread that would emit for ever
         job = self.job
         if job is not None and job.frame.backlog is None:
-            partial = link.Partial(self.key, job.frame.seq, self._partials, self._host.encode(data))
+            partial = link.FramePartial(self.key, job.frame.seq, self._partials, self._host.encode(data))
             self._partials += 1
             self._host.post(partial, len(partial.data))
 
     def _lose(self, code: str, error: BaseException, wording: str = "{}") -> _Over:
         self._host.check_device()
         details = "" if isinstance(error, BadOptions | Overloaded) else trace(error)
-        self._host.outbox.append(link.Lost(self.key, code, wording.format(describe(error)), details))
+        self._host.outbox.append(link.StreamLost(self.key, code, wording.format(describe(error)), details))
         return _Over()

@@ -7,13 +7,13 @@ from typing import Any
 from streamproc._calls import BatchCall, ThreadCall
 from streamproc._protocol import link
 from streamproc._worker.batcher import Batch, Batcher, Call, Method
+from streamproc._worker.context import WorkerContext
 from streamproc._worker.faults import FOREIGN_AWAIT, HANDLER_FAULTS
 from streamproc._worker.groups import Groups
-from streamproc._worker.host import Host
-from streamproc._worker.task import IDLE, SLICE, TRIAL, Task
-from streamproc._worker.trials import Trials
-from streamproc._worker.turns import Turns
-from streamproc._worker.work import Pool, Tenant, Work
+from streamproc._worker.quarantine import Quarantine
+from streamproc._worker.scheduler import Scheduler
+from streamproc._worker.task import IDLE, SLICE, TRIAL, StreamTask
+from streamproc._worker.work_queue import Executor, Tenant, Work
 
 #: Handler code runs for about this long before results leave and commands are read.
 SLICE_SECONDS = 0.005
@@ -25,26 +25,26 @@ class Worker:
     `receive` runs none of the handler's code, so it may also be called during `run`.
     """
 
-    def __init__(self, host: Host, clock: Callable[[], float], wake: Callable[[], None]) -> None:
-        self.tasks: dict[int, Task] = {}
+    def __init__(self, host: WorkerContext, clock: Callable[[], float], wake: Callable[[], None]) -> None:
+        self.tasks: dict[int, StreamTask] = {}
         self._host, self._clock, self._wake = host, clock, wake
-        self._batcher: Batcher[Task] = Batcher()
+        self._batcher: Batcher[StreamTask] = Batcher()
         self._groups = Groups()
-        self._turns = Turns()
-        self._trials = Trials(self.tasks, host.pools, self._schedule)
+        self._turns = Scheduler()
+        self._trials = Quarantine(self.tasks, host.pools, self._schedule)
         #: One thread for each background method.
-        self._lanes: dict[Method, Pool] = {}
+        self._lanes: dict[Method, Executor] = {}
         #: Appended to by other threads.
-        self._work_done: deque[tuple[Task, Work]] = deque()
-        self._batches_done: deque[Batch[Task]] = deque()
+        self._work_done: deque[tuple[StreamTask, Work]] = deque()
+        self._batches_done: deque[Batch[StreamTask]] = deque()
         self._waiting_for_batch = 0
         self._now = self._slice_ends = 0.0
 
     def receive(self, commands: list[link.Command]) -> None:
         self._now = self._clock()
         for command in commands:
-            if type(command) is link.Open:
-                self.tasks[command.key] = Task(self._host, command)
+            if type(command) is link.OpenStream:
+                self.tasks[command.key] = StreamTask(self._host, command)
                 self._schedule(self.tasks[command.key])
             elif (task := self.tasks.get(command.key)) is not None and task.receive(command):
                 self._turns.add(task, self._now)
@@ -79,21 +79,21 @@ class Worker:
             self._start_in_background(full_only=True)
         return not turns.round
 
-    def next_batch(self) -> Batch[Task] | None:
+    def next_batch(self) -> Batch[StreamTask] | None:
         """The batch for this thread to run. Those of background methods are started here."""
         if self._lanes:
             self._start_in_background(full_only=False)
         group = self._groups.size(len(self.tasks))
         return self._batcher.take(self._now, self._everyone_waits, only=self._trials.accused, group=group)
 
-    def run(self, batch: Batch[Task]) -> None:
+    def run(self, batch: Batch[StreamTask]) -> None:
         self._host.flush()
         task = batch.sole_owner
         self._host.row.show(link.BATCH, *((task.key, task.seq) if task else (link.SEVERAL, 0)))
         batch.run(self._clock, self._host.check_device)
         self._host.row.clear()
 
-    def finish(self, batch: Batch[Task]) -> None:
+    def finish(self, batch: Batch[StreamTask]) -> None:
         self._batcher.finished(batch)
         self._host.outbox += batch.ran
         seconds, now = sum([ran.seconds for ran in batch.ran]), self._clock()
@@ -128,7 +128,7 @@ class Worker:
     def _everyone_waits(self) -> bool:
         return self._waiting_for_batch == len(self.tasks)
 
-    def _schedule(self, task: Task) -> None:
+    def _schedule(self, task: StreamTask) -> None:
         self._turns.add(task, self._now)
 
     # Threads
@@ -151,7 +151,7 @@ class Worker:
         ):
             self._start_batch(batch)
 
-    def _start_batch(self, batch: Batch[Task]) -> None:
+    def _start_batch(self, batch: Batch[StreamTask]) -> None:
         def done(_: object) -> None:
             self._batches_done.append(batch)
             self._wake()
@@ -162,7 +162,7 @@ class Worker:
         work.add_done_callback(done)
         self._lanes[batch.method].submit(work)
 
-    def _watch(self, task: Task, work: Work) -> None:
+    def _watch(self, task: StreamTask, work: Work) -> None:
         def done(work: Any) -> None:
             self._work_done.append((task, work))
             self._wake()
@@ -172,7 +172,7 @@ class Worker:
 
     # One turn
 
-    def _resume(self, task: Task) -> None:
+    def _resume(self, task: StreamTask) -> None:
         """Run the task until it waits for something."""
         if type(task.waits_for) is Call and task.waits_for.running:
             return  # a batch may be using its state, and `finish` brings it back
@@ -193,7 +193,7 @@ class Worker:
             except HANDLER_FAULTS as raised:
                 error = raised
 
-    def _collect(self, task: Task) -> tuple[Any, BaseException | None]:
+    def _collect(self, task: StreamTask) -> tuple[Any, BaseException | None]:
         """What the task waited for: a value or an exception."""
         waited, task.waits_for = task.waits_for, None
         if type(waited) is Call:
@@ -206,7 +206,7 @@ class Worker:
             return None if error else waited.result(), error
         return None, None
 
-    def _park(self, task: Task, awaited: Any) -> None:
+    def _park(self, task: StreamTask, awaited: Any) -> None:
         if type(awaited) is BatchCall:
             method = awaited.method
             if method.background and method not in self._lanes:
@@ -239,5 +239,5 @@ class Worker:
             raise TypeError(FOREIGN_AWAIT)
 
 
-def _can_wait(event: link.Event, task: Task) -> bool:
-    return type(event) is link.Ran or (type(event) is link.Done and event.key == task.key)
+def _can_wait(event: link.Event, task: StreamTask) -> bool:
+    return type(event) is link.BatchRan or (type(event) is link.FrameDone and event.key == task.key)

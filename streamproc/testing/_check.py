@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from streamproc import _chain
+from streamproc import _chain, _children
 from streamproc._protocol import codec, link
 from streamproc._worker.loading import split_target
 from streamproc.handler import Handler
@@ -111,10 +111,11 @@ def _in_fresh_process(spec: link.Spec, *trials: Trial) -> list[Findings]:
         )
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "trials")
-        path.write_bytes(pickle.dumps((sys.path, spec, [*trials])))
+        path.write_bytes(pickle.dumps((spec, [*trials])))
         program = "from streamproc.testing._trials import main; main()"
         status = subprocess.run(
-            [sys.executable, "-X", "_streamproc_checking", "-c", program, path]
+            [sys.executable, "-X", "_streamproc_checking", "-P", "-c", program, path],
+            env=_children.environment(),
         ).returncode
         if status:
             raise CheckFailed(f"the handler ended its process, with status {status}")

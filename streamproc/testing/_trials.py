@@ -9,10 +9,10 @@ from pathlib import Path
 
 from streamproc._protocol import link
 from streamproc._worker import loading
-from streamproc._worker.board import Board
+from streamproc._worker.activity_table import ActivityTable
+from streamproc._worker.context import WorkerContext
 from streamproc._worker.faults import HANDLER_FAULTS, locate
-from streamproc._worker.host import Host
-from streamproc._worker.work import Work, WorkQueue
+from streamproc._worker.work_queue import Work, WorkQueue
 from streamproc._worker.worker import Worker
 
 
@@ -45,7 +45,7 @@ class _Inline:
     busy = False
 
     def __init__(self, name: str, queue: WorkQueue) -> None:
-        self._row = Board().new_row()
+        self._row = ActivityTable().new_row()
 
     def submit(self, work: Work) -> None:
         work.run(self._row, lambda: None, lambda: None)
@@ -61,7 +61,7 @@ def run_trials(spec: link.Spec, trials: list[Trial]) -> list[Findings]:
     except HANDLER_FAULTS as error:
         return [Findings(failure=f"the handler cannot start: {locate(error)}") for _ in trials]
     events: list[link.Event] = []
-    host = Host(handler, spec, events.extend, Board().new_row(), _Inline)
+    host = WorkerContext(handler, spec, events.extend, ActivityTable().new_row(), _Inline)
     findings = []
     for trial in trials:
         handler.snapshot_frames = 1 if trial.save_at else sys.maxsize
@@ -69,7 +69,7 @@ def run_trials(spec: link.Spec, trials: list[Trial]) -> list[Findings]:
     return findings
 
 
-def _run(host: Host, events: list[link.Event], trial: Trial) -> Findings:
+def _run(host: WorkerContext, events: list[link.Event], trial: Trial) -> Findings:
     # The stream under test is key 0. It goes last, so that it is not row 0 of a batch.
     keys = range(trial.neighbours, -1, -1)
     frames, findings = trial.frames, Findings()
@@ -89,7 +89,7 @@ def _run(host: Host, events: list[link.Event], trial: Trial) -> Findings:
             if getattr(event, "key", None) == 0:
                 _note(event, trial, findings, pieces)
         # There is no store to wait for.
-        waiting = [event.key for event in events if type(event) is link.Saved and event.waits]
+        waiting = [event.key for event in events if type(event) is link.SnapshotTaken and event.waits]
         events.clear()
         if waiting:
             settle([link.Proceed(key) for key in waiting])
@@ -97,36 +97,36 @@ def _run(host: Host, events: list[link.Event], trial: Trial) -> Findings:
     start = trial.position
     for key in keys:
         name, snapshot = f"check-{key}", trial.snapshot if key == 0 else []
-        settle([link.Open(key, name, name, trial.options, False, False, snapshot, start, 0, start, 0)])
+        settle([link.OpenStream(key, name, name, trial.options, False, False, snapshot, start, 0, start, 0)])
     for seq in range(start, len(frames)):
         data = {key: frames[(seq + key * max(1, len(frames) // len(keys))) % len(frames)] for key in keys}
-        commands = [link.Frame(key, seq, memoryview(data[key]), 0, False, "", None, 0) for key in keys]
+        commands = [link.RunFrame(key, seq, memoryview(data[key]), 0, False, "", None, 0) for key in keys]
         for some in [commands] if trial.batched else [[command] for command in commands]:
             settle([*some])
-    settle([link.Close(key, len(frames), 0) for key in keys])
+    settle([link.CloseStream(key, len(frames), 0) for key in keys])
     return findings
 
 
 def _note(event: link.Event, trial: Trial, findings: Findings, pieces: list[bytes]) -> None:
     match event:
-        case link.Done():
+        case link.FrameDone():
             findings.results[event.seq] = event.data
-        case link.Closed():
+        case link.StreamClosed():
             findings.results[len(trial.frames)] = event.data
-        case link.Piece():
+        case link.SnapshotPiece():
             pieces.append(event.data)
-        case link.Saved():
+        case link.SnapshotTaken():
             if event.position in trial.save_at:
                 findings.snapshots[event.position] = pieces.copy()
             pieces.clear()
-        case link.Failed() if not findings.failure:
+        case link.FrameFailed() if not findings.failure:
             findings.failure = f"frame {event.seq} failed: {event.message}\n{event.trace}".rstrip()
-        case link.Lost() if not findings.failure:
+        case link.StreamLost() if not findings.failure:
             findings.failure = f"{event.message}\n{event.trace}".rstrip()
 
 
 def main() -> None:
     """In a fresh process: the file holds the request, and gets the answer."""
     path = Path(sys.argv[1])
-    sys.path[:], spec, trials = pickle.loads(path.read_bytes())
+    spec, trials = pickle.loads(path.read_bytes())
     path.write_bytes(pickle.dumps(run_trials(spec, trials)))

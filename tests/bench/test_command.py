@@ -11,7 +11,7 @@ import pytest
 
 import streamproc
 from streamproc._cli import main
-from streamproc._client.remote import _Socket
+from streamproc._client.remote import _DirectChannel
 from tests.servers import ROOT, Server, cli, eventually
 
 # Long enough for a result even on a crowded machine.
@@ -156,14 +156,14 @@ def test_only_the_gru_workload_needs_torch():
 
 
 def test_sigterm_is_not_lost_in_a_sockets_callback(monkeypatch):
-    get_buffer, signals = _Socket.get_buffer, [signal.SIGTERM]
+    get_buffer, signals = _DirectChannel.get_buffer, [signal.SIGTERM]
 
     def interrupted(socket, hint):
         if signals:
             signal.raise_signal(signals.pop())
         return get_buffer(socket, hint)
 
-    monkeypatch.setattr(_Socket, "get_buffer", interrupted)
+    monkeypatch.setattr(_DirectChannel, "get_buffer", interrupted)
     before = signal.getsignal(signal.SIGTERM)
     try:
         with pytest.raises(SystemExit, match="143"):

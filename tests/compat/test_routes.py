@@ -41,7 +41,7 @@ def server(tmp_path_factory):
 def test_the_native_protocol(server):
     with dial(f"{server.url}/v1/streams/echo/a%2Fb", "user") as socket:
         opened = ask(socket, "open", options={"gain": 2}, mode="lossless", nonce="once", features=[])
-        fields = "token uid next_seq window window_bytes max_message_bytes worker features durable"
+        fields = "token uid next_seq window window_bytes max_message_bytes worker durable"
         assert opened["type"] == "opened" and opened.keys() >= set(fields.split())
         partial = ask(socket, "frame", seq=0, data=21, timeout=100, keep=True, skipped=0, ack=0)
         assert (

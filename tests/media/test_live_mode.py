@@ -4,7 +4,7 @@ import pytest
 
 from streamproc._client.core import SessionCore
 from streamproc._protocol import codec, link, shedding, wire
-from streamproc._worker.jobs import Jobs
+from streamproc._worker.frame_queue import FrameQueue
 
 
 def frames(pattern, fps=6):
@@ -15,9 +15,9 @@ def frames(pattern, fps=6):
 
 
 def in_worker(pattern, **timing):
-    jobs = Jobs(live=True, start_decoding=None)
+    jobs = FrameQueue(live=True, start_decoding=None)
     for seq, (data, keep) in enumerate(frames(pattern, **timing)):
-        jobs.add(link.Frame(0, seq, memoryview(data), 0, keep, "", None, 0))
+        jobs.add(link.RunFrame(0, seq, memoryview(data), 0, keep, "", None, 0))
         if seq == 0:
             jobs.take()
     return pattern[0] + "".join("-" if job.abort else pattern[job.frame.seq] for job in jobs.queue)

@@ -44,7 +44,7 @@ awaits = st.builds(
 )
 
 
-# Crowded queues are ranked anew, which tests/engine/test_sharing.py covers.
+# Crowded queues are ranked anew, which tests/engine/worker/test_fairness.py covers.
 @mock.patch("streamproc._worker.batcher.CROWDED_SECONDS", math.inf)
 @examples(120)
 @given(st.lists(awaits, max_size=10), st.integers(1, 6), st.integers(0, 3))

@@ -7,10 +7,10 @@ import msgpack
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
+from streamproc._engine.native import receive
 
 from streamproc import errors
 from streamproc._client.core import SessionCore
-from streamproc._engine.native import receive
 from streamproc._protocol import codec, wire
 from streamproc._router.record import Caller
 from tests.properties.strategies import damaged, examples, values
@@ -48,7 +48,7 @@ window = dict.fromkeys(["next_seq", "window", "window_bytes"], st.integers(-1, 3
 names = dict.fromkeys(["token", "uid", "worker"], st.just("x"))
 failure = {"code": st.sampled_from([*errors.Error._by_code, "new"]), "message": st.just("why")}
 from_servers = st.one_of(
-    message("opened", window | names | {"features": st.just([])}, durable=counts),
+    message("opened", window | names, durable=counts),
     message("result", {"seq": counts, "data": values}, durable=counts),
     message("partial", dict.fromkeys(["seq", "index", "attempt"], counts) | {"data": values}),
     message("error", failure | {"retryable": st.booleans()}, seq=counts),
@@ -131,7 +131,7 @@ def test_a_connection_answers_with_named_errors_and_disturbs_no_other(start, mes
         world.finish()
 
     assert (neighbour.outcomes, neighbour.core.error) == (["result"] * 3, None)
-    failures = [each for each in peer.messages if isinstance(each, wire.Error)]
+    failures = [each for each in peer.messages if isinstance(each, wire.Failure)]
     assert all(each.code in errors.Error._by_code and each.message for each in failures)
     seqs = [each.seq for each in peer.messages if isinstance(each, wire.Outcome) and each.seq is not None]
     first = ack if start == "restarted" else 0

@@ -2,7 +2,6 @@
 
 from collections import deque
 
-from streamproc._engine import native
 from streamproc._protocol import wire
 from streamproc._router.record import Caller
 
@@ -32,7 +31,7 @@ class Link:
         if len(self.to_client) >= self.capacity:
             self.writable = False
             self.world.reach("a peer was not writable")
-        if isinstance(message, wire.Error) and message.seq is None:
+        if isinstance(message, wire.Failure) and message.seq is None:
             self.world.reach(f"a connection ended with {message.code}")
 
     def set_reading(self, reading):
@@ -70,7 +69,7 @@ class Link:
 
     def _server_reads(self):
         self.history.append(data := self.to_server.popleft())
-        native.receive(self.connection, data)
+        self.connection.receive(data)
 
     def _client_reads(self):
         self.client.receive(self.to_client.popleft())

@@ -1,14 +1,14 @@
-"""A worker process without a process: the real `Worker` and `Host`, moved one step at a time."""
+"""A worker process without a process: the real `Worker` and `WorkerContext`, moved one step at a time."""
 
 import contextlib
 import math
 from collections import deque
 from functools import partial
 
-from streamproc._links.watch import running_on
+from streamproc._links.watchdog import running_on
 from streamproc._protocol import link
-from streamproc._worker.board import Board
-from streamproc._worker.host import Host
+from streamproc._worker.activity_table import ActivityTable
+from streamproc._worker.context import WorkerContext
 from streamproc._worker.worker import Worker
 from streamproc.errors import Overloaded
 from tests.simulation.ledger import DecodingLedger, Ledger
@@ -96,9 +96,9 @@ class Process:
         self.handler = handler = (DecodingLedger if decodes else Ledger)(self)
         vars(handler).update(traits)
         handler.keyed.background = handler.step.background = world.setup.background
-        self.board = Board()
+        self.board = ActivityTable()
         spec = link.Spec("ledger", None, threads=2)
-        self.host = Host(handler, spec, self._send, self.board.new_row(), partial(Threads, self))
+        self.host = WorkerContext(handler, spec, self._send, self.board.new_row(), partial(Threads, self))
         self.worker = Worker(self.host, world.clock, self._wake)
         #: Encoded messages, on their way in and out.
         self.inbox, self.reports = deque(), deque()
@@ -118,7 +118,7 @@ class Process:
         self.killer = None
         self.states = set()
         traits = link.Traits(handler.window, handler.max_streams, handler.lossless, handler.recoverable)
-        self._send([link.Ready(1, traits)])
+        self._send([link.WorkerReady(1, traits)])
 
     # What the runner does
 
@@ -153,7 +153,7 @@ class Process:
 
     def stop(self):
         self.stopping = True
-        self.inbox.append(link.encode([link.Drop(key) for key in self.worker.tasks]))
+        self.inbox.append(link.encode([link.Release(key) for key in self.worker.tasks]))
 
     def kill(self):
         if self.alive:
@@ -197,7 +197,7 @@ class Process:
 
     def _send(self, events):
         self._point("before a report")
-        self.reports.append(link.encode(link.Report(events, 0.0)))
+        self.reports.append(link.encode(link.WorkerReport(events, 0.0)))
         self._point("after a report")
 
     def _point(self, name):

@@ -6,7 +6,7 @@ from functools import partial
 from streamproc._engine.port import Port
 from streamproc._protocol import link
 from streamproc._router.router import Router
-from streamproc._router.session import State
+from streamproc._router.session import SessionState
 from tests.simulation.process import Process
 
 SWEEP_SECONDS = 1.0
@@ -75,13 +75,13 @@ class Server:
             if (process := self.processes[slot]) is not None:
                 process.inbox.append(link.encode(commands))
             for command in commands:
-                if process is not None and isinstance(command, link.Open):
+                if process is not None and isinstance(command, link.OpenStream):
                     process.uids[command.key] = command.uid
-                if process is not None and isinstance(command, link.Drop):
+                if process is not None and isinstance(command, link.Release):
                     process.dropped.add(command.key)
-                if isinstance(command, link.Cancel) and command.answered:
+                if isinstance(command, link.CancelFrame) and command.answered:
                     self.world.reach(f"the router answered {command.code} for a worker")
-                if isinstance(command, link.Open) and len(command.snapshot) > 1:
+                if isinstance(command, link.OpenStream) and len(command.snapshot) > 1:
                     self.world.reach("a snapshot in pieces was restored")
 
     def _start(self, slot):
@@ -97,11 +97,11 @@ class Server:
     def _hear(self, slot, process):
         report = link.decode_report(process.reports.popleft())
         for event in report.events:
-            if isinstance(event, link.Failed) and event.spoiled and event.code:
+            if isinstance(event, link.FrameFailed) and event.spoiled and event.code:
                 self.world.reach(f"a roll-back after {event.code}")
-            if isinstance(event, link.Lost) and event.code == "overloaded":
+            if isinstance(event, link.StreamLost) and event.code == "overloaded":
                 self.world.reach("a worker had no room for a state")
-            if isinstance(event, link.Stuck):
+            if isinstance(event, link.StateInUse):
                 self.world.reach("a stream left its state to a thread")
         self.router.hear(slot, report)
 
@@ -112,7 +112,7 @@ class Server:
             if process is None or not process.alive:
                 continue
             frozen_seconds = 0 if process.frozen_at is None else now - process.frozen_at
-            abandoned = self.router.inspect(slot, link.Sighting(process.running(), frozen_seconds))
+            abandoned = self.router.inspect(slot, link.Activity(process.running(), frozen_seconds))
             if frozen_seconds >= self.router.limits.frozen_seconds:
                 self.world.reach("a frozen worker was replaced")
                 process.kill()
@@ -146,7 +146,7 @@ class Server:
         ended = list(self.router.registry._ended.all())
         self.router.sweep()
         for session, attached, has_work in before:
-            if session.state in (State.ENDED, State.FORGOTTEN):
+            if session.state in (SessionState.ENDED, SessionState.FORGOTTEN):
                 assert not (has_work and attached) or self.pool.broken, "a session expired with frames queued"
                 self._expired(session, limits.idle_seconds if attached else limits.detached_seconds)
         for session in ended:

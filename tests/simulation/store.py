@@ -4,8 +4,8 @@ from collections import deque
 
 from streamproc._engine.storage import TICK_SECONDS
 from streamproc._engine.stores.backend import StoreError
-from streamproc._engine.stores.trouble import Trouble
-from streamproc._engine.stores.writer import Writer
+from streamproc._engine.stores.health import StoreHealth
+from streamproc._engine.stores.writer import StoreWriter
 
 
 class Lane:
@@ -49,13 +49,13 @@ class Store:
 
     def open(self):
         self._run += 1
-        self._lane = Lane(self)
-        self._writer = Writer(self._lane, self.world.clock, shared=False)
+        self._calls = Lane(self)
+        self._writer = StoreWriter(self._calls, self.world.clock, shared=False)
         return self._writer
 
     def attach(self, router):
-        self._trouble = Trouble(router, self.world.clock, shared=False)
-        self._writer.attach(router, self._trouble)
+        self._health = StoreHealth(router, self.world.clock, shared=False)
+        self._writer.attach(router, self._health)
         for record in list(self.disk.values()):
             router.restore(record._replace(epoch=self._run))
 
@@ -69,22 +69,22 @@ class Store:
 
     def moves(self):
         if not self.stalled:
-            yield from self._lane.moves()
-        if self._trouble.error and self.world.now >= self._tick_at:
+            yield from self._calls.moves()
+        if self._health.error and self.world.now >= self._tick_at:
             yield self._tick
 
     def _tick(self):
         self._tick_at = self.world.now + TICK_SECONDS
         self._writer.tick()
-        self._trouble.tick()
+        self._health.tick()
 
     def close(self):
         """As at SIGTERM: all that is pending is written."""
         while not self._writer.settled:
-            next(self._lane.moves())()
+            next(self._calls.moves())()
 
     def kill(self, lands):
-        if self._lane.jobs:
+        if self._calls.jobs:
             self.world.reach(f"a commit {'landed' if lands else 'was lost'} in a restart")
             if lands:
-                self._lane.work()
+                self._calls.work()

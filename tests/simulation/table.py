@@ -1,4 +1,4 @@
-"""The shared store, in memory. tests/sharing/test_table.py holds it and Postgres to the same rules."""
+"""The shared store, in memory. tests/cluster/test_table.py holds it and Postgres to the same rules."""
 
 import itertools
 from collections import defaultdict
@@ -9,7 +9,7 @@ from streamproc._engine.stores.table import (
     LEASE_SECONDS,
     Gateway,
     NotTaken,
-    Row,
+    SessionRow,
     digest,
     stage_of,
 )
@@ -55,7 +55,7 @@ class Table:
     def _row(self, stored):
         identity = stored.record.identity
         found = identity.uid, stored.epoch, stage_of(stored.record), digest(identity.token)
-        return Row(*found, digest(identity.nonce), stored.owner, self.database.silence(stored), True)
+        return SessionRow(*found, digest(identity.nonce), stored.owner, self.database.silence(stored), True)
 
     def find(self, queries):
         return [stored and self._row(stored) for stored in itertools.starmap(self._find, queries)]

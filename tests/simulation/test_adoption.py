@@ -5,7 +5,7 @@ import pytest
 
 from streamproc._protocol import codec, wire
 from streamproc._router.record import Caller
-from streamproc._router.session import Session
+from streamproc._router.session import ServerSession
 from tests.simulation.ledger import mix
 from tests.simulation.world import Setup, World
 
@@ -76,7 +76,7 @@ def hand_over(seed, fault):
 
         # It has none of the earlier frames, so a kill from now on must not need them.
         world.restart(lands=False)
-        assert [each.code for each in connect(world, token=first.token).of(wire.Error)] == ["session_lost"]
+        assert [each.code for each in connect(world, token=first.token).of(wire.Failure)] == ["session_lost"]
         new = connect(world, token=opened.token, ack=opened.next_seq)
         world.run_until(lambda: new.messages)
         assert getattr(new.messages[0], "next_seq", None) == opened.next_seq, "the adopter cannot resume"
@@ -95,7 +95,7 @@ def test_an_adopter_carries_on_and_the_old_token_is_dead(fault):
 
 
 def test_a_greeting_before_the_commit_is_caught(monkeypatch):
-    monkeypatch.setattr(Session, "_may_greet", lambda session: session._has_state and not session.busy)
+    monkeypatch.setattr(ServerSession, "_may_greet", lambda session: session._has_state and not session.busy)
     with pytest.raises(AssertionError):
         test_an_adopter_carries_on_and_the_old_token_is_dead("none")
 
@@ -132,8 +132,8 @@ def test_a_viewer_sees_what_the_client_does_or_is_told_what_it_missed(seed):
                 FAULTS["worker"](world)
         world.finish()
     assert [each.seq for each in quick.of(wire.Outcome)] == list(range(18))
-    assert [each.seq for each in quick.of(wire.Seen)] == [each.seq for each in quick.of(wire.Result)]
-    assert all(codec.decode(each.data)["kind"] != "raising" for each in quick.of(wire.Seen))
+    assert [each.seq for each in quick.of(wire.SourceFrame)] == [each.seq for each in quick.of(wire.Result)]
+    assert all(codec.decode(each.data)["kind"] != "raising" for each in quick.of(wire.SourceFrame))
     expected = 0
     for each in slow.of(wire.Outcome | wire.Skipped):
         assert isinstance(each, wire.Skipped) or each.seq == expected

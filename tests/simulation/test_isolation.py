@@ -3,9 +3,9 @@
 import pytest
 
 from streamproc._router.admission import LogShares
+from streamproc._router.assignment import Assignment
 from streamproc._router.limits import Limits
 from streamproc._router.record import StreamName
-from streamproc._router.stay import Stay
 from tests.simulation.machine import simulate
 from tests.simulation.test_scenarios import started
 from tests.simulation.world import Setup, World
@@ -59,8 +59,8 @@ def test_a_slow_neighbour_does_not_keep_a_killer_from_its_trial(seed, killer_fir
 
 def test_streams_that_wait_for_the_store_at_every_checkpoint_keep_every_promise(monkeypatch):
     monkeypatch.setattr("streamproc._worker.task._CHECKPOINTED_BYTES", 0)
-    wait_at, waits = Stay.wait_at, []
-    monkeypatch.setattr(Stay, "wait_at", lambda stay, position: waits.append(wait_at(stay, position)))
+    wait_at, waits = Assignment.wait_at, []
+    monkeypatch.setattr(Assignment, "wait_at", lambda stay, position: waits.append(wait_at(stay, position)))
     simulate(examples=60, shrink=False)
     assert len(waits) > 10
 

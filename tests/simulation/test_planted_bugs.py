@@ -4,16 +4,16 @@ import pytest
 
 from streamproc._client.core import SessionCore
 from streamproc._protocol import link
-from streamproc._router.blame import Judge
+from streamproc._router.attachment import Attachment
+from streamproc._router.blame import Blame
 from streamproc._router.ledger import Ledger
 from streamproc._router.log import Entry
 from streamproc._router.outcomes import Outcomes
 from streamproc._router.placement import Slot
 from streamproc._router.router import Router
-from streamproc._router.sender import Sender
-from streamproc._router.session import Session
+from streamproc._router.session import ServerSession
 from streamproc._worker.batcher import Batch, Call
-from streamproc._worker.task import Task
+from streamproc._worker.task import StreamTask
 from streamproc._worker.worker import Worker
 from tests.simulation.machine import simulate
 
@@ -41,13 +41,13 @@ def no_replay(real, entry, key, replay):
     return command
 
 
-@bug(Session, "submit", "duplicate", f"{WRONG}|came after close|is void|answered frame|got Dropped")
+@bug(ServerSession, "submit", "duplicate", f"{WRONG}|came after close|is void|answered frame|got Dropped")
 def no_duplicate_filter(real, session, frame, stopping):
     frame.seq = max(frame.seq, session._log.next_seq)
     return real(session, frame, stopping)
 
 
-@bug(Session, "place", "crash", WRONG)
+@bug(ServerSession, "place", "crash", WRONG)
 def a_snapshot_one_frame_off(real, session, slot):
     """It is taken to hold one frame more than it does."""
     if (log := session._log).snapshot and log.position < log.settled:
@@ -55,9 +55,9 @@ def a_snapshot_one_frame_off(real, session, slot):
     real(session, slot)
 
 
-@bug(Task, "_apply", "cancel", WRONG)
+@bug(StreamTask, "_apply", "cancel", WRONG)
 async def no_roll_back(real, task, job):
-    if isinstance(outcome := await real(task, job), link.Failed):
+    if isinstance(outcome := await real(task, job), link.FrameFailed):
         outcome.spoiled = False
     return outcome
 
@@ -78,7 +78,7 @@ def a_checkpointed_result_leaves_before_its_commit(real, outcomes, outcome, hold
     real(outcomes, outcome, False)
 
 
-@bug(Sender, "attach", "cut", "the server (answered|closed)|no progress|are no longer kept|for no reason")
+@bug(Attachment, "attach", "cut", "the server (answered|closed)|no progress|are no longer kept|for no reason")
 def a_resume_sends_no_outcome_again(real, sender, client, ack):
     real(sender, client, max(ack, sender.cursor.position))
 
@@ -97,14 +97,14 @@ def partials_from_before_and_after_a_crash_are_spliced(real, ledger, event):
 
 @bug(Slot, "send", "abort", "a slot is not idle|no progress")
 def an_ended_session_keeps_its_state(real, slot, command):
-    if not isinstance(command, link.Drop):
+    if not isinstance(command, link.Release):
         real(slot, command)
 
 
 @bug(Router, "sweep", "wait", "a session expired with frames queued")
 def a_slow_model_makes_a_stream_look_idle(real, router):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Session, "busy", property(lambda session: not session._has_state))
+        patch.setattr(ServerSession, "busy", property(lambda session: not session._has_state))
         real(router)
 
 
@@ -114,13 +114,13 @@ def whoever_runs_beside_a_killer_shares_the_blame(real, entry, was_alone):
     entry.strikes += 1
 
 
-@bug(Session, "_done", "freeze", WRONG)
+@bug(ServerSession, "_done", "freeze", WRONG)
 def a_frame_that_the_router_has_answered_leaves_its_trace(real, session, stay, event, now):
     session._log[event.seq].abort = ""
     real(session, stay, event, now)
 
 
-@bug(Judge, "overrun", "send_fatal_frames", "no progress")
+@bug(Blame, "overrun", "send_fatal_frames", "no progress")
 def a_hung_thread_goes_unnoticed(real, judge, case, step, now):
     return None
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from streamproc._bench.load import Call
 from streamproc._bench.scripts import WORKLOADS
-from streamproc._bench.target import Target, caller
+from streamproc._bench.target import BenchTarget, caller
 
 TITLE = "streamproc"
 REQUIREMENTS = None
@@ -29,7 +29,7 @@ def command(workload: str, port: int, folder: Path) -> list[str]:
 @contextlib.asynccontextmanager
 async def streams(workload: str, port: int, count: int) -> AsyncIterator[list[Call]]:
     # An open waits for a worker that is still loading.
-    async with Target(f"ws://127.0.0.1:{port}", workload, WORKLOADS[workload][1]).sessions(count) as (
+    async with BenchTarget(f"ws://127.0.0.1:{port}", workload, WORKLOADS[workload][1]).sessions(count) as (
         _,
         sessions,
     ):

@@ -1,4 +1,4 @@
-"""What every store can do, and how it fails. All its calls block, so they are made on a `Lane`."""
+"""What every store can do, and how it fails. All its calls block, so they are made on a `CallQueue`."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol, TypeVar
@@ -43,6 +43,6 @@ class Backend(Protocol):
         """
 
 
-class Lane(Protocol[B]):
+class CallQueue(Protocol[B]):
     def run(self, job: Callable[[B], T], then: Callable[[T | StoreError], None]) -> None:
         """Jobs run one at a time, and are answered later, in the same order."""

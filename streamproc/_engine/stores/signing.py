@@ -5,11 +5,9 @@ import hmac
 import os
 from collections.abc import Iterable
 
+from streamproc._children import STATE_SECRET
 from streamproc.errors import SetupError
 
-STATE_SECRET = "STREAMPROC_STATE_SECRET"
-#: What no worker needs, and a handler might log.
-PRIVATE_VARIABLES = (STATE_SECRET, "STREAMPROC_STATE_DB")
 _SIGNATURE_BYTES = 32
 
 

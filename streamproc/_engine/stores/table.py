@@ -35,7 +35,7 @@ class Query(NamedTuple):
     token: str | None = None
 
 
-class Row(NamedTuple):
+class SessionRow(NamedTuple):
     uid: str
     epoch: int
     stage: Stage
@@ -63,19 +63,19 @@ class Gateway(NamedTuple):
     summary: dict[str, Any] | None
 
 
-class Table(Backend, Protocol):
+class SessionTable(Backend, Protocol):
     """One gateway's view of it."""
 
-    def find(self, queries: Sequence[Query]) -> list[Row | None]: ...
+    def find(self, queries: Sequence[Query]) -> list[SessionRow | None]: ...
 
     def identities(self, uids: Sequence[str]) -> list[Identity | None]: ...
 
     def reserve(self, identities: Sequence[Identity]) -> list[bool]:
         """Make each a row in `FIRST_EPOCH`, unless a session holds its name."""
 
-    def take(self, rows: Sequence[Row]) -> list[Record | NotTaken]: ...
+    def take(self, rows: Sequence[SessionRow]) -> list[Record | NotTaken]: ...
 
-    def drop(self, rows: Sequence[Row]) -> list[bool]:
+    def drop(self, rows: Sequence[SessionRow]) -> list[bool]:
         """Delete each, if it is still as it was found."""
 
     def owned(self) -> dict[str, int]:

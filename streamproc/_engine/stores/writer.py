@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from streamproc._engine.stores.backend import LARGE_BYTES, Backend, Change, Lane, StoreError
-from streamproc._engine.stores.trouble import Trouble
+from streamproc._engine.stores.backend import LARGE_BYTES, Backend, CallQueue, Change, StoreError
+from streamproc._engine.stores.health import StoreHealth
 from streamproc._router.record import Record
 from streamproc._router.router import Router
 
@@ -41,12 +41,12 @@ def _write_what_fits(changes: list[Change], backend: Backend) -> _Written:
     return written
 
 
-class Writer:
-    def __init__(self, lane: Lane[Backend], clock: Callable[[], float], shared: bool) -> None:
+class StoreWriter:
+    def __init__(self, calls: CallQueue[Backend], clock: Callable[[], float], shared: bool) -> None:
         self.shared = shared
         self.sure_until = math.inf
         self.commits = self.written_bytes = 0
-        self._lane, self._clock = lane, clock
+        self._calls, self._clock = calls, clock
         # Each is by uid. Only a session's newest change is kept, which bounds them.
         self._waiting: dict[str, Change] = {}
         self._oversized: dict[str, Change] = {}
@@ -56,8 +56,10 @@ class Writer:
         self._retry_oversized_at = 0.0
         self._named_as_oversized: set[str] = set()
 
-    def attach(self, router: Router, trouble: Trouble, on_refused: Callable[[], None] = lambda: None) -> None:
-        self._router, self._trouble, self._on_refused = router, trouble, on_refused
+    def attach(
+        self, router: Router, health: StoreHealth, on_refused: Callable[[], None] = lambda: None
+    ) -> None:
+        self._router, self._health, self._on_refused = router, health, on_refused
 
     def save(self, record: Record) -> None:
         self._add(Change(record.identity.uid, record.epoch, record))
@@ -95,15 +97,15 @@ class Writer:
 
     def _write(self) -> None:
         self._writing, self._waiting = self._waiting, {}
-        self._lane.run(partial(_write_what_fits, list(self._writing.values())), self._answered)
+        self._calls.run(partial(_write_what_fits, list(self._writing.values())), self._answered)
 
     def _answered(self, written: _Written | StoreError) -> None:
         changes, self._writing = self._writing or {}, None
         if isinstance(written, StoreError):
             self._waiting, self._retry_at = changes | self._waiting, self._clock() + _RETRY_SECONDS
-            return self._trouble.report("writes", written)
+            return self._health.report("writes", written)
         self._write_if_free()
-        self._trouble.clear("writes")
+        self._health.clear("writes")
         self.commits += 1
         for uid, change in changes.items():
             if change.record is None or uid in written.refused:

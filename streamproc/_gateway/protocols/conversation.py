@@ -10,7 +10,7 @@ from aiohttp import web
 from msgspec import Raw
 
 from streamproc import errors
-from streamproc._engine.port import Connection
+from streamproc._engine.port import StreamConnection
 from streamproc._gateway import websocket
 from streamproc._gateway.routes import CALLER, ENGINE
 from streamproc._protocol import codec, json_text, wire
@@ -64,7 +64,7 @@ class Conversation:
         self.__driver.open(handler, options, stream_id or uuid.uuid4().hex)
 
     def submit(self, frame: Any) -> None:
-        self.__driver.stream.submit(frame)
+        self.__driver.stream.connection.submit_next(codec.encode(frame))
 
     def end(self) -> None:
         """No more frames will come. `on_final` follows the last result."""
@@ -141,7 +141,7 @@ class _Driver(websocket.Speaker):
         if stream is not self._stream:
             return
         conversation = self._conversation
-        if isinstance(message, wire.Error):
+        if isinstance(message, wire.Failure):
             self._call(conversation.on_error, wire.exception(message))
         elif isinstance(message, wire.Result | wire.Closed):
             take = conversation.on_result if isinstance(message, wire.Result) else conversation.on_final
@@ -188,7 +188,7 @@ class _Driver(websocket.Speaker):
 class _Stream:
     """The port's `Peer`."""
 
-    connection: Connection
+    connection: StreamConnection
 
     def __init__(
         self,
@@ -199,12 +199,6 @@ class _Stream:
         self._socket, self._hear, self._full_changed = socket, hear, full_changed
         #: Whether the handler's window has no room.
         self.full = False
-        self._next_seq = 0
-
-    def submit(self, frame: Any) -> None:
-        seq, self._next_seq = self._next_seq, self._next_seq + 1
-        # Nothing will be asked for again, so no outcome need be kept once it is sent.
-        self.connection.submit(wire.Frame(seq, Raw(codec.encode(frame)), ack=seq))
 
     @property
     def writable(self) -> bool:

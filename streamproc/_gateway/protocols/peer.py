@@ -52,7 +52,7 @@ def server_options(query: list[tuple[str, str]], known: Collection[str], strict:
 
 
 class StreamSocket(NamedSocket):
-    """A `Speaker` to its socket, and a `Peer` to the port."""
+    """The native protocol: each websocket message is one wire message. To the port it is a `Peer`."""
 
     def __init__(self, request: web.Request, caller: Caller, socket: websocket.ClientSocket) -> None:
         # A client of a text protocol has its options in the URL, and cannot resume.
@@ -65,6 +65,8 @@ class StreamSocket(NamedSocket):
             options_are_text=text,
             resumable=not text,
         )
+        if not text:
+            socket.allocate = request.app[ENGINE].placement.allocate
 
     # For the socket
 
@@ -79,7 +81,10 @@ class StreamSocket(NamedSocket):
         self._connection.fail(error)
 
     def on_message(self, data: bytes | bytearray, text: bool) -> None:
-        raise NotImplementedError
+        if text:
+            self.fail(errors.BadMessage("messages here are binary msgpack, not text"))
+        else:
+            self._connection.receive(data)
 
     def on_writable(self) -> None:
         self._connection.deliver()

@@ -26,7 +26,6 @@ class Plain(StreamSocket):
         self._replies = JsonReplies(socket, request.app[CONVERTER], caller.space, self.on_writable)
         self._query = query(request)
         self._max_elements = request.app[ENGINE].port.limits.max_elements
-        self._next_seq = 0
         #: By `seq`, what was wrong with each message that went as `_UNREADABLE`.
         self._faults: dict[int, str] = {}
         self._close_reason = ""
@@ -43,10 +42,7 @@ class Plain(StreamSocket):
             return
         if text and len(data) < 16 and data.strip() == b"close":
             return self._connection.close()
-        encoded = self._from_json(data) if text else codec.encode(data)
-        seq, self._next_seq = self._next_seq, self._next_seq + 1
-        # Nothing will be asked for again, so no outcome need be kept once it is sent.
-        self._connection.submit(wire.Frame(seq, msgspec.Raw(encoded), ack=seq))
+        self._connection.submit_next(self._from_json(data) if text else codec.encode(data))
 
     def _from_json(self, text: bytes | bytearray) -> bytes:
         limit = self._max_elements
@@ -58,11 +54,11 @@ class Plain(StreamSocket):
                 return codec.encode(msgspec.json.decode(text))
             except codec.DECODE_ERRORS as error:
                 fault = f"a text message is JSON or the word close: {str(error)[:200]}"
-        self._faults[self._next_seq] = fault
+        self._faults[self._connection.next_seq] = fault
         return _UNREADABLE
 
     def send(self, message: wire.ServerMessage) -> None:
-        if isinstance(message, wire.Error | wire.Dropped):
+        if isinstance(message, wire.Failure | wire.FrameDropped):
             if message.seq is None:
                 # For a client that was sending, and so sees only the close.
                 self._close_reason = f"{message.code}: {message.message}"

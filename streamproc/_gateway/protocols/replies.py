@@ -2,14 +2,14 @@
 
 import asyncio
 import contextlib
-import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 
 from aiohttp import web
 
-from streamproc._engine.soon import Soon
+from streamproc import _children
+from streamproc._engine.coalesced import Coalesced
 from streamproc._gateway.websocket import ClientSocket
 from streamproc._protocol import json_text, wire
 
@@ -21,7 +21,7 @@ _TURN_SECONDS = 0.025
 Message = wire.ServerMessage | wire.ViewerMessage
 
 
-class Converter:
+class JsonConverter:
     """Large messages go to one process, started when it is first needed. A thread would hold the GIL."""
 
     def __init__(self) -> None:
@@ -30,7 +30,7 @@ class Converter:
         #: Each API key has one message in the line for a turn, however many sockets it has.
         self._lines: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._spent_seconds: dict[str, float] = defaultdict(float)
-        self._start_afresh = Soon(self._spent_seconds.clear)
+        self._start_afresh = Coalesced(self._spent_seconds.clear)
 
     def has_time(self, space: str) -> bool:
         return self._spent_seconds[space] < _TURN_SECONDS
@@ -59,7 +59,8 @@ class Converter:
         if self._process is None or self._process.returncode is not None:
             pipe = asyncio.subprocess.PIPE
             self._process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", json_text.__name__),
+                *_children.command(json_text.__name__),
+                env=_children.minimal_environment(),
                 stdin=pipe,
                 stdout=pipe,
                 start_new_session=True,
@@ -81,14 +82,14 @@ class Converter:
             await process.wait()
 
 
-CONVERTER = web.AppKey("converter", Converter)
+CONVERTER = web.AppKey("converter", JsonConverter)
 
 
 class JsonReplies:
     """Sends in order. While a message is converted it is not writable, and calls `on_writable` after."""
 
     def __init__(
-        self, socket: ClientSocket, converter: Converter, space: str, on_writable: Callable[[], None]
+        self, socket: ClientSocket, converter: JsonConverter, space: str, on_writable: Callable[[], None]
     ) -> None:
         self._socket, self._converter, self._space, self._on_writable = socket, converter, space, on_writable
         #: A close is a reason in place of a message.

@@ -3,7 +3,7 @@
 from aiohttp import web
 
 from streamproc import errors
-from streamproc._engine.view import View
+from streamproc._engine.viewer import ViewerConnection
 from streamproc._gateway.protocols.peer import NamedSocket, server_options
 from streamproc._gateway.protocols.replies import CONVERTER, JsonReplies
 from streamproc._gateway.request import query
@@ -16,7 +16,7 @@ _FLAGS = ("_frames", "_partials", "_options", "_binary")
 _TRUTH = {"1": True, "true": True, "0": False, "false": False}
 
 
-class Watch(NamedSocket):
+class WatchSocket(NamedSocket):
     """A `Speaker` to its socket, and a `ViewerPeer` to the port."""
 
     sends_frames = False
@@ -34,7 +34,7 @@ class Watch(NamedSocket):
             if self.speaks_text(request)
             else None
         )
-        self._view: View | None = None
+        self._view: ViewerConnection | None = None
 
     def start(self) -> None:
         try:

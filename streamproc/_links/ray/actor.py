@@ -6,7 +6,6 @@ for hangs, and passes on what it said and ran just before dying.
 
 import contextlib
 import importlib.metadata
-import os
 import selectors
 import time
 from collections.abc import Iterator
@@ -17,8 +16,8 @@ import ray
 
 from streamproc._links import pipe
 from streamproc._links.ray.sources import Sources, unpack
-from streamproc._links.spawn import Spawned
-from streamproc._links.watch import LOOK_SECONDS
+from streamproc._links.spawn import WorkerProcess
+from streamproc._links.watchdog import LOOK_SECONDS
 from streamproc._protocol import link
 
 #: The longest that `read` stays silent.
@@ -30,10 +29,10 @@ BYTES_PER_READ = 16 * 2**20
 #: A worker that has closed its socket gets this long to exit by itself, so that we learn its status.
 _EXIT_SECONDS = 0.5
 #: What the worker wrote, how it looks, or why it ended and what it was running.
-Item = bytes | link.Sighting | tuple[str, list[link.Step]]
+Item = bytes | link.Activity | tuple[str, list[link.Step]]
 
 
-class Relay:
+class WorkerActor:
     def start(self, release: str, encoded_spec: bytes, sources: Sources | None, folder: str) -> str | None:
         """Returns why it cannot, if so."""
         if (ours := importlib.metadata.version("streamproc")) != release:
@@ -45,8 +44,8 @@ class Relay:
             path = unpack(sources, spare / context.get_actor_id())
             spec = msgspec.structs.replace(spec, target=f"{path}:{spec.target.rpartition(':')[2]}")
         # Ray has set CUDA_VISIBLE_DEVICES.
-        env = os.environ | {"OMP_NUM_THREADS": str(spec.threads), "PYTHONUNBUFFERED": "1"}
-        self._process = Spawned(spec, env, cwd=folder)
+        env = {"OMP_NUM_THREADS": str(spec.threads), "PYTHONUNBUFFERED": "1"}
+        self._process = WorkerProcess(spec, env=env, cwd=folder)
         self._socket, self._look_at = self._process.socket, 0.0
         self.write(pipe.framed(spec))
         return None
@@ -85,4 +84,4 @@ class Relay:
 
 
 # Each group has one thread, so writes stay in order while a read waits. The router owns recovery.
-RelayActor = ray.remote(concurrency_groups={"read": 1}, max_restarts=0, enable_task_events=False)(Relay)
+RelayActor = ray.remote(concurrency_groups={"read": 1}, max_restarts=0, enable_task_events=False)(WorkerActor)

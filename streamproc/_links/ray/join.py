@@ -13,7 +13,7 @@ from concurrent.futures import Future
 import msgspec
 
 from streamproc._extras import needs_extra
-from streamproc._links import Link, Owner, Placement
+from streamproc._links import Link, LinkListener, Placement
 from streamproc._links.ray.nodes import Node, Nodes
 from streamproc._protocol import link
 from streamproc.errors import SetupError
@@ -103,7 +103,7 @@ def placement(cpus: float, gpus: float, silence_seconds: float) -> Placement:
 
     nodes = Nodes({"CPU": cpus, "GPU": gpus} if gpus else {"CPU": cpus}, survey)
 
-    def launch(spec: link.Spec, owner: Owner) -> Link:
+    def launch(spec: link.Spec, owner: LinkListener) -> Link:
         spec = msgspec.structs.replace(spec, threads=max(1, math.floor(cpus)))
         return RayLink(nodes, silence_seconds, spec, owner)
 

@@ -17,10 +17,10 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from streamproc._chain import stages_of
-from streamproc._links import Owner, pipe
+from streamproc._links import LinkListener, pipe
 from streamproc._links.ray import sources
 from streamproc._links.ray.actor import HEARTBEAT_SECONDS, RelayActor
-from streamproc._links.ray.nodes import Claim, Nodes
+from streamproc._links.ray.nodes import Nodes, Reservation
 from streamproc._protocol import link
 from streamproc.errors import SetupError
 
@@ -45,14 +45,14 @@ def wait_for_threads() -> None:
 
 
 class RayLink:
-    def __init__(self, nodes: Nodes, silence_seconds: float, spec: link.Spec, owner: Owner) -> None:
+    def __init__(self, nodes: Nodes, silence_seconds: float, spec: link.Spec, owner: LinkListener) -> None:
         self.node: str | None = None
         self._nodes = nodes
         self._silence_seconds = silence_seconds
         self._loop = asyncio.get_running_loop()
         #: None once the worker has been given up. Nothing that it says later is heard.
-        self._owner: Owner | None = owner
-        self._claim: Claim | None = None
+        self._owner: LinkListener | None = owner
+        self._claim: Reservation | None = None
         #: None ends the actor.
         self._unsent: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._reports = pipe.Reports()
@@ -74,7 +74,7 @@ class RayLink:
     def kill(self) -> None:
         self._loop.call_soon(self._end, "it was killed", False)
 
-    def _on_claim(self, claim: Claim) -> None:
+    def _on_claim(self, claim: Reservation) -> None:
         self._claim, self.node = claim, claim.node.name
         if self._owner is None:
             self._nodes.release(claim, suspect=False)
@@ -84,10 +84,10 @@ class RayLink:
             if self._owner is not None:
                 self._owner.on_report(report)
 
-    def _on_sighting(self, sighting: link.Sighting) -> None:
-        self._running = sighting.steps
+    def _on_activity(self, activity: link.Activity) -> None:
+        self._running = activity.steps
         if self._owner is not None:
-            self._owner.on_sighting(sighting)
+            self._owner.on_activity(activity)
 
     def _on_exit(self, reason: str, running: list[link.Step]) -> None:
         self._running = running
@@ -182,7 +182,7 @@ class RayLink:
                     self._heard = True
                     if isinstance(item, tuple):
                         return self._on_loop(self._on_exit, *item)
-                    self._on_loop(self._on_data if isinstance(item, bytes) else self._on_sighting, item)
+                    self._on_loop(self._on_data if isinstance(item, bytes) else self._on_activity, item)
                 self._wait_for_loop()
         except Exception as error:
             what = "its actor was lost" if self._started else "no actor can start"

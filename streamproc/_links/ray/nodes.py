@@ -28,7 +28,7 @@ class Node(NamedTuple):
     free: Resources
 
 
-class Claim:
+class Reservation:
     """One worker's share of a node."""
 
     def __init__(self, node: Node, handler: str) -> None:
@@ -43,11 +43,11 @@ class Nodes:
         self.share = share
         self._survey = survey
         self._lock = threading.Lock()
-        self._claims: set[Claim] = set()
+        self._claims: set[Reservation] = set()
         self._suspect_until: dict[str, float] = {}
         self._released_by = 0.0
 
-    def claim(self, handler: str) -> Claim:
+    def claim(self, handler: str) -> Reservation:
         """Room on the node with the fewest of this handler's workers."""
         deadline = max(time.monotonic() + _RELEASE_SECONDS, self._released_by)
         while True:
@@ -56,14 +56,14 @@ class Nodes:
                 # What Ray calls free lags behind our own claims.
                 possible = [node for node in nodes if self._holds(node.total, len(self._on(node)) + 1)]
                 if able := [node for node in possible if self._holds(node.free, 1)]:
-                    claim = Claim(min(able, key=lambda node: self._crowding(node, handler)), handler)
+                    claim = Reservation(min(able, key=lambda node: self._crowding(node, handler)), handler)
                     self._claims.add(claim)
                     return claim
                 if not possible or time.monotonic() > deadline:
                     raise SetupError(self._explain(nodes))
             time.sleep(_POLL_SECONDS)
 
-    def release(self, claim: Claim, suspect: bool) -> None:
+    def release(self, claim: Reservation, suspect: bool) -> None:
         with self._lock:
             self._claims.discard(claim)
             if suspect:
@@ -71,7 +71,7 @@ class Nodes:
             else:
                 self._released_by = time.monotonic() + _OWN_RELEASE_SECONDS
 
-    def _on(self, node: Node) -> list[Claim]:
+    def _on(self, node: Node) -> list[Reservation]:
         return [claim for claim in self._claims if claim.node.id == node.id]
 
     def _holds(self, resources: Resources, workers: int) -> bool:

@@ -4,7 +4,7 @@ import json
 import pytest
 from websockets.exceptions import ConnectionClosedError, InvalidStatus
 
-from tests.frontdoor.clients import dial, replies, reply, status
+from tests.gateway.clients import dial, replies, reply, status
 from tests.servers import eventually
 from tests.speech.api.clients import KEY, checked, listen, seconds, stereo
 from tests.speech.api.handlers import STAND_IN

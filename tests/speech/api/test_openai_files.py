@@ -4,7 +4,7 @@ import httpx
 import pytest
 from openai import APIError, AuthenticationError, BadRequestError, NotFoundError
 
-from tests.frontdoor.clients import bearer
+from tests.gateway.clients import bearer
 from tests.speech.api.clients import KEY, checked, encoded, openai, seconds, stereo
 
 TALK = encoded(seconds("Hello there.", "", "", "<b> & bye"))

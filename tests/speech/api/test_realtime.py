@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 from websockets.exceptions import ConnectionClosedError
 
-from tests.frontdoor.clients import dial, reply
+from tests.gateway.clients import dial, reply
 from tests.speech.api.clients import KEY, checked, openai, seconds
 
 MANUAL = {"turn_detection": None}

@@ -14,7 +14,7 @@ from openai import BadRequestError, PermissionDeniedError
 from benchmarks.processes import tree
 from streamproc.protocols import Refused
 from streamproc_speech._api.uploads import recording, spool
-from tests.frontdoor.clients import bearer, status
+from tests.gateway.clients import bearer, status
 from tests.servers import eventually
 from tests.speech.api.clients import KEY, encoded, openai, seconds
 from tests.speech.api.handlers import STAND_IN

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.frontdoor.clients import status
+from tests.gateway.clients import status
 from tests.servers import ROOT
 from tests.speech.api.clients import KEY, checked, encoded, listen, openai, stereo
 from tests.speech.clips import SENTENCES, TEXT, TIMES, chunks, pcm, plain, resampled, samples, silence

@@ -76,7 +76,7 @@ def parse_url(url: str) -> dict[str, Any]:
     return _DEFAULTS | given
 
 
-class Connection:
+class PostgresConnection:
     """For one thread, but for `waiting_on` and `cut`."""
 
     def __init__(self, parameters: dict[str, Any]) -> None:

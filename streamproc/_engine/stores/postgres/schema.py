@@ -6,7 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from streamproc._engine.stores.backend import StoreError
-from streamproc._engine.stores.postgres.connection import Connection
+from streamproc._engine.stores.postgres.connection import PostgresConnection
 from streamproc._engine.stores.signing import fingerprint
 from streamproc._router.record import Identity, Record
 from streamproc.errors import SetupError
@@ -80,7 +80,7 @@ _decode_head = msgspec.msgpack.Decoder(tuple[Identity, int, int, bytes, int]).de
 decode_body = msgspec.msgpack.Decoder(list[bytes]).decode
 
 
-def set_up(connection: Connection) -> None:
+def set_up(connection: PostgresConnection) -> None:
     try:
         version = _version(connection)
     except StoreError as error:
@@ -92,7 +92,7 @@ def set_up(connection: Connection) -> None:
         )
 
 
-def _version(connection: Connection) -> int:
+def _version(connection: PostgresConnection) -> int:
     """Makes the tables if there are none. Gateways that start at once take turns."""
     with connection.transaction():
         connection.run("SET LOCAL lock_timeout = '60s'")

@@ -9,7 +9,7 @@ import msgspec
 
 from streamproc._engine.stores.backend import LARGE_BYTES, Change
 from streamproc._engine.stores.postgres import statements as sql
-from streamproc._engine.stores.postgres.connection import Connection
+from streamproc._engine.stores.postgres.connection import PostgresConnection
 from streamproc._engine.stores.postgres.schema import Packed, decode_body
 from streamproc._engine.stores.signing import Signer
 from streamproc._engine.stores.table import (
@@ -18,7 +18,7 @@ from streamproc._engine.stores.table import (
     Gateway,
     NotTaken,
     Query,
-    Row,
+    SessionRow,
     digest,
     stage_of,
 )
@@ -59,7 +59,7 @@ def _in_statements(changes: Sequence[Change]) -> Iterator[Sequence[Change]]:
 class PostgresTable:
     """`grace` is how long this gateway's sessions are to wait for a claim once it has gone."""
 
-    def __init__(self, connection: Connection, signer: Signer, gateway: str, grace: float) -> None:
+    def __init__(self, connection: PostgresConnection, signer: Signer, gateway: str, grace: float) -> None:
         self.connection = connection
         self._run, self._signer, self._gateway = connection.run, signer, gateway
         self._as_owner = {"owner": gateway, "grace": float(grace)}
@@ -67,9 +67,9 @@ class PostgresTable:
 
     # Reading
 
-    def find(self, queries: Sequence[Query]) -> list[Row | None]:
+    def find(self, queries: Sequence[Query]) -> list[SessionRow | None]:
         keys = [(_encode(name), None if token is None else digest(token)) for name, token in queries]
-        found: dict[tuple[bytes, bytes | None], Row] = {}
+        found: dict[tuple[bytes, bytes | None], SessionRow] = {}
         if names := [name for name, token in keys if token is None]:
             for name, *columns in self._run(sql.FIND_BY_NAME, [names]):
                 found[name, None] = self._row(columns)
@@ -79,10 +79,10 @@ class PostgresTable:
                 found[name, row.token] = row
         return [found.get(key) for key in keys]
 
-    def _row(self, columns: list[Any]) -> Row:
+    def _row(self, columns: list[Any]) -> SessionRow:
         uid, epoch, stage, token, nonce, owner, silence, signed, signature = columns
         trusted = stage == "reserved" or self._signer.accepts(f"session {uid}", signed, signature)
-        return Row(uid, epoch, stage, token, nonce, owner, silence, trusted)
+        return SessionRow(uid, epoch, stage, token, nonce, owner, silence, trusted)
 
     def identities(self, uids: Sequence[str]) -> list[Identity | None]:
         found = {}
@@ -108,7 +108,7 @@ class PostgresTable:
         }
         return [identity.uid in made for identity in identities]
 
-    def take(self, rows: Sequence[Row]) -> list[Record | NotTaken]:
+    def take(self, rows: Sequence[SessionRow]) -> list[Record | NotTaken]:
         taken = set(self._run(sql.TAKE, _columns([row._asdict() for row in rows]) | self._as_owner))
         stored = defaultdict(list)
         for uid, epoch, *columns in self._run(sql.READ, {"uid": [uid for uid, *_ in taken]}) if taken else []:
@@ -121,7 +121,7 @@ class PostgresTable:
             for row in rows
         ]
 
-    def _verified(self, row: Row, stored: list[list[Any]]) -> Record | NotTaken:
+    def _verified(self, row: SessionRow, stored: list[list[Any]]) -> Record | NotTaken:
         (_, head, body, signature), *pieces = stored
         try:
             packed = Packed(head, decode_body(body) if body else [data for _, _, data, _ in pieces])
@@ -138,7 +138,7 @@ class PostgresTable:
             self._run(sql.SIGN_AGAIN, [current, row.uid, signed])
         return record
 
-    def drop(self, rows: Sequence[Row]) -> list[bool]:
+    def drop(self, rows: Sequence[SessionRow]) -> list[bool]:
         dropped = {uid for (uid,) in self._run(sql.DROP, _columns([row._asdict() for row in rows]))}
         return [row.uid in dropped for row in rows]
 

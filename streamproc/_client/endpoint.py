@@ -1,0 +1,58 @@
+"""What the SDK needs of a server, whether that is across the network or in this process."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from streamproc._websocket import Listener
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """What one session, or one viewer, connects to."""
+
+    handler: str
+    stream_id: str
+    watch: bool = False
+    #: Whether a viewer wants the frames too.
+    frames: bool = False
+
+
+class Channel(Protocol):
+    """One stream's link to a server: a socket of its own, or a part of one."""
+
+    listener: Listener | None
+    #: Whether other streams wait behind what it sends.
+    shared: bool
+
+    def start(self, listener: Listener) -> None:
+        """Nothing is read before this."""
+
+    def signs_of_life(self) -> int:
+        """A number that rises whenever the server shows that it is there."""
+
+    def send(self, data: bytes) -> None: ...
+    def send_split(self, head: bytes, rest: memoryview) -> None: ...
+    def ping(self) -> None: ...
+    def close(self) -> None: ...
+    def abort(self) -> None: ...
+
+
+class Endpoint(Protocol):
+    """One gateway, or one address with several behind it."""
+
+    async def start(self) -> None: ...
+
+    async def dial(self, target: Target, share: bool) -> Channel:
+        """Raises `Unavailable` where another try may succeed."""
+
+    async def status(self, seconds: float | None = None) -> dict[str, Any]:
+        """`seconds` is how long to wait, if not as long as usual."""
+
+    async def streams(self, query: dict[str, str], seconds: float | None) -> dict[str, Any]:
+        """One page of `/v1/streams`."""
+
+    async def drain(self, worker: str, stop_first: bool) -> dict[str, Any]:
+        """Begin it, and return the status. So does `scale`."""
+
+    async def scale(self, handler: str, workers: int) -> dict[str, Any]: ...
+    async def close(self) -> None: ...

@@ -1,0 +1,283 @@
+"""Viewers, where the store is shared. A feed follows its stream from gateway to gateway."""
+
+import contextlib
+import math
+import zlib
+from collections.abc import Callable
+from functools import partial
+
+from streamproc import errors
+from streamproc._engine.cluster.membership import Membership
+from streamproc._engine.cluster.messages import MessageBus, Relayed, Subscribe, Subscribed
+from streamproc._engine.cluster.store_calls import Grouped, start
+from streamproc._engine.stores.backend import CallQueue, StoreError
+from streamproc._engine.stores.table import Query, SessionRow, SessionTable
+from streamproc._engine.viewer import ViewerConnection
+from streamproc._protocol import wire
+from streamproc._router import admission
+from streamproc._router.attachment import Last
+from streamproc._router.record import Identity, StreamName
+from streamproc._router.router import Router
+from streamproc._router.session import ServerSession
+
+#: How often a stream that is not here is looked for, which also renews the request to its owner.
+_SEEK_SECONDS = 0.25
+_LAPSE_SECONDS = 3.0
+#: How long a stream's last message is waited for, once its row has gone.
+_LAST_WORD_SECONDS = 1.0
+#: These end a session's stay on one gateway, not the session.
+_MOVES = ("superseded", "unavailable", "shutting_down")
+
+
+def _sender(session: ServerSession) -> int:
+    return zlib.crc32(session.identity.token.encode())
+
+
+class _LocalViewers:
+    """One stream's viewers on this gateway. While the session is here too, this is its `Viewer`."""
+
+    def __init__(self, name: StreamName, on_end: Callable[["_LocalViewers"], None]) -> None:
+        self.name = name
+        self.identity: Identity | None = None
+        self.session: ServerSession | None = None
+        #: The gateway whose letters count.
+        self.owner: str | None = None
+        self.seek_at, self.gone_at = 0.0, math.inf
+        #: Each with whether it has been told that it is watching.
+        self.views: dict[ViewerConnection, bool] = {}
+        self._on_end = on_end
+        self._next_seq: int | None = None
+        self._sender = 0
+
+    @property
+    def wants_frames(self) -> bool:
+        return any(view.wants_frames for view in self.views)
+
+    def greet(self) -> None:
+        for view, greeted in self.views.items():
+            if not greeted and self.identity is not None:
+                self.views[view] = True
+                view.greet(self.identity)
+
+    def show(self, outcome: wire.Outcome, frame: memoryview | None) -> None:
+        assert self.session is not None
+        self.pass_on(outcome, frame, _sender(self.session))
+
+    def pass_on(self, outcome: wire.Outcome, frame: memoryview | None, sender: int) -> None:
+        assert outcome.seq is not None
+        missed = 0 if self._next_seq is None else outcome.seq - self._next_seq
+        if missed < 0 and sender == self._sender:
+            return  # a new owner makes again what the client had not read yet
+        self._next_seq, self._sender = outcome.seq + 1, sender
+        for view in self.views:
+            view.miss(max(missed, 0))
+            view.show(outcome, frame)
+
+    def show_partial(self, partial: wire.PartialResult) -> None:
+        if partial.seq >= (self._next_seq or 0):
+            for view in self.views:
+                view.show_partial(partial)
+
+    def miss(self, count: int) -> None:
+        """`pass_on` sees the gap."""
+
+    def dismiss(self, last: Last) -> None:
+        self.session = None
+        if isinstance(last, wire.Failure) and last.code in _MOVES:
+            self.owner, self.seek_at = None, 0.0
+        else:
+            self.end(last)
+
+    def end(self, last: Last) -> None:
+        views, self.views = self.views, {}
+        self._on_end(self)
+        for view in views:
+            view.dismiss(last)
+
+
+class _RemoteViewers:
+    """A `Viewer` of a session that is here, for another gateway's feed."""
+
+    def __init__(self, session: ServerSession, bus: MessageBus, recipient: str) -> None:
+        self.session = session
+        self.wants_frames = False
+        self.lapses_at = 0.0
+        self._bus, self._recipient = bus, recipient
+
+    def show(self, outcome: wire.Outcome | wire.PartialResult, frame: memoryview | None) -> None:
+        if not self._bus.crowded:
+            self._send(outcome, bytes(frame) if frame is not None and self.wants_frames else None)
+
+    def show_partial(self, partial: wire.PartialResult) -> None:
+        self.show(partial, None)
+
+    def miss(self, count: int) -> None:
+        """The feed sees the gap."""
+
+    def dismiss(self, last: Last) -> None:
+        self._send(last, None)
+
+    def _send(self, message: wire.ServerMessage, frame: bytes | None) -> None:
+        relayed = Relayed(self.session.identity.uid, _sender(self.session), wire.encode(message), frame)
+        self._bus.send(self._recipient, relayed)
+
+
+class ViewerRelay:
+    def __init__(
+        self,
+        router: Router,
+        calls: CallQueue[SessionTable],
+        members: Membership,
+        bus: MessageBus,
+        clock: Callable[[], float],
+    ) -> None:
+        self._router, self._members, self._bus, self._clock = router, members, bus, clock
+        self._find: Grouped[Query, SessionRow | None] = Grouped(calls, lambda table, some: table.find(some))
+        self._identity: Grouped[str, Identity | None]
+        self._identity = Grouped(calls, lambda table, some: table.identities(some))
+        self._feeds: dict[StreamName, _LocalViewers] = {}
+        self._feeds_by_uid: dict[str, _LocalViewers] = {}
+        self._seeking: set[_LocalViewers] = set()
+        #: By the other gateway and the uid.
+        self._taps: dict[tuple[str, str], _RemoteViewers] = {}
+        bus.on(Subscribe, self._asked)
+        bus.on(Subscribed, self._confirmed)
+        bus.on(Relayed, self._relayed)
+
+    def tick(self) -> None:
+        now = self._clock()
+        for feed in list(self._feeds.values()):
+            if feed.session is None and now >= feed.seek_at:
+                self._seek_soon(feed)
+        for key, tap in list(self._taps.items()):
+            if now > tap.lapses_at:
+                self._router.unwatch(self._taps.pop(key).session, tap)
+
+    def send_away(self, last: wire.Failure) -> None:
+        """End every feed but those whose stream's client is attached here."""
+        for feed in list(self._feeds.values()):
+            if feed.session is None or not feed.session.attached:
+                feed.end(last)
+
+    # For viewers here
+
+    def watch(self, name: StreamName, view: ViewerConnection) -> Callable[[], None]:
+        """Returns how to stop. A refusal is raised, or comes later as the view's last message."""
+        admission.check_handler(self._router.pools, name.handler, self._router.stopping)
+        session, feed = self._router.registry.named(name), self._feeds.get(name)
+        if session is None and self._router.store_error:
+            raise admission.retry_after(0.25, errors.Unavailable(self._router.store_error))
+        if (
+            feed is not None
+            and session is not None
+            and feed.identity
+            and feed.identity.uid != session.identity.uid
+        ):
+            feed.end(wire.error("session_lost", "a new session took the stream's ID"))
+        if (feed := self._feeds.get(name)) is None:
+            feed = self._feeds[name] = _LocalViewers(name, self._close)
+        feed.views[view] = False
+        if session is not None:
+            self._join(feed, session)
+        else:
+            self._seek_soon(feed)
+        return partial(self._unwatch, feed, view)
+
+    def _unwatch(self, feed: _LocalViewers, view: ViewerConnection) -> None:
+        if feed.views.pop(view, None) is not None and not feed.views:
+            self._close(feed)
+
+    def _close(self, feed: _LocalViewers) -> None:
+        if self._feeds.get(feed.name) is feed:
+            del self._feeds[feed.name]
+            if feed.identity is not None:
+                del self._feeds_by_uid[feed.identity.uid]
+            if feed.session is not None:
+                self._router.unwatch(feed.session, feed)
+
+    def _identify(self, feed: _LocalViewers, identity: Identity) -> None:
+        feed.identity, self._feeds_by_uid[identity.uid] = identity, feed
+
+    def _join(self, feed: _LocalViewers, session: ServerSession) -> None:
+        self._identify(feed, session.identity)
+        if feed.session is None:
+            feed.session, feed.owner = self._router.watch(feed.name, feed), None
+        feed.greet()
+
+    def _seek_soon(self, feed: _LocalViewers) -> None:
+        if feed not in self._seeking:
+            self._seeking.add(feed)
+            start(self._seek(feed))
+
+    async def _seek(self, feed: _LocalViewers) -> None:
+        try:
+            row = await self._find(Query(feed.name))
+            if row is not None and feed.identity is None:
+                identity = await self._identity(row.uid)
+                if feed.views and feed.identity is None and identity and identity.uid == row.uid:
+                    self._identify(feed, identity)
+            if feed.views and feed.session is None:
+                self._follow(feed, row)
+        except StoreError as error:
+            if feed.identity is None:
+                feed.end(wire.error("unavailable", str(error), retry_after=0.25))
+        except errors.ShuttingDown as error:
+            feed.end(wire.error(error.code, str(error)))
+        finally:
+            self._seeking.discard(feed)
+            feed.seek_at = self._clock() + _SEEK_SECONDS
+
+    def _follow(self, feed: _LocalViewers, row: SessionRow | None) -> None:
+        now, name = self._clock(), feed.name
+        if feed.identity is None:
+            return feed.end(wire.error("unknown_stream", str(admission.unknown_stream(name))))
+        if row is None or row.uid != feed.identity.uid:
+            feed.gone_at = min(feed.gone_at, now)
+            if now >= feed.gone_at + _LAST_WORD_SECONDS:
+                if not any(feed.views.values()):
+                    return feed.end(wire.error("unknown_stream", str(admission.unknown_stream(name))))
+                feed.end(wire.error("session_lost", "the stream has ended, expired or been replaced"))
+            return
+        session = self._router.registry.named(name)
+        if session is not None and (session.identity.uid, session.epoch) == (row.uid, row.epoch):
+            return self._join(feed, session)
+        feed.owner = row.owner
+        if row.owner is not None and row.owner != self._members.id:
+            self._bus.send(row.owner, Subscribe(row.uid, feed.wants_frames))
+        if not self._members.owner_lives(row):
+            feed.greet()  # nothing can be missed until somebody claims it
+
+    def _feed_from(self, sender: str, uid: str) -> _LocalViewers | None:
+        feed = self._feeds_by_uid.get(uid)
+        return feed if feed is not None and feed.owner == sender else None
+
+    def _confirmed(self, sender: str, message: Subscribed) -> None:
+        if feed := self._feed_from(sender, message.uid):
+            feed.greet()
+
+    def _relayed(self, sender: str, relayed: Relayed) -> None:
+        if not (feed := self._feed_from(sender, relayed.uid)):
+            return
+        feed.greet()
+        message = wire.from_server(relayed.message)
+        if isinstance(message, wire.PartialResult):
+            feed.show_partial(message)
+        elif isinstance(message, wire.Outcome) and message.seq is not None:
+            feed.pass_on(
+                message, None if relayed.frame is None else memoryview(relayed.frame), relayed.sender
+            )
+        elif isinstance(message, Last):
+            feed.dismiss(message)
+
+    # For viewers elsewhere
+
+    def _asked(self, sender: str, message: Subscribe) -> None:
+        session, key = self._router.registry.session(message.uid), (sender, message.uid)
+        if session is None or self._router.registry.named(session.identity.name) is not session:
+            return
+        if (tap := self._taps.get(key)) is None or tap.session is not session:
+            tap = self._taps[key] = _RemoteViewers(session, self._bus, sender)
+            with contextlib.suppress(errors.ShuttingDown):
+                self._router.watch(session.identity.name, tap)
+        tap.wants_frames, tap.lapses_at = message.frames, self._clock() + _LAPSE_SECONDS
+        self._bus.send(sender, Subscribed(message.uid))

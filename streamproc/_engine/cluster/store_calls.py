@@ -1,0 +1,69 @@
+"""Coroutines that wait for the store, with no event loop.
+
+Each goes on inside the callback that answers it. So answers take effect in the order in which the store gave
+them, with nothing in between, and the simulation can run the same code.
+"""
+
+import types
+from collections.abc import Callable, Coroutine, Generator
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from streamproc._engine.stores.backend import CallQueue, StoreError
+from streamproc._engine.stores.table import SessionTable
+
+A = TypeVar("A")
+T = TypeVar("T")
+
+Resume = Callable[[Any], None]
+
+
+def start(coroutine: Coroutine[Any, Any, None], answer: object = None) -> None:
+    try:
+        subscribe = coroutine.throw(answer) if isinstance(answer, StoreError) else coroutine.send(answer)
+    except StopIteration:
+        return
+    subscribe(partial(start, coroutine))
+
+
+@types.coroutine
+def wait(subscribe: Callable[[Resume], object]) -> Generator[Any, Any, Any]:
+    """Until the function that `subscribe` is given has been called. It raises a `StoreError`."""
+    return (yield subscribe)
+
+
+async def ask(calls: CallQueue[SessionTable], job: Callable[[SessionTable], T]) -> T:
+    answer: T = await wait(partial(calls.run, job))
+    return answer
+
+
+class Grouped(Generic[A, T]):
+    """A call of the table for one item. Those that pile up during one call make the next."""
+
+    def __init__(
+        self, calls: CallQueue[SessionTable], call: Callable[[SessionTable, list[A]], list[T]]
+    ) -> None:
+        self._calls, self._call = calls, call
+        self._waiting: list[tuple[A, Resume]] = []
+        self._calling = False
+
+    async def __call__(self, item: A) -> T:
+        answer: T = await wait(partial(self._add, item))
+        return answer
+
+    def _add(self, item: A, resume: Resume) -> None:
+        self._waiting.append((item, resume))
+        if not self._calling:
+            self._send()
+
+    def _send(self) -> None:
+        group, self._waiting, self._calling = self._waiting, [], True
+        items = [item for item, _ in group]
+        self._calls.run(lambda table: self._call(table, items), partial(self._answered, group))
+
+    def _answered(self, group: list[tuple[A, Resume]], answers: list[T] | StoreError) -> None:
+        self._calling = False
+        if self._waiting:
+            self._send()
+        for index, (_, resume) in enumerate(group):
+            resume(answers if isinstance(answers, StoreError) else answers[index])

@@ -1,0 +1,56 @@
+"""`/v1/shared`: many streams of the native protocol on one websocket."""
+
+import asyncio
+
+from aiohttp import web
+
+from streamproc import errors
+from streamproc._engine.coalesced import Coalesced
+from streamproc._engine.multiplex import ServerMultiplexer
+from streamproc._gateway.protocols.peer import NamedSocket
+from streamproc._gateway.routes import ENGINE, Route
+from streamproc._gateway.websocket import ClientSocket
+from streamproc._protocol import multiplex
+from streamproc._router.record import Caller
+
+
+class MultiplexSocket(NamedSocket):
+    @classmethod
+    def route(cls, name: str) -> Route:
+        # A wrong key is refused by HTTP, since there is no stream yet to tell.
+        return Route("*", f"/v1/{name}", cls.answer)
+
+    def __init__(self, request: web.Request, caller: Caller, socket: ClientSocket) -> None:
+        port = request.app[ENGINE].port
+        self._loop, self._sweep_seconds = asyncio.get_running_loop(), port.limits.open_seconds
+        self._board = ServerMultiplexer(port, caller, socket, Coalesced(self.on_writable))
+        self._sweep()
+        # The limit is each stream's own, so a list has room for one such message behind a batch of others.
+        socket.core.max_message_size = port.limits.max_message_bytes + 4 * multiplex.BATCH_BYTES
+
+    def _sweep(self) -> None:
+        self._sweeper = self._loop.call_later(self._sweep_seconds, self._sweep)
+        self._board.sweep()
+
+    @property
+    def has_stream(self) -> bool:
+        return self._board.has_stream
+
+    def start(self) -> None:
+        self._board.greet()
+
+    def fail(self, error: errors.Error) -> None:
+        self._board.fail(error)
+
+    def on_message(self, data: bytes | bytearray, text: bool) -> None:
+        if text:
+            self.fail(errors.BadMessage("messages here are binary msgpack, not text"))
+        else:
+            self._board.receive(data)
+
+    def on_writable(self) -> None:
+        self._board.flush()
+
+    def on_closed(self, clean: bool) -> None:
+        self._sweeper.cancel()
+        self._board.detach()

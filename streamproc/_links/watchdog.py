@@ -1,0 +1,75 @@
+"""Tells from outside a worker what it is running, for how long, and whether it has to be killed."""
+
+import os
+from pathlib import Path
+
+from streamproc._protocol import link
+from streamproc._worker.activity_table import ActivityTable
+
+#: Time is counted in looks, not by the clock: a stall of the watcher's is no fault of the worker's.
+LOOK_SECONDS = 0.25
+#: A healthy worker's idle loop can stand still for part of this.
+LEAST_STILL_SECONDS = 2.0
+
+
+def running_on(board: ActivityTable) -> list[link.Step]:
+    return [link.Step(kind, key, seq) for _, kind, key, seq in board.read() if kind != link.IDLE]
+
+
+class Watchdog:
+    def __init__(self, board: ActivityTable, pid: int, spec: link.Spec) -> None:
+        self._board, self._pid, self._spec = board, pid, spec
+        #: By row: how often it had been written at the last look, and for how long it has been the same.
+        self._rows: dict[int, tuple[int, float]] = {}
+        self._cpu_time = b""
+        self._frozen_seconds = self._stalled_seconds = 0.0
+
+    def look(self) -> link.Activity:
+        """Call every `LOOK_SECONDS`."""
+        steps, loop_is_still, loop_is_held = [], False, False
+        stopped, rows = self._is_stopped(), list(self._board.read())
+        # Spare threads slow each other down, which is no fault of any one frame's.
+        cores = self._spec.threads or os.cpu_count() or 1
+        decode_share = cores / max(cores, sum(kind == link.DECODE for _, kind, _, _ in rows))
+        for number, (writes, kind, key, seq) in enumerate(rows):
+            earlier_writes, seconds = self._rows.get(number, (0, 0.0))
+            if writes != earlier_writes:
+                seconds = 0.0
+            # A call that holds the loop may hold the interpreter too, and then no other thread can move.
+            elif not (stopped or loop_is_held):
+                seconds += LOOK_SECONDS * (decode_share if kind == link.DECODE else 1)
+            self._rows[number] = writes, seconds
+            if number == 0:
+                loop_is_still = writes == earlier_writes
+                loop_is_held = loop_is_still and kind != link.IDLE
+            if kind != link.IDLE:
+                steps.append(link.Step(kind, key, seq, seconds))
+        stalled = loop_is_still and not (loop_is_held or stopped)
+        # A model may keep the GIL for long. Decoding and saving have no such excuse.
+        frozen = stopped or (stalled and all(step.kind in (link.DECODE, link.SNAPSHOT) for step in steps))
+        self._stalled_seconds = self._stalled_seconds + LOOK_SECONDS if stalled else 0.0
+        self._frozen_seconds = self._frozen_seconds + LOOK_SECONDS if frozen else 0.0
+        return link.Activity(steps, self._frozen_seconds, self._stalled_seconds)
+
+    def reason_to_kill(self, activity: link.Activity) -> str | None:
+        spec, frozen_limit = self._spec, self._spec.frozen_seconds
+        if spec.max_call_seconds is not None:
+            if any(s.kind in link.BLOCKING and s.seconds >= spec.max_call_seconds for s in activity.steps):
+                return f"a call ran for over {spec.max_call_seconds:g} s (--max-call-seconds)"
+            frozen_limit = min(frozen_limit, spec.max_call_seconds)
+            if activity.steps and activity.stalled_seconds >= max(spec.max_call_seconds, LEAST_STILL_SECONDS):
+                return f"a thread kept the GIL for over {spec.max_call_seconds:g} s (--max-call-seconds)"
+        if activity.frozen_seconds >= max(frozen_limit, LEAST_STILL_SECONDS):
+            return f"it was frozen for {activity.frozen_seconds:g} s (--frozen-seconds)"
+        return None
+
+    def _is_stopped(self) -> bool:
+        """By a signal or a debugger, or stuck in the kernel. Only Linux says."""
+        try:
+            fields = Path(f"/proc/{self._pid}/stat").read_bytes().rpartition(b")")[2].split()
+        except OSError:
+            return False
+        earlier, self._cpu_time = self._cpu_time, b" ".join(fields[11:13])
+        # Loading may well wait long for a disk.
+        stuck = fields[:1] == [b"D"] and self._cpu_time == earlier and bool(self._rows)
+        return stuck or fields[:1] in ([b"T"], [b"t"])

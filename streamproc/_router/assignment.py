@@ -1,0 +1,77 @@
+"""One stay of a session on a worker, and the commands that it sends there."""
+
+from streamproc._protocol import link
+from streamproc._router.log import Entry, Log
+from streamproc._router.placement import Slot
+from streamproc._router.record import Identity
+
+
+class Assignment:
+    """Each has a new key, so that late events from an earlier one are ignored."""
+
+    __slots__ = ("_pieces", "_waits_at", "expected", "key", "slot")
+
+    def __init__(self, slot: Slot, identity: Identity, log: Log, answered: int, crashes: int) -> None:
+        """Restore the snapshot and replay the log. Opening is restoring nothing."""
+        self.slot, self.key = slot, slot.enter(identity.name)
+        #: The step that the worker is to finish next.
+        self.expected = link.OPENING
+        #: Of a snapshot that is on its way.
+        self._pieces: list[bytes] = []
+        #: The position of the snapshot whose commit the worker waits for.
+        self._waits_at: int | None = None
+        slot.send(
+            link.OpenStream(
+                key=self.key,
+                stream_id=identity.name.id,
+                uid=identity.uid,
+                options=identity.options,
+                options_are_text=identity.options_are_text,
+                live=identity.live,
+                snapshot=log.snapshot,
+                position=log.position,
+                skipped=log.skipped,
+                save_at=answered,
+                crashes=crashes,
+                space=identity.name.space,
+            )
+        )
+        for entry in log.since(log.position):
+            entry.start_over()
+            self.send_frame(entry, replay=entry.seq < answered)
+
+    def send_frame(self, entry: Entry, replay: bool) -> None:
+        self.slot.send(entry.command(self.key, replay))
+
+    def cancel(self, entry: Entry, answered: bool = False) -> None:
+        self.slot.send(link.CancelFrame(self.key, entry.seq, entry.abort, answered=answered))
+
+    def close(self, closing: Entry) -> None:
+        self.slot.send(link.CloseStream(self.key, closing.seq, closing.crashes))
+
+    def leave(self) -> None:
+        self.slot.send(link.SaveAndRelease(self.key))
+
+    def expect(self, seq: int) -> None:
+        self.expected = seq
+
+    def add_piece(self, piece: bytes) -> None:
+        self._pieces.append(piece)
+
+    def take_snapshot(self) -> list[bytes]:
+        pieces, self._pieces = self._pieces, []
+        return pieces
+
+    def wait_at(self, position: int) -> None:
+        self._waits_at = position
+
+    def proceed(self, durable: int) -> None:
+        if self._waits_at is not None and durable >= self._waits_at:
+            self._waits_at = None
+            self.slot.send(link.Proceed(self.key))
+
+    def end(self, worker_has_let_go: bool) -> None:
+        if worker_has_let_go:
+            self.slot.exit(self.key)
+        else:
+            self.slot.evict(self.key)

@@ -1,0 +1,139 @@
+"""The client that sends a session its frames: its greeting, its place among the outcomes, and its window."""
+
+from typing import Protocol
+
+from msgspec import Raw
+from msgspec.structs import replace
+
+from streamproc._protocol import wire
+from streamproc._router.limits import Limits
+from streamproc._router.log import Log
+from streamproc._router.outcomes import Cursor, Outcomes
+from streamproc._router.persistence import Persistence
+from streamproc._router.record import Identity
+
+Last = wire.Closed | wire.Failure
+
+
+class AttachedClient(Protocol):
+    """One connection, as the router sees it. None of these may call back into the router."""
+
+    @property
+    def writable(self) -> bool:
+        """False while it has not read what it was sent."""
+
+    @property
+    def can_leave(self) -> bool:
+        """Whether it can be sent away while the store fails, and still come back."""
+
+    def greet(self, opened: wire.Opened) -> None: ...
+    def send(self, message: wire.Outcome | wire.PartialResult) -> None: ...
+    def set_reading(self, reading: bool) -> None: ...
+
+    def dismiss(self, last: Last, finished: bool) -> None:
+        """It is detached. `finished` says that it has been sent all there was of an ended session."""
+
+
+class Attachment:
+    """Outlasts the client's connections, so that what one has left unread is there for the next."""
+
+    def __init__(
+        self, log: Log, outcomes: Outcomes, persistence: Persistence, window: int, limits: Limits
+    ) -> None:
+        self.cursor = Cursor(outcomes, outcomes.count)
+        self.client: AttachedClient | None = None
+        self.greeted = False
+        #: Whether a client has been given a token, and whether an adopter still waits for its own.
+        self.has_token, self.adopting = persistence.on, False
+        self._reading = True
+        self._log, self._outcomes, self._persistence = log, outcomes, persistence
+        self._window, self._limits = window, limits
+
+    @property
+    def has_left_too_much_unread(self) -> bool:
+        return self.cursor.behind > 1 and self.cursor.bytes_behind > self._limits.max_unread_bytes
+
+    @property
+    def can_be_sent_away(self) -> bool:
+        """Whether there is a client that would lose nothing by it."""
+        return self.client is not None and (
+            not self.greeted or (self.client.can_leave and self._persistence.on)
+        )
+
+    def attach(self, client: AttachedClient, ack: int) -> None:
+        self.dismiss(wire.error("superseded", "another connection resumed the session"))
+        self._outcomes.forget_before(ack)
+        self.cursor = Cursor(self._outcomes, ack)
+        self.client, self.greeted, self._reading = client, False, True
+        # At once, or each new connection would add a frame to a queue that is already full.
+        self.pace()
+
+    def adopt(self, client: AttachedClient) -> None:
+        self.adopting = True
+        self.attach(client, self._outcomes.first)
+
+    def detach(self) -> None:
+        self.client, self.greeted = None, False
+
+    def dismiss(self, last: Last, finished: bool = False) -> None:
+        if (client := self.client) is not None:
+            self.detach()
+            client.dismiss(last, finished)
+
+    def greet(self, identity: Identity, worker: str | None) -> None:
+        assert self.client is not None
+        if self.adopting:  # the outcomes so far were another client's
+            self._outcomes.forget_before(self._outcomes.count)
+            self.cursor = Cursor(self._outcomes, self._outcomes.count)
+        self.greeted, self.has_token, self.adopting = True, True, False
+        persistence = self._persistence
+        opened = wire.Opened(
+            token=identity.token,
+            uid=identity.uid,
+            next_seq=self._log.next_seq,
+            window=self._window,
+            window_bytes=self._limits.window_bytes,
+            worker=worker,
+            max_message_bytes=self._limits.max_message_bytes,
+            durable=persistence.durable if persistence.on else None,
+            epoch=persistence.epoch if persistence.shared else None,
+            adopted=identity.adopted,
+            options=Raw(identity.options) if identity.adopted else wire.NIL,
+        )
+        self.client.greet(opened)
+
+    def acknowledge(self, ack: int) -> None:
+        self._outcomes.forget_before(ack if ack < self.cursor.position else self.cursor.position)
+
+    def send_partial(self, partial: wire.PartialResult) -> None:
+        if self.greeted and self.client is not None and self.client.writable:
+            self.client.send(partial)
+
+    def send_outcomes(self) -> None:
+        client, cursor, outcomes, durable = (
+            self.client,
+            self.cursor,
+            self._outcomes,
+            self._persistence.durable,
+        )
+        assert client is not None
+        while cursor.position < outcomes.count and client.writable and (outcome := cursor.take()) is not None:
+            client.send(outcome if durable is None else replace(outcome, durable=durable))
+        # A client that keeps to its window has read all but that many, whether it says so or not.
+        if cursor.position - self._window > outcomes.first:
+            outcomes.forget_before(cursor.position - self._window)
+        # No socket holds that many bytes, so the oldest have arrived. The last two may be of any size.
+        while outcomes.size > self._limits.max_unread_bytes and outcomes.first < cursor.position - 2:
+            outcomes.forget_before(outcomes.first + 1)
+        if not self._reading:
+            self.pace()
+
+    def pace(self) -> None:
+        """Read on while the client keeps to its window."""
+        log = self._log
+        reading = log.next_seq - min(self.cursor.position, log.settled) <= self._window and (
+            log.unsettled_bytes <= self._limits.window_bytes or log.next_seq - log.settled <= 1
+        )
+        if reading != self._reading and self.client is not None:
+            self._reading = reading
+            self.client.set_reading(reading)

@@ -1,0 +1,152 @@
+"""A server's life: listen, start the workers, run until told to stop, wind down."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import signal
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from streamproc._engine.engine import Engine
+from streamproc._engine.fleet import Service
+from streamproc._engine.storage import FolderStorage, Storage
+from streamproc._engine.stores.folder import folder_path
+from streamproc._engine.stores.signing import Signer
+from streamproc._extras import needs_extra
+from streamproc._gateway.access import Access
+from streamproc._gateway.gateway import gateway
+from streamproc._gateway.tls import Certificate
+from streamproc._links import Placement
+from streamproc._router.limits import Limits
+from streamproc._runtime import keep_large_buffers, new_event_loop, take_turns
+from streamproc.errors import SetupError
+
+logger = logging.getLogger("streamproc")
+
+
+#: Makes the store, on the event loop.
+OpenStorage = Callable[[Limits], Storage]
+
+
+def choose_storage(
+    state_dir: str | os.PathLike[str] | None, state_db: str | None, secrets: str | None = None
+) -> OpenStorage | None:
+    if state_dir is not None and state_db is not None:
+        raise SetupError(
+            "give a state folder or a state database, not both; copy-state moves sessions across"
+        )
+    if state_dir is not None:
+        path = folder_path(state_dir)
+        return lambda limits: FolderStorage(path)
+    if state_db is None:
+        return None
+    with needs_extra("postgres"):
+        from streamproc._engine.shared_storage import SharedStorage
+        from streamproc._engine.stores.postgres.connection import parse_url
+    parameters, signer = parse_url(state_db), Signer(secrets)
+    return lambda limits: SharedStorage(parameters, signer, limits.detached_seconds)
+
+
+@dataclass(frozen=True)
+class Config:
+    services: list[Service]
+    placement: Placement
+    host: str
+    port: int
+    storage: OpenStorage | None = None
+    debug: bool = False
+    limits: Limits = field(default_factory=Limits)
+    access: Access = field(default_factory=Access)
+    certificate: Certificate | None = None
+
+
+class ServerRun:
+    """One run of a server. Make it and call it on its event loop."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._stop: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._hurry = asyncio.Event()
+
+    @property
+    def stopping(self) -> bool:
+        return self._stop.done()
+
+    def stop(self) -> None:
+        """Finish the frames that were accepted, and end. A second call skips the finishing."""
+        if self._stop.done():
+            self._hurry.set()
+        else:
+            self._stop.set_result(None)
+
+    async def serve(self, on_ready: Callable[[str], None]) -> None:
+        """`on_ready` gets the URL once every worker is ready."""
+        config, certificate = self._config, self._config.certificate
+        with _listen(config.host, config.port, config.access) as listener:
+            host = f"[{config.host}]" if ":" in config.host else config.host
+            url = f"{'wss' if certificate else 'ws'}://{host}:{listener.getsockname()[1]}"
+            storage = config.storage(config.limits) if config.storage else None
+            engine = Engine(
+                config.services, config.placement, config.limits, storage=storage, debug=config.debug, url=url
+            )
+            async with gateway(engine, config.access, listener, certificate.context if certificate else None):
+                try:
+                    started = engine.fleet.started
+                    await asyncio.wait([started, self._stop], return_when=asyncio.FIRST_COMPLETED)
+                    if started.done():
+                        started.result()
+                        on_ready(url)
+                    await self._stop
+                finally:
+                    await engine.stop(self._hurry)
+
+
+def _listen(host: str, port: int, access: Access) -> socket.socket:
+    try:
+        address = host if ":" in host else socket.gethostbyname(host)
+        access.listen_on(host, address)
+        return socket.create_server(
+            (address, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except (OSError, OverflowError, UnicodeError) as error:
+        number = getattr(error, "errno", None) or 0
+        cause = os.strerror(number) if number > 0 else error
+        raise SetupError(f"cannot listen on {host} port {port}: {cause}") from None
+
+
+def serve(config: Config) -> None:
+    """Be this process's one job, until a signal."""
+    keep_large_buffers()
+    take_turns()
+    # Logged frames count as new objects, though they are freed without the collector.
+    gc.set_threshold(20_000)
+    _allow_many_sockets()
+    with asyncio.Runner(loop_factory=new_event_loop) as runner:
+        runner.run(_serve_until_signal(config))
+
+
+def _allow_many_sockets() -> None:
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2**16 if hard < 0 else min(hard, 2**20)), hard))
+
+
+async def _serve_until_signal(config: Config) -> None:
+    loop, run = asyncio.get_running_loop(), ServerRun(config)
+
+    def stop() -> None:
+        if not run.stopping:
+            logger.info("stopping: finishing the frames that were accepted (signal again to skip that)")
+        run.stop()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stop)
+    if config.certificate is not None:
+        loop.add_signal_handler(signal.SIGHUP, config.certificate.reload)
+    names = ", ".join(service.name for service in config.services)
+    await run.serve(lambda url: print(f"serving {names} at {url}", flush=True))

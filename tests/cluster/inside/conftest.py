@@ -1,3 +1,0 @@
-from tests.cluster import isolation
-
-collect_ignore_glob = [] if isolation.inside() else ["test_*.py"]
