@@ -21,7 +21,8 @@ def environment() -> dict[str, str]:
     # Python's own folders are left out, since a handler may start another version of Python.
     own = tuple(os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix))
     added = [folder for folder in map(os.path.abspath, sys.path) if not folder.startswith(own)]
-    return inherited | {"PYTHONPATH": os.pathsep.join(added)}
+    given = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+    return inherited | {"PYTHONPATH": os.pathsep.join(dict.fromkeys([*added, *given]))}
 
 
 def server_environment() -> dict[str, str]:

@@ -19,7 +19,7 @@ def test_a_resume_carries_on_anywhere_and_the_old_owner_lets_go(pair):
     new = Raw(b.url, "moves")
     resumed = new.ask("open", token=opened["token"], ack=3)
     assert (resumed["uid"], resumed["next_seq"], resumed["epoch"]) == (opened["uid"], 2, opened["epoch"] + 1)
-    assert old.receive()["code"] == "superseded"
+    assert old.receive()["code"] == "unavailable"
     new.send("frame", seq=2, void=True)
     assert total(new, 3, checkpoint=True) == 6
     back = Raw(a.url, "moves")
@@ -36,7 +36,7 @@ def test_an_owner_that_thaws_shows_and_changes_nothing(pair, last_words):
         new.ask("open", token=opened["token"], ack=2)
         assert total(new, 2, checkpoint=True) == 6
         old.send(**last_words) if "type" in last_words else old.send("frame", seq=2, data=last_words)
-    assert old.receive()["code"] in ("superseded", "session_lost")
+    assert old.receive()["code"] in ("unavailable", "session_lost")
     assert reach(a, id, token=opened["token"], ack=3)[1]["next_seq"] == 3
 
 
@@ -122,7 +122,7 @@ def test_viewers_find_a_stream_from_either_gateway_and_follow_it(pair):
     old, raw = raw, Raw(b.url, "watched")
     raw.ask("open", token=opened["token"], ack=2)
     # Until it lets go, the old owner greets viewers and lists the stream as its own.
-    assert old.receive()["code"] == "superseded"
+    assert old.receive()["code"] == "unavailable"
     for server in pair:
         Viewer(server, "watched")
     eventually(lambda: listed(b, "q=watched")["streams"][0]["viewers"] == 2)

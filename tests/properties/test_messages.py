@@ -7,7 +7,6 @@ import msgpack
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
-from streamproc._engine.native import receive
 
 from streamproc import errors
 from streamproc._client.core import SessionCore
@@ -113,18 +112,18 @@ def test_a_connection_answers_with_named_errors_and_disturbs_no_other(start, mes
         neighbour.send("batch", "emit", "batch")
         peer, connection = connect()
         if start != "unopened":
-            receive(connection, msgpack.packb({"type": "open", "options": OPTIONS}))
+            connection.receive(msgpack.packb({"type": "open", "options": OPTIONS}))
             world.run_until(lambda: peer.messages)
         if start == "restarted":
             resume = {"type": "open", "token": peer.messages[0].token, "ack": ack}
             world.restart(lands=True)
             world.run_until(lambda: world.server.pool.healthy)
             peer, connection = connect()
-            receive(connection, msgpack.packb(resume))
+            connection.receive(msgpack.packb(resume))
         for seq, data in enumerate(messages):
             world.run_until(lambda: peer.reading or peer.closed)
             in_turn = isinstance(data, dict)
-            receive(connection, msgpack.packb({"type": "frame", "seq": seq} | data) if in_turn else data)
+            connection.receive(msgpack.packb({"type": "frame", "seq": seq} | data) if in_turn else data)
             world.run(seed % 8)
         world.run_until(lambda: not world.step())
         connection.detach(clean=False)
@@ -143,7 +142,7 @@ def test_a_connection_answers_with_named_errors_and_disturbs_no_other(start, mes
 def test_the_client_survives_any_server(messages, reopen):
     core = SessionCore(codec.encode({}), live=False, reopen=reopen)
     core.connected()
-    core.receive(wire.encode(wire.Opened("token", "uid", 0, 2, 100, None, [], durable=0)))
+    core.receive(wire.encode(wire.Opened("token", "uid", 0, 2, 100, None, durable=0)))
     replies = [core.submit(codec.encode(number), None, False) for number in range(3)]
     for data in messages:
         core.receive(data)
@@ -156,8 +155,8 @@ def test_the_client_survives_any_server(messages, reopen):
 def test_the_log_does_not_keep_a_frames_unknown_fields():
     with World(Setup()) as world:
         connection = world.server.port.connect(Recorder(), Caller(), "ledger", "padded")
-        receive(connection, msgpack.packb({"type": "open", "options": OPTIONS}))
+        connection.receive(msgpack.packb({"type": "open", "options": OPTIONS}))
         data = msgpack.packb({"type": "frame", "seq": 0, "data": 1, "padding": bytes(2**20)})
         references = sys.getrefcount(data)
-        receive(connection, data)
+        connection.receive(data)
         assert (bytes(world.server.sessions[0]._log[0].data), sys.getrefcount(data)) == (b"\x01", references)

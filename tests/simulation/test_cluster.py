@@ -246,7 +246,7 @@ def test_a_thawed_owner_shows_its_client_and_viewer_nothing_more(seed):
         world.wait(1)
         resumed.connection.submit(msgspec.structs.replace(frame, timeout=None))
         world.run_until(lambda: viewer.messages)
-        assert [each.code for each in client.messages[1:]] == ["superseded"]
+        assert [each.code for each in client.messages[1:]] == ["unavailable"]
         assert viewer.messages[0].data == resumed.of(wire.Result)[0].data
 
 

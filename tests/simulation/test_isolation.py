@@ -2,9 +2,9 @@
 
 import pytest
 
-from streamproc._router.admission import LogShares
 from streamproc._router.assignment import Assignment
 from streamproc._router.limits import Limits
+from streamproc._router.log_quota import LogQuota
 from streamproc._router.record import StreamName
 from tests.simulation.machine import simulate
 from tests.simulation.test_scenarios import started
@@ -134,7 +134,7 @@ def test_a_frame_that_never_ends_does_not_keep_a_session_whose_client_has_gone()
 
 
 def test_full_logs_are_held_against_the_key_that_filled_them():
-    logs = LogShares(Limits(max_log_bytes=1000, window_bytes=100))
+    logs = LogQuota(Limits(max_log_bytes=1000, window_bytes=100))
     light, small, large = (StreamName(space, "h", id) for space, id in ["la", "ha", "hb"])
     assert logs.weigh({light: 10, small: 300, large: 600}) == []
     assert not logs.are_full_for("h")

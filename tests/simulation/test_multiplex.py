@@ -93,7 +93,7 @@ def a_full_channel_is_forgotten(real, channel):
 def test_a_planted_bug_is_caught(monkeypatch, owner, name, faulty, rule, caught_by):
     monkeypatch.setattr(owner, name, functools.partialmethod(_call, faulty, getattr(owner, name)))
     with pytest.raises(AssertionError, match=caught_by):
-        simulate(examples=100, shrink=False, only=rule)
+        simulate(examples=1000, shrink=False, only=rule)
 
 
 def _call(self, faulty, real, *args):

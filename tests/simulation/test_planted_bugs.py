@@ -144,4 +144,4 @@ def test_the_simulation_catches(monkeypatch, owner, name, faulty, rule, caught_b
     real = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *args, **kwargs: faulty(real, *args, **kwargs))
     with pytest.raises(AssertionError, match=caught_by):
-        simulate(examples=300, shrink=False, only=rule)
+        simulate(examples=1000, shrink=False, only=rule)

@@ -184,7 +184,7 @@ def test_a_close_survives_a_shutdown_in_the_middle_of_a_replay(seed):
         client.wants_to_end = True
         world.restart(lands=True)
         world.run_until(
-            lambda: client.core.ending and any(each._sender.greeted for each in world.server.sessions)
+            lambda: client.core.ending and any(each._attachment.greeted for each in world.server.sessions)
         )
         world.server.router.stopping = True
         world.run_until(lambda: not world.step())

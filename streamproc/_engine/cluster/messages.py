@@ -18,11 +18,11 @@ from streamproc._router.record import Caller
 _CROWDED_BYTES = 4 * 2**20
 
 
-class _GatewayMessage(msgspec.Struct, tag=True):
-    """Two releases meet during an upgrade, so fields may only be added, with defaults."""
+class _GatewayMessage(msgspec.Struct):
+    """Two releases meet during an upgrade, so tags never change, and new fields need defaults."""
 
 
-class ClaimRequest(_GatewayMessage):
+class ClaimRequest(_GatewayMessage, tag="Want"):
     """A client without the token asks for this stream: to adopt it if `keep`, and else to replace it."""
 
     ticket: int
@@ -30,28 +30,28 @@ class ClaimRequest(_GatewayMessage):
     keep: bool
 
 
-class ClaimRefused(_GatewayMessage):
+class ClaimRefused(_GatewayMessage, tag="Busy"):
     """The answer to `ClaimRequest` while a client is attached."""
 
     ticket: int
 
 
-class SessionTaken(_GatewayMessage):
+class SessionTaken(_GatewayMessage, tag="Taken"):
     """One of the recipient's rows is no longer its own."""
 
 
-class Subscribe(_GatewayMessage):
+class Subscribe(_GatewayMessage, tag="Watch"):
     """Send this session's outcomes for a few seconds more."""
 
     uid: str
     frames: bool
 
 
-class Subscribed(_GatewayMessage):
+class Subscribed(_GatewayMessage, tag="Watching"):
     uid: str
 
 
-class Relayed(_GatewayMessage):
+class Relayed(_GatewayMessage, tag="Shown"):
     uid: str
     #: Changes when the stream is adopted, which can set its `seq` back.
     sender: int
@@ -59,7 +59,7 @@ class Relayed(_GatewayMessage):
     frame: bytes | None = None
 
 
-class ListRequest(_GatewayMessage):
+class ListRequest(_GatewayMessage, tag="List"):
     ticket: int
     caller: Caller
     handler: str
@@ -68,7 +68,7 @@ class ListRequest(_GatewayMessage):
     after: str
 
 
-class ListReply(_GatewayMessage):
+class ListReply(_GatewayMessage, tag="Listed"):
     ticket: int
     page: dict[str, Any]
 

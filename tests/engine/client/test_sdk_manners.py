@@ -170,7 +170,7 @@ def test_only_the_newest_partials_are_held(client, monkeypatch):
 def opened_core():
     session = core.SessionCore(wire.NIL, live=False, reopen=False)
     session.connected()
-    session.receive(wire.encode(wire.Opened("token", "uid", 0, 4, 2**20, None, [])))
+    session.receive(wire.encode(wire.Opened("token", "uid", 0, 4, 2**20, None)))
     return session
 
 

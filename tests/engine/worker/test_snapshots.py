@@ -7,7 +7,7 @@ import streamproc
 from streamproc import _pickles
 from streamproc._protocol import codec
 from streamproc._protocol.link import Spec
-from streamproc._worker import loading, snapshots
+from streamproc._worker import loading
 
 
 class Model(streamproc.Handler):
@@ -49,8 +49,8 @@ def test_the_handlers_models_are_referred_to_and_its_tensors_copied():
 def test_a_device_tensor_is_restored_to_the_new_workers_device():
     owned = _pickles._Owned(worker(), "meta")
     data = torch.ones(2).view(torch.uint8).numpy()
-    assert snapshots._tensor(owned, data, "float32", (2,), on_cpu=False).device.type == "meta"
-    assert snapshots._tensor(owned, data, "float32", (2,), on_cpu=True).device.type == "cpu"
+    assert _pickles._tensor(owned, data, "float32", (2,), on_cpu=False).device.type == "meta"
+    assert _pickles._tensor(owned, data, "float32", (2,), on_cpu=True).device.type == "cpu"
 
 
 def test_a_model_that_the_new_code_lacks_is_named():
