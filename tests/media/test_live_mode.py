@@ -25,7 +25,7 @@ def in_worker(pattern, **timing):
 
 def open_session(core):
     core.connected()
-    core.receive(wire.encode(wire.Opened("token", "uid", 0, 1, 2**20, None, [])))
+    core.receive(wire.encode(wire.Opened("token", "uid", 0, 1, 2**20, None)))
     return core
 
 
