@@ -8,7 +8,7 @@ import argparse
 import math
 
 import streamproc
-from streamproc.media import packets, video
+from streamproc.media import packets
 
 parser = argparse.ArgumentParser()
 parser.add_argument("source")
@@ -18,9 +18,8 @@ args = parser.parse_args()
 
 seen = {}
 with streamproc.connect(args.server) as client:
-    # The camera's own H.264 is far cheaper to send than JPEGs. A server too old for it has no "detected".
-    read = packets if "detected" in client.call("tracking", {"detections": []}) else video
-    camera = read(args.source, wait=True, reconnect_for=math.inf)
+    # The camera's own H.264 is far cheaper to send than JPEGs.
+    camera = packets(args.source, wait=True, reconnect_for=math.inf)
     # A camera's mode is "live": when the server is behind, old frames are dropped instead of queued.
     with client.session("tracking", args.name, mode=camera.mode, on_lost="reopen") as session:
         for outcome in session.outcomes(camera):

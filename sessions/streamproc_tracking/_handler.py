@@ -2,11 +2,11 @@
 
 import functools
 import logging
-import math
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -27,10 +27,10 @@ from streamproc_tracking._types import Rows
 
 _log = logging.getLogger("streamproc.tracking.streams")
 
-# A stream takes turns with the others: so many images in a detector call, and so many boxes or seconds on the
-# worker's loop before it moves to a thread.
+# So that one stream cannot hold up the others, it puts at most this many images in a detector call, and its
+# tracking moves from the worker's loop to a thread beyond this many boxes or seconds.
 _IMAGES_A_TURN, _BOXES_A_TURN, _SECONDS_A_TURN = 8, 300, 0.02
-#: In all the results of one list. Counts by label and recalled events are repeated in each.
+#: The most events and counts by label in the results of one list, each of which repeats the counts.
 _MAX_ENTRIES = 50_000
 
 
@@ -64,31 +64,31 @@ class Tracking(streamproc.Handler):
         max_pixels: int = 40_000_000,
         max_boxes: int = 1000,
     ) -> None:
-        for name, value in (
-            ("detect_every", detect_every),
-            ("max_pixels", max_pixels),
-            ("max_boxes", max_boxes),
-        ):
+        for name, value in ("max_pixels", max_pixels), ("max_boxes", max_boxes):
             if value < 1:
                 raise SetupError(f"{name} must be 1 or more, not {value}")
-        if min_score is not None and not 0 <= min_score <= 1:
-            raise SetupError(f"min_score must be from 0 to 1, not {min_score}")
-        if detect_rate is not None and not (math.isfinite(detect_rate) and detect_rate >= 1e-6):
-            raise SetupError(f"detect_rate must be above 0, not {detect_rate}")
+        self._defaults = TrackingOptions(
+            detect_every=detect_every,
+            detect_rate=detect_rate,
+            skip_still=skip_still,
+            camera_motion=camera_motion,
+        )
+        try:
+            replace(self._defaults, min_score=min_score).check(())
+        except BadOptions as error:
+            raise SetupError(str(error)) from None
         self._detector: Detector | None = None
         if type(self).find_objects is not Tracking.find_objects:
             self._detector = FunctionDetector(self.find_objects, self.longest_side)
         elif str(model).lower() != "none":
             self._detector = load_detector(str(model), device, runtime, side, int8, layout)
-            # Frames that need no detector then go on during a call. A subclass's code may not expect that.
+            # Other frames then go on during a call. A user's detector may not be thread-safe, so ours only.
             self.detect.background = True
         self._given_labels = list(labels or self.labels)
         self.labels = self._given_labels or (self._detector.labels if self._detector else ())
         self._min_score = self._detector.min_score if self._detector and min_score is None else min_score
-        #: Of all streams so far. The detector is spared the sorting of weaker boxes, which are most.
+        #: The lowest that any stream has asked for. The detector drops weaker boxes early, to save time.
         self._lowest_min_score = self._min_score or 0.0
-        self._detect_every, self._detect_rate = detect_every, detect_rate
-        self._skip_still, self._camera_motion = skip_still, camera_motion
         self._deblock = deblock
         self._tracking_on_threads = threading.Semaphore(2)
         self._reader = FrameReader(self._detector, max_pixels, max_boxes)
@@ -116,22 +116,18 @@ class Tracking(streamproc.Handler):
         lines: dict[Any, Any] | None = None,
         zones: dict[Any, Any] | None = None,
         counts: dict[str, dict[str, int]] | None = None,
+        first_id: int = 1,
     ) -> TrackingState:
         check_range("start_score", start_score, 1)
         check_range("keep_lost", keep_lost, 3600)
-        options = TrackingOptions(
-            classes=list(classes) if classes else None,
-            labels=list(labels or ()),
-            min_score=min_score,
-            fps=30.0 if fps is None else fps,
-            bgr=bgr,
-            detect_every=self._detect_every if detect_every is None else detect_every,
-            detect_rate=self._detect_rate if detect_rate is None else detect_rate,
-            skip_still=self._skip_still if skip_still is None else skip_still,
-            camera_motion=self._camera_motion if camera_motion is None else camera_motion,
-        )
+        if not 1 <= first_id < 2**53:
+            raise BadOptions(f"first_id must be 1 or more, and under 2**53, not {first_id}")
+        given: dict[str, Any] = {"classes": classes or None, "labels": labels, "min_score": min_score}
+        given |= {"fps": fps, "bgr": bgr, "detect_every": detect_every, "detect_rate": detect_rate}
+        given |= {"skip_still": skip_still, "camera_motion": camera_motion}
+        options = replace(self._defaults, **{key: value for key, value in given.items() if value is not None})
         options.check(self.labels)
-        state = TrackingState(options, Tracker(keep_lost, start_score, fps))
+        state = TrackingState(options, Tracker(keep_lost, start_score, fps, first_id))
         try:
             state.counter.set_places(*read_places(lines, zones))
             check_together(state.counter.lines, state.counter.zones)
@@ -176,7 +172,7 @@ class Tracking(streamproc.Handler):
             state.decoder = state.decoder or self._new_decoder(frames[0].packets)
             state.decoder.check(frames[0].packets)
             return [await stream.run_in_thread(self._plan_packets, stream, frames[0])]
-        # Each dropped frame is taken to have been a list as long as this one.
+        # A dropped frame is assumed to have held as many pictures as this one.
         skipped = stream.skipped * len(frames)
         return [state.plan(each, stream, 0 if index else skipped) for index, each in enumerate(frames)]
 
@@ -184,12 +180,12 @@ class Tracking(streamproc.Handler):
         Decoder(self._reader.max_pixels).check(keyframe)
         deblock, (width, height) = self._deblock, keyframe.get("size", (0, 0))
         if deblock is None and self._detector and width and height:
-            # Smoothing the edges of blocks is a fifth of decoding, and scaling down does as much.
+            # Deblocking is a fifth of decoding, and a picture that is scaled down this far does not need it.
             deblock = height < 3 * self._detector.input_size(height, width)[0]
         return Decoder(self._reader.max_pixels, deblock=deblock is not False)
 
     def _plan_packets(self, stream: streamproc.Stream, frame: TrackingFrame) -> FramePlan:
-        """All the work on a whole picture, so that a frame makes one trip to a thread."""
+        """Decode, plan and prepare the picture in one call, so that a frame goes to a thread only once."""
         picture = stream.state.decoder.decode(frame.packets)
         frame.picture, frame.size = picture, picture.size
         plan: FramePlan = stream.state.plan(frame, stream, stream.skipped)
@@ -237,7 +233,7 @@ class Tracking(streamproc.Handler):
         return results
 
     def _in_turn(self, advance: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        # It is mostly Python, and each thread that wants the GIL makes the worker's loop wait longer for it.
+        # Tracking holds the GIL, and each thread that wants it makes the worker's loop wait longer.
         with self._tracking_on_threads:
             return advance()
 

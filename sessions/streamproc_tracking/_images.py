@@ -17,8 +17,11 @@ def check_array(array: NDArray[Any], max_pixels: int) -> Pixels:
         raise BadFrame(
             f"an image array is height x width x 3 of uint8, not {array.shape} of {array.dtype}{hint}"
         )
-    _check_size(array.shape[1], array.shape[0], max_pixels)
-    return _rgb(array if array.dtype.itemsize == 1 else (array >> 8).astype(np.uint8))
+    if not 0 < array.shape[0] * array.shape[1] <= max_pixels:
+        size = f"{array.shape[1]} x {array.shape[0]}"
+        raise BadFrame(f"the image is {size} pixels; the limit is from 1 to {max_pixels:,} in all")
+    array = np.atleast_3d(array if array.dtype.itemsize == 1 else (array >> 8).astype(np.uint8))
+    return array.repeat(3, axis=2) if array.shape[2] == 1 else array[..., :3]
 
 
 def resize(image: Pixels, size: tuple[int, int], bicubic: bool = False) -> Pixels:
@@ -31,15 +34,3 @@ def resize(image: Pixels, size: tuple[int, int], bicubic: bool = False) -> Pixel
 
 def as_rgb(image: Pixels, bgr: bool) -> Pixels:
     return image[..., ::-1] if bgr else image
-
-
-def _check_size(width: int, height: int, max_pixels: int) -> None:
-    if not 0 < width * height <= max_pixels:
-        raise BadFrame(
-            f"the image is {width} x {height} pixels; the limit is from 1 to {max_pixels:,} in all"
-        )
-
-
-def _rgb(array: Pixels) -> Pixels:
-    array = np.atleast_3d(array)
-    return array.repeat(3, axis=2) if array.shape[2] == 1 else array[..., :3]

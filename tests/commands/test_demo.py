@@ -13,4 +13,4 @@ def test_the_demo_shows_ids_that_outlive_a_worker(serve, tmp_path, capsys):
     assert "60 frames, all answered" in printed and printed.count("red #1, blue #2") == 3
     assert server.status()["workers"][0]["restarts"] == 1
     assert video(tmp_path / "camera-3.tracked.mp4").length == 20
-    assert [len(camera.frames) for camera in demo._sample_cameras()] == [30, 30, 30]
+    assert [len(camera.frames) for camera in demo._sample_cameras().values()] == [30, 30, 30]

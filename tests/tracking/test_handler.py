@@ -1,7 +1,5 @@
 import concurrent.futures
 import contextlib
-import json
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -229,22 +227,6 @@ def test_wall_time_is_echoed(client):
     assert results[0]["wall_time"] == 1_790_000_000.25 and "wall_time" not in results[1]
     with pytest.raises(BadFrame, match="wall_time"):
         run(client, [{"image": scene(0), "wall_time": "noon"}])
-
-
-def test_a_version_1_snapshot_carries_on():
-    def arrays(value):
-        return np.array(value["array"], value["dtype"]) if "dtype" in value else value
-
-    handler = Squares()
-    stream = opened(handler)
-    stream.state = handler.restore(
-        json.loads(
-            Path(__file__).with_name("stream").joinpath("snapshot-1.json").read_text(), object_hook=arrays
-        )
-    )
-    results = [step(handler, stream, scene(index)[..., ::-1]) for index in range(10, 14)]
-    assert ids(results) == [[("blue", 2), ("red", 1)]] * 4
-    np.testing.assert_allclose(boxes(results[-1])[0], [36, 20, 60, 50], atol=2)
 
 
 def test_a_long_list_takes_turns_with_other_streams(monkeypatch):

@@ -9,7 +9,7 @@ from typing import Any
 from streamproc import SetupError, _hub
 
 _DEFAULT_SIDE = 480
-# These have a "no object" class and take a softmax; the others score each class with a sigmoid.
+# These models have a "no object" class and take a softmax; the others score each class with a sigmoid.
 _SOFTMAX = {"detr", "table-transformer", "yolos"}
 # Unless preprocessor_config.json says otherwise, these take 640 by 640 pixels that are not normalised.
 _LIKE_RT_DETR = {"d_fine", "deimv2", "rt_detr", "rt_detr_v2"}
@@ -45,7 +45,7 @@ class DetectorCheckpoint:
 
     @property
     def min_score(self) -> float:
-        # A softmax head is sure of many spare boxes; a sigmoid head's weak boxes help through occlusions.
+        # A softmax head gives many false boxes high scores. A sigmoid head's weak boxes bridge occlusions.
         return 0.9 if self.softmax else 0.1
 
     def input_size(self, height: int, width: int) -> tuple[int, int]:
@@ -54,12 +54,12 @@ class DetectorCheckpoint:
             return self.fixed
         if self.within:
             if min(self.within[0] - height, self.within[1] - width) in (0, 1):
-                return height, width  # Scaled already, and perhaps rounded down.
+                return height, width  # The picture was scaled already, and perhaps rounded down.
             scale = min(self.within[0] / height, self.within[1] / width)
             least = 1 if self.padded else 32
             return max(least, int(height * scale)), max(least, int(width * scale))
         short, long = sorted((height, width))
-        step = 16 if self.kind == "yolos" else 1  # Whole patches.
+        step = 16 if self.kind == "yolos" else 1  # YOLOS takes whole patches.
         spare = self.edges[0] - short, self.edges[1] - long
         # A picture that was scaled already stays as it is, though rounding has changed its shape a little.
         if min(spare) >= 0 and (spare[0] < step or spare[1] <= step) and not (short % step or long % step):
@@ -110,7 +110,7 @@ def _read(name: str, folder: Path, side: int | None) -> DetectorCheckpoint:
     if size.get("height"):
         edges = fixed = square or (size["height"], size["width"])
     elif size.get("max_height") or pad:
-        # As transformers' fine-tuning script saves it. The model has learnt to see the padding.
+        # transformers' fine-tuning script saves such sizes. The model was trained with the padding.
         canvas = (pad["height"], pad["width"]) if pad else (size["max_height"], size["max_width"])
         edges = within = square or (size.get("max_height") or canvas[0], size.get("max_width") or canvas[1])
         if pad or like_rt_detr:

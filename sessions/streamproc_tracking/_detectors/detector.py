@@ -18,11 +18,12 @@ class Detector(Protocol):
     #: Boxes scored below this are not worth tracking.
     min_score: float
 
-    def input_size(self, height: int, width: int) -> tuple[int, int]:
-        """The height and width it wants for such a picture. `prepare` leaves one of that size as it is."""
+    @property
+    def input_size(self) -> Callable[[int, int], tuple[int, int]]:
+        """From a picture's height and width to the model's. `prepare` does not resize one of that size."""
 
     def prepare(self, image: Pixels) -> Any:
-        """Do the share of the work that needs one image only. Runs on the decoding threads."""
+        """Do the work that needs no other image, such as resizing. Runs on the decoding threads."""
 
     def detect(self, images: list[tuple[Any, bool]], min_score: float = 0) -> list[Rows]:
         """Take prepared images, each with whether it is BGR. Give N x 6 rows for each, with the corners
@@ -51,7 +52,7 @@ class FunctionDetector:
         return resize(image, self.input_size(*image.shape[:2]))
 
     def detect(self, images: list[tuple[Pixels, bool]], min_score: float = 0) -> list[Rows]:
-        # Copies, which the function may write to.
+        # The function gets copies, since it may write to them.
         found = list(self._find([as_rgb(*image).copy() for image in images]))
         if len(found) != len(images):
             raise ValueError(f"find_objects gave {len(found)} arrays for {len(images)} images")

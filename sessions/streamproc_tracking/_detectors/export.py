@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from streamproc import SetupError
+from streamproc import SetupError, _children
 from streamproc_tracking._detectors.checkpoint import DetectorCheckpoint, find
 
 # Raise this when the exported graph changes, so that older files are not used.
@@ -37,9 +37,9 @@ def exported(checkpoint: DetectorCheckpoint, int8: bool) -> Path:
         raise SetupError(
             f"cannot write to {path.parent}: {error.strerror}; set STREAMPROC_CACHE to another folder"
         ) from None
-    precision = "int8" if int8 else "float"
-    arguments = checkpoint.name, str(checkpoint.side or 0), precision, str(path)
-    command = [sys.executable, "-P", "-m", __name__, *arguments]
+    command = _children.command(
+        __name__, checkpoint.name, checkpoint.side or 0, "int8" if int8 else "float", path
+    )
     doing = f"Exporting {checkpoint.name} to ONNX{' in int8' if int8 else ''}"
     code, last_line = _run_showing_time(command, f"{doing} (first use only)")
     if code == _BAD_CHECKPOINT:
@@ -62,7 +62,10 @@ def _cache_path(checkpoint: DetectorCheckpoint, int8: bool) -> Path:
 def _run_showing_time(command: list[str], doing: str) -> tuple[int, str]:
     began, terminal = time.monotonic(), sys.stderr.isatty()
     print(f"{doing}...", end="" if terminal else "\n", file=sys.stderr, flush=True)
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as child:
+    environment = _children.environment()
+    with subprocess.Popen(
+        command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+    ) as child:
         try:
             while True:
                 try:

@@ -7,12 +7,12 @@ from typing import Literal
 
 import numpy as np
 
-from streamproc_tracking._detectors.nms import without_repeats
+from streamproc_tracking._boxes import non_maximum_suppression
 from streamproc_tracking._types import Rows
 
 Size = tuple[int, int]
 
-# Under the default `min_score`, because a stream may ask for weaker boxes.
+# This is lower than the default `min_score`, because a stream may ask for weaker boxes.
 _LOWEST_SCORE = 0.01
 
 
@@ -39,7 +39,7 @@ class OutputLayout:
     def read(self, output: Rows, size: Size, min_score: float = 0) -> Rows:
         """One image's output as N x 6 rows, in the pixels of an input of that height and width."""
         table, min_score = output.T if self.transposed else output, max(min_score, _LOWEST_SCORE)
-        # Nearly all rows are background. They are dropped first, by the one column that bounds the score.
+        # Nearly all rows are background. They are dropped first, by an upper bound on their score.
         bound = table[:, 4:].max(axis=1) if self.scores == "classes" else table[:, 4]
         chosen = np.flatnonzero(bound >= min_score)
         table = table[chosen].astype(np.float32, copy=False)
@@ -54,7 +54,7 @@ class OutputLayout:
         if self.fractions:
             rows[:, :4] *= size[::-1] * 2
         rows = rows[rows[:, 4] >= min_score]
-        return without_repeats(rows, self.same_iou) if self.same_iou else rows
+        return non_maximum_suppression(rows, self.same_iou) if self.same_iou else rows
 
     def _with_best_class(self, table: Rows) -> Rows:
         by_class = table[:, 5:] if self.scores == "objectness" else table[:, 4:]

@@ -90,7 +90,7 @@ def load_model(checkpoint: DetectorCheckpoint) -> Any:
 
 
 def _own_resnet(config: Any) -> Any:
-    """transformers' equal of a timm ResNet backbone, which spares installing timm and torchvision."""
+    """A timm ResNet backbone as transformers' own ResNet, so that timm and torchvision are not needed."""
     timm: Any = getattr(config, "backbone_config", None)
     name = getattr(timm, "backbone", None)
     if name not in _RESNET_DEPTHS or getattr(config, "dilation", False):
@@ -123,8 +123,8 @@ def _own_resnet_name(key: str) -> str:
 def _drop_masks(detr: Any) -> None:
     """Take away DETR's attention masks, which are all ones because no image is padded to another's size.
 
-    transformers finds that out by reading them, which waits for the device. While a graph is captured it
-    cannot, and keeps them: the graph would hold slower kernels, and not those that were warmed up.
+    transformers drops such masks itself, but has to wait for the device to read them. It cannot do that
+    while a graph is captured, so the graph would hold slower kernels than those that were warmed up.
     """
     for part, mask in (detr.encoder, "attention_mask"), (detr.decoder, "encoder_attention_mask"):
         part.register_forward_pre_hook(
@@ -134,7 +134,7 @@ def _drop_masks(detr: Any) -> None:
 
 @torch.no_grad()
 def _fold_batch_norms(model: nn.Module) -> None:
-    """Saves two passes over every feature map, and variances that half precision cannot hold."""
+    """Merge batch norms into convolutions: it is faster, and half precision cannot hold their variances."""
     for layer in list(model.modules()):
         conv, norm = getattr(layer, "convolution", None), getattr(layer, "normalization", None)
         if isinstance(conv, nn.Conv2d) and norm is not None and hasattr(norm, "running_var"):

@@ -24,7 +24,7 @@ _OTHER_TASKS = {
     "classify": "a classification model",
 }
 _EXTRAS = "the key points of a pose model, the angles of oriented boxes or a segmentation model's masks"
-# No fraction, grid offset or logarithm of a size is this large, and some box in pixels always is.
+# A coordinate this large is in pixels. Fractions, grid offsets and logarithms of sizes are all smaller.
 _PIXELS_FROM = 16
 
 
@@ -146,7 +146,7 @@ def _has_objectness(table: _OutputTable) -> bool | None:
         return None
     if table.anchors == 3 or table.columns == 5 + 80 or (table.rows[:, 4] == 1).all():
         return True
-    # Behind objectness, class scores are never trained on background, and stay far from 0 there.
+    # A model with objectness never trains its class scores on background, so they stay far from 0 there.
     if _scores_on_background(table):
         return True
     return False if np.median(table.rows[:, 4:].max(axis=1)) < 0.005 else None
@@ -160,7 +160,7 @@ def _scores_on_background(table: _OutputTable) -> bool:
 
 
 def _count_classes(table: _OutputTable, layout: OutputLayout, name: str) -> int:
-    """Checks the table against the layout too, whether that was guessed or set."""
+    """The number of classes. Raises ValueError if the table does not fit the layout, guessed or set."""
     classes: int = table.columns - (5 if layout.scores == "objectness" else 4)
     scores = table.rows[:, 4:5] if layout.scores == "best" else table.rows[:, 4:]
     if layout.scores == "best":

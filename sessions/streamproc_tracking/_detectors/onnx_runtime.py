@@ -20,7 +20,7 @@ _log = logging.getLogger("streamproc.tracking")
 class OnnxDetector:
     def __init__(self, checkpoint: DetectorCheckpoint, path: Path, device: str) -> None:
         self.labels: Sequence[str] = checkpoint.labels
-        self.min_score = checkpoint.min_score
+        self.min_score, self.input_size = checkpoint.min_score, checkpoint.input_size
         self._checkpoint = checkpoint
         try:
             self._session = open_session(path, device)
@@ -28,14 +28,11 @@ class OnnxDetector:
             raise SetupError(f"cannot load {path}; delete it to export again ({first_line(error)})") from None
         runs_on_gpu(self._session, device)
 
-    def input_size(self, height: int, width: int) -> tuple[int, int]:
-        return self._checkpoint.input_size(height, width)
-
     def prepare(self, image: Pixels) -> Pixels:
         return resize(image, self.input_size(*image.shape[:2]), self._checkpoint.bicubic)
 
     def detect(self, images: list[tuple[Pixels, bool]], min_score: float = 0) -> list[Rows]:
-        # A CPU gains nothing from stacking images, and one that runs alone cannot be affected by another.
+        # Images run one by one: a CPU gains nothing from stacking them, and none can affect another.
         inputs = (np.ascontiguousarray(as_rgb(*image)[None]) for image in images)
         return [self._session.run(None, {"pixels": pixels})[0][0] for pixels in inputs]
 
@@ -54,7 +51,7 @@ def open_session(model: Path | bytes, device: str = "cpu", threads: int | None =
 
 
 def runs_on_gpu(session: Any, device: str) -> bool:
-    """Warns if it was meant to and does not, because ONNX Runtime falls back to the CPU in silence."""
+    """Also warns if a GPU was asked for and is unused, since ONNX Runtime falls back in silence."""
     on_gpu = "CUDAExecutionProvider" in session.get_providers()
     if device.startswith("cuda") and not on_gpu:
         _log.warning("detecting on the CPU: %s needs onnxruntime-gpu and its CUDA libraries", device)

@@ -2,8 +2,8 @@
 
 from google.protobuf import descriptor_pb2, message_factory
 
-# The way from a model to its shapes, by the field numbers of onnx.proto. Protobuf keeps the fields that
-# it is not told of, so this needs no onnx package.
+# The messages between a model and its shapes, with the field numbers of onnx.proto. Protobuf keeps
+# unknown fields, so this needs no onnx package.
 _MESSAGES = {
     "Model": [("graph", 7, "Graph")],
     "Graph": [("input", 11, "Value"), ("output", 12, "Value"), ("value_info", 13, "Value")],

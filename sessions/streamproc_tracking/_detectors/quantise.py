@@ -6,6 +6,7 @@ pictures, so nobody's footage is needed, and none is favoured.
 
 from collections.abc import Iterator
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -29,10 +30,11 @@ def quantise(checkpoint: DetectorCheckpoint, path: Path) -> None:
     if not any(node.op_type == "Conv" for node in backbone):
         raise SetupError(f"int8 needs a convolutional backbone, which model {checkpoint.name} lacks")
     kinds = ["Conv", "Add", "Relu", "MaxPool"]
+    pictures = _draw_pictures(*(checkpoint.fixed or checkpoint.padded or (256, 320)))
     quantization.quantize_static(
         model,
         path,
-        _CalibrationPictures(checkpoint.fixed or checkpoint.padded or (256, 320)),
+        SimpleNamespace(get_next=lambda: next(pictures, None)),
         op_types_to_quantize=kinds,
         nodes_to_quantize=[node.name for node in backbone if node.op_type in kinds],
         activation_type=quantization.QuantType.QUInt8,
@@ -44,24 +46,16 @@ def quantise(checkpoint: DetectorCheckpoint, path: Path) -> None:
     )
 
 
-class _CalibrationPictures:
+def _draw_pictures(height: int, width: int) -> Iterator[dict[str, Any]]:
     """Heaps of shapes of all sizes, which have much the same edges and contrasts as photographs."""
-
-    def __init__(self, size: tuple[int, int]) -> None:
-        self._pictures = self._draw(*size)
-
-    def get_next(self) -> dict[str, Any] | None:
-        return next(self._pictures, None)
-
-    def _draw(self, height: int, width: int) -> Iterator[dict[str, Any]]:
-        rng = np.random.default_rng(0)
-        for _ in range(_PICTURES):
-            picture = Image.new("RGB", (2 * width, 2 * height), "grey")
-            pen = ImageDraw.Draw(picture)
-            for _ in range(2000):
-                centre = rng.uniform(0, picture.size)
-                radii = 6 / rng.uniform(0.001, 1) ** 0.6 * rng.uniform(0.3, 2, 2)
-                colour = (rng.uniform(0, 255) + rng.normal(0, 30, 3)).clip(0, 255).astype(int)
-                shape = pen.ellipse if rng.random() < 0.5 else pen.rectangle
-                shape([*(centre - radii), *(centre + radii)], fill=tuple(colour.tolist()))
-            yield {"pixels": np.asarray(picture.reduce(2))[None]}
+    rng = np.random.default_rng(0)
+    for _ in range(_PICTURES):
+        picture = Image.new("RGB", (2 * width, 2 * height), "grey")
+        pen = ImageDraw.Draw(picture)
+        for _ in range(2000):
+            centre = rng.uniform(0, picture.size)
+            radii = 6 / rng.uniform(0.001, 1) ** 0.6 * rng.uniform(0.3, 2, 2)
+            colour = (rng.uniform(0, 255) + rng.normal(0, 30, 3)).clip(0, 255).astype(int)
+            shape = pen.ellipse if rng.random() < 0.5 else pen.rectangle
+            shape([*(centre - radii), *(centre + radii)], fill=tuple(colour.tolist()))
+        yield {"pixels": np.asarray(picture.reduce(2))[None]}

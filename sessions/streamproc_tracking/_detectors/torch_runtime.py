@@ -15,17 +15,17 @@ from streamproc_tracking._detectors.checkpoint import DetectorCheckpoint
 from streamproc_tracking._detectors.network import DetectorNetwork
 from streamproc_tracking._types import Pixels, Rows
 
-# The batch sizes that get a graph. They lie close together, because padding a batch costs as much as images.
+# The batch sizes that get a graph. They lie close together, because padding costs as much as real images.
 _BUCKETS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
-# Heights and widths. Only a camera's shape matters: 720p runs in the graphs of 1080p.
+# Heights and widths of cameras. Only a camera's shape matters: 720p runs in the graphs of 1080p.
 _COMMON_CAMERAS = ((1080, 1920), (480, 640))
 # Portrait, square, 5:4, 4 megapixels and analogue. Each shape's graphs keep the memory for their largest
 # batch, so these get small batches only.
 _OTHER_CAMERAS = ((1920, 1080), (640, 480), (1080, 1080), (1024, 1280), (1520, 2688), (576, 704), (480, 704))
 _SMALL_BUCKETS = (1, 2, 3, 4, 6)
-# All but cuDNN's, which takes tens of milliseconds to plan each new shape.
+# Every attention kernel but cuDNN's, which takes tens of milliseconds to plan each new shape.
 _ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-# Other models copy from the host, or wait for the device, in the middle of a forward pass.
+# Other models cannot be captured: in a forward pass they copy from the host, or wait for the device.
 _CAPTURABLE = {"detr", "yolos"}
 
 _log = logging.getLogger("streamproc.tracking")
@@ -34,7 +34,7 @@ _log = logging.getLogger("streamproc.tracking")
 class TorchDetector:
     def __init__(self, checkpoint: DetectorCheckpoint, device: str) -> None:
         self.labels: Sequence[str] = checkpoint.labels
-        self.min_score = checkpoint.min_score
+        self.min_score, self.input_size = checkpoint.min_score, checkpoint.input_size
         self._checkpoint = checkpoint
         if device.startswith("cuda") and (torch.device(device).index or 0) >= torch.cuda.device_count():
             raise SetupError(f"there is no device {device}: torch sees {torch.cuda.device_count()} GPUs")
@@ -54,9 +54,6 @@ class TorchDetector:
                 _log.warning("running %d x %d images without CUDA graphs: %s", size[1], size[0], error)
         self.detect([(self.prepare(torch.zeros((*_COMMON_CAMERAS[0], 3), dtype=torch.uint8).numpy()), False)])
 
-    def input_size(self, height: int, width: int) -> tuple[int, int]:
-        return self._checkpoint.input_size(height, width)
-
     def prepare(self, image: Pixels) -> Upload:
         return self._uploader.upload(image)
 
@@ -65,7 +62,7 @@ class TorchDetector:
         # Images are never padded to a neighbour's size, which would change their boxes.
         groups: dict[tuple[int, int], dict[tuple[tuple[int, ...], bool], list[int]]] = defaultdict(dict)
         for index, (upload, bgr) in enumerate(images):
-            size = self._checkpoint.input_size(*upload.shape[:2])
+            size = self.input_size(*upload.shape[:2])
             groups[size].setdefault((upload.shape, bgr), []).append(index)
         order: list[int] = []
         outputs = []
@@ -75,7 +72,7 @@ class TorchDetector:
                 parts.append(self._resize(torch.stack([images[i][0].tensor() for i in indices]), size, bgr))
                 order += indices
             outputs.append(self._graphs.get(size, self._forward)(torch.cat(parts)))
-        # The batch's one copy back, and its one wait for the device.
+        # This is the only copy back to the host, so a batch waits for the device once.
         rows = dict(zip(order, torch.cat(outputs).cpu().numpy(), strict=True))
         return [rows[index] for index in range(len(images))]
 
@@ -94,7 +91,7 @@ class TorchDetector:
 
 
 def _plan_graphs(checkpoint: DetectorCheckpoint, on_gpu: bool) -> dict[tuple[int, int], tuple[int, ...]]:
-    """The batch sizes to capture for each input size. A CPU has no graphs, and only rehearses the common."""
+    """The batch sizes to capture for each input size. A CPU has no graphs, and warms up the common sizes."""
     if checkpoint.kind not in _CAPTURABLE:
         return {}
     plan: dict[tuple[int, int], tuple[int, ...]]

@@ -23,7 +23,7 @@ from streamproc_tracking._types import Pixels, Rows
 
 _PADDING = 114
 _TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(uint8)": np.uint8}
-# A model this quick keeps up with a camera on one core, and splitting its small layers would waste CPU.
+# A model this quick keeps up with a camera on one core. Threads would waste CPU on its small layers.
 _LIGHT_SECONDS = 1 / 30
 
 
@@ -128,14 +128,14 @@ class YoloDetector:
         return bool(height)
 
     def _free_size(self, path: Path, device: str, wanted: Size | None) -> Path | bytes:
-        """Lift the fixed input size of YOLOX's export, on which nothing in it depends.
+        """Remove the fixed input size from YOLOX's export, whose layers work at any size.
 
         Returns what the session in use was opened from: the changed model, or the path if that failed.
         """
         if self._layout.boxes != "offsets":
             return path
         model, fixed = without_shapes(path.read_bytes()), self._session
-        with contextlib.suppress(Exception):  # As when its weights are in a file of their own.
+        with contextlib.suppress(Exception):  # This fails if its weights are in a separate file.
             self._session = open_session(model, device, threads=1)
             if self._takes_other_sizes():
                 self._size = wanted or self._size

@@ -15,7 +15,7 @@ _SIDE = 192  # the longer side at which images are compared
 _PATCH = 32
 _GRID = 7  # patches along the longer side
 _MIN_PEAK = 0.25  # correlation peaks of unrelated patches stay below this
-_AGREE = 0.6  # pixels, at that size
+_AGREE = 0.6  # the most pixels, at that size, by which a patch may differ from the fitted motion
 _MIN_PATCHES = 4
 
 _Points = NDArray[np.complex128]

@@ -19,13 +19,13 @@ def _lattice(across: Any, down: Any) -> Any:
 
 
 def _shifts_within(radius: int) -> _Whole:
-    """Nearest first, so that a tie goes to the smallest shift."""
+    """All whole shifts up to `radius`, nearest first, so that a tie goes to the smallest."""
     shifts: _Whole = _lattice(*[range(-radius, radius + 1)] * 2)
     return shifts[np.argsort(np.hypot(*shifts.T), kind="stable")]
 
 
-# As fractions of a box. Most points are in the upper middle, which is seldom background or swinging legs.
-# The few across the border place an object of one flat colour.
+# The points to compare, as fractions of a box. Most are in the upper middle, which is seldom background or
+# swinging legs. A few lie across the border, so that an object of one flat colour can be found too.
 _BORDER = (-0.03, 0.02, 0.1, 0.9, 0.98, 1.03)
 _POINTS = np.concatenate(
     [
@@ -36,7 +36,7 @@ _POINTS = np.concatenate(
 )
 _COARSE, _FINE = _shifts_within(3), _shifts_within(1)
 _CROSS = np.array([(0, 0), (-1, 0), (0, -1), (1, 0), (0, 1)])
-#: Grey levels. A point that differs by more is covered or background, and counts no further.
+#: A point's error is capped at this many grey levels, since such a point is covered or background.
 _OUTLIER = 30
 _PULL = 0.1
 
@@ -57,7 +57,7 @@ def find_shifts(
     wanted = before.take(places).astype(np.int16)[:, None]
 
     def errors(shifts: _Whole) -> NDArray[np.int16]:
-        """Boxes x shifts x points. A point that leaves at one side reads the other, as one more outlier."""
+        """Boxes x shifts x points. A point shifted out of the picture wraps round, and is an outlier."""
         return np.asarray(after.take(places[:, None] + (shifts @ stride)[..., None], mode="clip") - wanted)
 
     best, each = np.rint(guesses).astype(np.intp), np.arange(len(boxes))

@@ -15,7 +15,7 @@ _REACH, _MAX_REACH = 0.8, 1.0
 _LOST = 0.7
 #: The overlap at which a new box and an old one are the same object.
 _SAME = 0.3
-#: This bounds a frame's work. Any weaker boxes keep their velocity.
+#: Only this many of the best boxes are searched for, to bound a frame's work. The rest keep their velocity.
 _MAX_SEARCHED = 200
 
 
@@ -33,7 +33,7 @@ class BoxFollower:
     def replace(self, found: Rows, same_scene: bool) -> None:
         """Take a detection's boxes. Each inherits the velocity of the old box that it lies on.
 
-        What one detection misses in an unchanged scene is still there, and is kept until a second agrees.
+        In an unchanged scene, a box that the detector misses is kept until it is missed a second time.
         """
         found = found[np.argsort(-found[:, 4], kind="stable")]
         velocities = np.zeros((len(found), 2))

@@ -1,25 +1,25 @@
-"""Small grey copies of a stream's pictures, and the quick questions that two of them answer."""
+"""Small grey copies of a stream's pictures, and cheap comparisons of two of them."""
 
 import numpy as np
 
 from streamproc_tracking._types import Pixels
 
 _SIDE = 512
-#: Grey levels. A sensor's noise stays below this once a codec has smoothed it.
+#: The difference in grey level that counts as a change. A sensor's noise stays below it, once encoded.
 _CHANGE = 10
 #: The step in grey level between neighbours that makes an edge.
 _EDGE = 24
-#: A camera's move changes this share of the edges, in this share of so many tiles a side.
+#: The camera has moved if this share of the edges has changed, in this share of a 6 x 6 grid of tiles.
 _MOST_EDGES, _MOST_TILES, _TILES = 0.8, 0.4, 6
 
 
 def step_for(size: tuple[int, int]) -> int:
-    """A thumbnail is every so many pixels. Averaging them would cost more than all that is done with it."""
+    """A thumbnail takes every Nth pixel, and this gives N. Averaging the pixels would cost too much."""
     return -(-max(size) // _SIDE)
 
 
 def grey(rgb: Pixels) -> Pixels:
-    """The same for RGB and BGR."""
+    """Red and blue have the same weight, so the order of the channels does not matter."""
     total = rgb[..., 1].astype(np.uint16) * 2
     total += rgb[..., 0]
     total += rgb[..., 2]
@@ -47,7 +47,7 @@ def view_moved(before: Pixels, after: Pixels) -> bool:
     moved = edges & (changed[:, 1:] | changed[:, :-1])
     if np.count_nonzero(moved) <= _MOST_EDGES * np.count_nonzero(edges):
         return False
-    # On a plain background, the only edges are the objects' own.
+    # On a plain background all edges belong to moving objects, so the changes must also be spread out.
     ys, xs = moved.nonzero()
     tiles = _TILES * (ys * _TILES // moved.shape[0]) + xs * _TILES // moved.shape[1]
     return len(np.unique(tiles)) > _TILES**2 * _MOST_TILES

@@ -51,7 +51,7 @@ class TrackPainter:
         }
         for track, (x1, y1, x2, y2) in zip(result["tracks"], boxes, strict=True):
             pen.rectangle([x1, y1, max(x1, x2), max(y1, y2)], outline=_colour(track["id"]), width=line)
-        # Last, so that no box crosses a name.
+        # The names are drawn last, so that no box crosses one.
         for track, (x1, y1, _, _) in zip(result["tracks"], boxes, strict=True):
             _tag(pen, image, f"{track['label']} #{track['id']}", x1, y1, _colour(track["id"]))
         self._last_event |= {event["name"]: time for event in result.get("events", [])}

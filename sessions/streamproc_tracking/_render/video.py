@@ -14,7 +14,7 @@ from streamproc.media import Decoder
 from streamproc_tracking._render.drawing import TrackPainter
 
 _TICK = Fraction(1, 60_000)
-#: The server's own limit decides what is tracked. This one only bounds memory.
+#: This only bounds memory. The server's own limit decides what is tracked.
 _MAX_PIXELS = 2**28
 _FRAGMENTS = {"movflags": "delay_moov+default_base_moof", "frag_duration": "1000000", "flush_packets": "1"}
 _BT601 = 6
@@ -41,7 +41,7 @@ class VideoRenderer:
         self._failed = False
 
     def add(self, frame: Mapping[str, Any], result: Mapping[str, Any] | None) -> None:
-        """Takes frames without a result too: they are not shown, but later packets refer to theirs."""
+        """A frame without a result is not shown. It is still decoded, since later packets refer to it."""
         if result is None and "packets" not in frame:
             return
         try:
@@ -79,7 +79,7 @@ class VideoRenderer:
         encoder = stream.codec_context
         encoder.width, encoder.height, encoder.pix_fmt = width + width % 2, height + height % 2, "yuv420p"
         encoder.time_base, encoder.thread_count = _TICK, 1
-        # The conversion from RGB uses this matrix. Untold, a player assumes another for HD.
+        # The conversion from RGB uses this matrix. Unless the file says so, players assume another for HD.
         encoder.colorspace = _BT601
         return stream
 

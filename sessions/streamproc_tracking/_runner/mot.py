@@ -20,7 +20,7 @@ _MAX_COLUMNS = 10
 # Every frame up to the last is yielded, so a timestamp in the first column would run for years.
 _MAX_FRAME = 100_000_000
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*(e[-+]?\d+)?", re.IGNORECASE)
-# The column where each name that a header might use belongs. Corners and centres belong nowhere.
+# The format's column for each name that a header might use. It has none for right edges or centres.
 _PLACES = {
     name: place
     for place, names in {
@@ -93,7 +93,7 @@ def _read_rows(path: Path) -> NDArray[np.float64]:
 
 
 def _text(path: Path) -> str:
-    import webencodings  # Here, so that `streamproc --help` needs no extra.
+    import webencodings  # Imported late, so that `streamproc --help` needs no extra.
 
     try:
         # Only a header can hold more than ASCII, so it does no harm that other bytes are replaced.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from streamproc import Outcome, SetupError
+from streamproc import SetupError
 from streamproc.commands import Screen
 from streamproc_tracking._runner.mot import mot_lines
 from streamproc_tracking._runner.sources import TrackSource
@@ -34,7 +34,7 @@ class OutputPaths:
         return self._of(self.format, *["video"] * self.render)
 
     def claim(self, is_camera: bool) -> "OutputPaths":
-        """These paths, or others marked with the time where a camera's results could be lost by them."""
+        """These paths, or the same with the time added if they would overwrite a camera's results."""
         if not self.folder or not (is_camera or _came_from_a_camera(*self._of("jsonl"))):
             return self
         if (text := self.all()[0]).exists() and not text.is_file():
@@ -65,36 +65,58 @@ def _came_from_a_camera(results: Path) -> bool:
         return b'"wall_time": ' in file.readline(4096)
 
 
-@contextlib.contextmanager
-def writer(
-    paths: OutputPaths, source: TrackSource, options: dict[str, Any], screen: Screen
-) -> Iterator[Callable[[int, Outcome], None]]:
-    """Gives a function to call with each frame's number and outcome, in order."""
-    files = paths.all()
-    try:
-        with contextlib.ExitStack() as stack:
-            write: Callable[[str], object] = (lambda _: None) if paths.quiet else screen.write
-            if files:
-                write = stack.enter_context(files[0].open("w", buffering=1, encoding="utf-8")).write
-            renderer = None
-            if paths.render:
+class ResultWriter:
+    """Writes one source's results as text and, if asked, as a video."""
+
+    def __init__(self, paths: OutputPaths, options: dict[str, Any], screen: Screen) -> None:
+        self._paths, self._options = paths, options
+        #: The files that are being written.
+        self.files: list[Path] = []
+        self._open_files = contextlib.ExitStack()
+        self._write: Callable[[str], object] = (lambda _: None) if paths.quiet else screen.write
+        self._renderer: Any = None
+        self._is_open = False
+
+    def open(self, source: TrackSource, say: Callable[[str], None]) -> None:
+        """Does nothing while the files are open, so that a camera's sessions share them."""
+        if self._is_open or not self._paths.folder:
+            return
+        with self._closed_on_failure():
+            self.files = files = self._paths.claim(source.is_camera).all()
+            if files != self._paths.all():
+                say(f"keeping an earlier run's files, and writing {files[0]}")
+            self._write = self._open_files.enter_context(files[0].open("w", 1, "utf-8")).write
+            if self._paths.render:
                 from streamproc_tracking._render.video import VideoRenderer
 
-                renderer = VideoRenderer(files[1], source.fps, options, fragmented=source.is_camera)
-                stack.callback(renderer.close)
+                self._renderer = VideoRenderer(
+                    files[1], source.fps, self._options, fragmented=source.is_camera
+                )
+                self._open_files.callback(self._renderer.close)
+        self._is_open = True
 
-            def add(number: int, outcome: Outcome) -> None:
-                frame, result = outcome.frame, outcome.result
-                if result is not None and paths.format == "mot":
-                    write(mot_lines(number, result))
-                elif result is not None:
-                    times = {name: round(frame[name], 6) for name in ("time", "wall_time") if name in frame}
-                    write(json.dumps({"source": paths.stem, "frame": number} | times | result) + "\n")
-                if renderer:
-                    renderer.add(frame, result)
+    def add(self, number: int, frame: dict[str, Any], result: dict[str, Any] | None) -> None:
+        with self._closed_on_failure():
+            if result is not None and self._paths.format == "mot":
+                self._write(mot_lines(number, result))
+            elif result is not None:
+                times = {name: round(frame[name], 6) for name in ("time", "wall_time") if name in frame}
+                self._write(json.dumps({"source": self._paths.stem, "frame": number} | times | result) + "\n")
+            if self._renderer:
+                self._renderer.add(frame, result)
 
-            yield add
-    except OSError as error:
-        if not files:
-            raise
-        raise SetupError(f"cannot write {error.filename or files[0]}: {error.strerror}") from None
+    def close(self) -> None:
+        with self._closed_on_failure():
+            self._open_files.close()
+
+    @contextlib.contextmanager
+    def _closed_on_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SetupError) as error:
+            self._is_open = False
+            with contextlib.suppress(OSError, SetupError):
+                self._open_files.close()
+            if isinstance(error, SetupError) or not self._paths.folder:
+                raise
+            raise SetupError(f"cannot write {error.filename or self.files[0]}: {error.strerror}") from None

@@ -23,10 +23,6 @@ class RunReport:
         self._warnings: set[str] = set()
         self._counts: dict[str, dict[str, int]] = {}
 
-    @property
-    def hopeless(self) -> bool:
-        return self._failed >= _FAILURES_TO_GIVE_UP and not self._answered
-
     def note(self, number: int, outcome: Outcome) -> None:
         if outcome.dropped:
             self._dropped += 1
@@ -36,6 +32,8 @@ class RunReport:
             if len(self._failed_at) < _FAILURES_A_MINUTE or now - self._failed_at[0] > 60:
                 self._failed_at.append(now)
                 self._untold.append(f"frame {number}: {outcome.error}")
+            if self._failed >= _FAILURES_TO_GIVE_UP and not self._answered:
+                self.conclude([])
         else:
             self._answered += 1
             self._counts = outcome.result.get("counts", {})
@@ -43,16 +41,15 @@ class RunReport:
             if (warning := outcome.result.get("warning")) and warning not in self._warnings:
                 self._warnings.add(warning)
                 self._say(f"{self._name}: {warning}")
-        # While every frame fails, the reason is the whole story, and is told once at the end.
+        # Failures are held back until a frame succeeds. If none does, `conclude` gives the first one.
         while self._answered and self._untold:
             self._say(f"{self._name}, {self._untold.pop(0)}")
 
     def conclude(self, written: list[Path]) -> None:
         """Sum up, or raise if any frame failed."""
         for place, totals in self._counts.items():
-            self._say(
-                f"{self._name}, {place}: {', '.join(f'{count} {way}' for way, count in totals.items())}"
-            )
+            counts = ", ".join(f"{count} {way}" for way, count in totals.items())
+            self._say(f"{self._name}, {place}: {counts}")
         if self._untold:
             raise SetupError(f"{self._name}: no frame could be tracked; {self._untold[0]}")
         if self._failed:

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import tomllib
-from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -19,19 +18,11 @@ T = TypeVar("T")
 _MAX_NAME = 200
 
 
-class _SiteTable(msgspec.Struct):
-    server: str | None = None
-    state: str | None = None
-    defaults: dict[str, Any] = {}
-    cameras: dict[str, Any] = {}
-    receivers: dict[str, Any] = {}
-
-
 class CameraConfig(msgspec.Struct):
     source: str | int
     track: str | int | None = None
     mode: Literal["live", "lossless"] | None = None
-    #: All its other keys, over the defaults. The handler is the judge of them.
+    #: The camera's other keys, merged over the defaults. The handler checks them.
     options: dict[str, Any] = {}
 
 
@@ -54,34 +45,35 @@ _KINDS = {
 }
 
 
-@dataclass(frozen=True)
-class SiteConfig:
-    path: Path
-    server: str | None
-    state: Path
-    defaults: dict[str, Any]
-    cameras: dict[str, CameraConfig] = field(repr=False)
-    receivers: dict[str, ReceiverConfig] = field(repr=False)
+class SiteConfig(msgspec.Struct):
+    server: str | None = None
+    state: str = ""
+    defaults: dict[str, Any] = {}
+    #: `read_site` turns these tables into `CameraConfig` and `ReceiverConfig`.
+    cameras: dict[str, Any] = {}
+    receivers: dict[str, Any] = {}
 
 
-def place(*keys: str) -> str:
-    """Keys as TOML would have them."""
-    return ".".join(
-        key if re.fullmatch(r"[\w-]+", key, re.ASCII) else json.dumps(key, ensure_ascii=False) for key in keys
-    )
+def key_path(*keys: str) -> str:
+    """A path of keys, written as in TOML."""
+    bare = re.compile(r"[\w-]+", re.ASCII)
+    return ".".join(key if bare.fullmatch(key) else json.dumps(key, ensure_ascii=False) for key in keys)
 
 
 def read_site(path: Path) -> SiteConfig:
     import webencodings
 
+    folder = path.parent
     try:
         table = tomllib.loads(webencodings.decode(path.read_bytes(), "utf-8", "strict")[0])
-        top = _checked(table, _SiteTable)
-        if not top.cameras:
+        site = _checked(table, SiteConfig)
+        if not site.cameras:
             raise ValueError('there are no cameras; add [cameras.NAME] with source = "..."')
-        cameras = {name: _camera(name, keys, top.defaults, path.parent) for name, keys in top.cameras.items()}
-        receivers = {name: _receiver(name, keys, path.parent) for name, keys in top.receivers.items()}
-        server = top.server and _expanded(top.server, "server")
+        site.cameras = {
+            name: _camera(name, keys, site.defaults, folder) for name, keys in site.cameras.items()
+        }
+        site.receivers = {name: _receiver(name, keys, folder) for name, keys in site.receivers.items()}
+        site.server = site.server and _expanded(site.server, "server")
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
@@ -91,10 +83,9 @@ def read_site(path: Path) -> SiteConfig:
         raise SetupError(f"{path} is not TOML: {error}") from None
     except ValueError as error:
         raise SetupError(f"{path}: {error}") from None
-    state = path.parent / (top.state or f"{path.stem}.sqlite")
-    return SiteConfig(
-        path, server, state, top.defaults, cameras, receivers or {"output": ReceiverConfig(file="-")}
-    )
+    site.state = str(folder / (site.state or f"{path.stem}.sqlite"))
+    site.receivers = site.receivers or {"output": ReceiverConfig(file="-")}
+    return site
 
 
 def _checked(table: Any, kind: type[T], *where: str) -> T:
@@ -103,17 +94,17 @@ def _checked(table: Any, kind: type[T], *where: str) -> T:
         if key not in known:
             close = get_close_matches(key.lower(), known, 1)
             hint = f"did you mean {close[0]}?" if close else f"the keys here are {', '.join(known)}"
-            raise ValueError(f"{place(*where, key)}: unknown key; {hint}")
+            raise ValueError(f"{key_path(*where, key)}: unknown key; {hint}")
     try:
         return msgspec.convert(table, kind)
     except msgspec.ValidationError as error:
         reason, _, key = str(error).replace("`", "").partition(" - at $.")
         reason = reason.replace("object", "table").replace(" | null", "")
-        raise ValueError(f"{'.'.join(filter(None, [place(*where), key]))}: {reason}") from None
+        raise ValueError(f"{'.'.join(filter(None, [key_path(*where), key]))}: {reason}") from None
 
 
 def _camera(name: str, keys: Any, defaults: dict[str, Any], folder: Path) -> CameraConfig:
-    where = place("cameras", name)
+    where = key_path("cameras", name)
     if not 0 < len(name) <= _MAX_NAME:
         raise ValueError(f"{where}: a camera's name has 1 to {_MAX_NAME} characters")
     if not isinstance(keys, dict) or "source" not in keys:
@@ -124,7 +115,7 @@ def _camera(name: str, keys: Any, defaults: dict[str, Any], folder: Path) -> Cam
     camera.source = source = _expanded(str(camera.source), f"{where}.source")
     if not may_be_live(source):
         if not source or not os.path.exists(folder / source):
-            # Not named, since it may be a URL that lacks its scheme.
+            # The source is not repeated, since it may be a URL with a password and no scheme.
             raise ValueError(
                 f"{where}.source: this is neither a URL, such as rtsp://..., nor a file that exists"
             )
@@ -133,7 +124,7 @@ def _camera(name: str, keys: Any, defaults: dict[str, Any], folder: Path) -> Cam
 
 
 def _receiver(name: str, keys: Any, folder: Path) -> ReceiverConfig:
-    where, receiver = place("receivers", name), _checked(keys, ReceiverConfig, "receivers", name)
+    where, receiver = key_path("receivers", name), _checked(keys, ReceiverConfig, "receivers", name)
     if len(kinds := [kind for kind in _KINDS if kind in keys]) != 1:
         raise ValueError(f"{where}: give exactly one of {', '.join(_KINDS)}")
     schemes, others = _KINDS[kind := kinds[0]]
@@ -146,7 +137,7 @@ def _receiver(name: str, keys: Any, folder: Path) -> ReceiverConfig:
         address = str(folder / address)
     setattr(receiver, kind, address)
     for header, value in receiver.headers.items():
-        receiver.headers[header] = value = _expanded(value, at := f"{where}.headers.{place(header)}")
+        receiver.headers[header] = value = _expanded(value, at := f"{where}.headers.{key_path(header)}")
         if not (re.fullmatch(r"[\w-]+", header, re.ASCII) and value.isprintable()):
             raise ValueError(f"{at}: this cannot be sent as an HTTP header")
     if not re.fullmatch(r"[^#+\x00-\x1f]+", receiver.topic):
@@ -168,7 +159,7 @@ def _check_url(address: str, schemes: tuple[str, ...], where: str) -> None:
 
 
 def _expanded(text: str, where: str) -> str:
-    """With each ${NAME} taken from the environment, so that the file need hold no password."""
+    """The text with each ${NAME} taken from the environment, so that the file need hold no password."""
     try:
         return re.sub(r"\$\{(\w+)\}", lambda found: os.environ[found[1]], text)
     except KeyError as error:

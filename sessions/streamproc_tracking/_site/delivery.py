@@ -1,4 +1,4 @@
-"""Takes one receiver's events from the ledger to it, in order, on a thread that no camera waits for."""
+"""Takes one receiver's events from the outbox to it, in order, on a thread that no camera waits for."""
 
 import contextlib
 import os
@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 
 from streamproc import SetupError
+from streamproc._backoff import Backoff
 from streamproc_tracking._site.outbox import EventOutbox
 from streamproc_tracking._site.senders import EventSender
 
@@ -20,36 +21,33 @@ class EventDelivery:
     def __init__(
         self, name: str, sender: EventSender, outbox: EventOutbox, say: Callable[[str], None]
     ) -> None:
-        self._name, self._sender, self._outbox = name, sender, outbox
-        self._say = say
+        self._name, self._sender, self._outbox, self._say = name, sender, outbox, say
         self._news, self._stopped = threading.Event(), threading.Event()
         self._problem = ""
         self._quiet_until = time.monotonic() + _REPORT_SECONDS
         self._dropped = outbox.dropped()[name]
-        self._thread = threading.Thread(target=self._run, daemon=True)
-
-    def start(self) -> None:
-        self._thread.start()
+        threading.Thread(target=self._run, daemon=True).start()
 
     def wake(self) -> None:
         self._news.set()
 
     def stop(self) -> None:
-        """Does not wait. What is being sent stays in the ledger until it is known to have arrived."""
+        """Does not wait. What is being sent stays in the outbox until it is known to have arrived."""
         self._stopped.set()
         self._news.set()
 
     def _run(self) -> None:
-        pause = 0.0
+        backoff, pause = Backoff(0.1, _MAX_PAUSE_SECONDS), 0.0
         with contextlib.closing(self._sender):
             while not self._stopped.wait(pause):
                 self._news.clear()
                 try:
                     sent = self._deliver()
                 except (OSError, SetupError) as error:
-                    pause = min(2 * pause or 0.1, _MAX_PAUSE_SECONDS)
+                    pause = backoff.next()
                     self._report(_reason(error))
                     continue
+                backoff.reset()
                 pause = 0.0
                 self._report("")
                 if not sent:

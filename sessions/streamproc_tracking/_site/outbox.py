@@ -45,13 +45,9 @@ class EventOutbox:
             counted = self._db.execute("SELECT receiver, count(*) FROM waiting GROUP BY receiver")
             self._waiting: Counter[str] = Counter(dict(counted.fetchall()))
         except sqlite3.Error as error:
-            if "locked" in str(error):
-                raise SetupError(
-                    f"another `streamproc track` is running this site: {path} is in use"
-                ) from None
-            raise SetupError(
-                f'cannot use {path}: {error}; state = "FILE" in the site file moves it'
-            ) from None
+            in_use = f"another `streamproc track` is running this site: {path} is in use"
+            other = f'cannot use {path}: {error}; state = "FILE" in the site file moves it'
+            raise SetupError(in_use if "locked" in str(error) else other) from None
 
     def close(self) -> None:
         with self._lock:

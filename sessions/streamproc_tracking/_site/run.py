@@ -9,12 +9,14 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, Literal
 
 from streamproc import BadOptions, Client, Error, SetupError, Unavailable, commands
+from streamproc._backoff import Backoff
 from streamproc_tracking._runner.outputs import OutputPaths
 from streamproc_tracking._site.camera import SiteCamera, SiteContext
-from streamproc_tracking._site.config import ReceiverConfig, SiteConfig, place, read_site
+from streamproc_tracking._site.config import ReceiverConfig, SiteConfig, key_path, read_site
 from streamproc_tracking._site.delivery import EventDelivery
 from streamproc_tracking._site.outbox import Event, EventOutbox
 from streamproc_tracking._site.senders import EventSender, sender_for
@@ -33,43 +35,19 @@ def run_site(args: argparse.Namespace) -> int:
         _on_signal("SIGHUP", lambda: inbox.put("reload")),
         _on_signal("SIGTERM", lambda: sys.exit(128 + signal.SIGTERM)),
         commands.Screen() as screen,
-        contextlib.closing(EventOutbox(site.state)) as outbox,
+        contextlib.closing(EventOutbox(Path(site.state))) as outbox,
         commands.open_client(args, "tracking", reconnect_for=math.inf) as client,
     ):
         running = _RunningSite(args, client, screen, outbox, lambda: inbox.put("ended"))
-        _waiting_for_the_server(lambda: running.follow(site), screen)
+        running.start(site)
         try:
             while not running.is_done():
                 if inbox.get() == "reload":
-                    _reload(site, running, screen)
+                    running.reload(site)
         except (KeyboardInterrupt, SystemExit):
             running.finish(patient=False)
             raise
         return running.finish(patient=True)
-
-
-def _waiting_for_the_server(start: Callable[[], object], screen: commands.Screen) -> None:
-    told = ""
-    while True:
-        try:
-            start()
-            return
-        except Unavailable as error:
-            if told != (told := str(error)):
-                screen.say(f"{error}; waiting for it")
-            time.sleep(1)
-
-
-def _reload(first: SiteConfig, running: "_RunningSite", screen: commands.Screen) -> None:
-    try:
-        site = read_site(first.path)
-        if (site.server, site.state) != (first.server, first.state):
-            raise SetupError(f"{site.path}: a change of server or state needs a restart")
-        changes = running.follow(site)
-    except Error as error:
-        screen.say(f"streamproc: {error}; nothing was changed")
-    else:
-        screen.say(f"{site.path} was read again: {changes or 'nothing has changed'}")
 
 
 @contextlib.contextmanager
@@ -81,7 +59,7 @@ def _on_signal(name: str, act: Callable[[], object]) -> Iterator[None]:
 
 
 class _RunningSite:
-    """The main thread's. Cameras' threads call only `_publish`."""
+    """Only the main thread uses this, except that cameras' threads call `_publish`."""
 
     def __init__(
         self,
@@ -94,38 +72,60 @@ class _RunningSite:
         self._args, self._client, self._screen, self._outbox = args, client, screen, outbox
         self._shared = SiteContext(client, screen, self._publish, outbox.counts, ended)
         self._cameras: dict[str, SiteCamera] = {}
-        #: Those that were removed, in case their names come back before they have ended.
+        #: Removed cameras that may still be stopping. A new camera of the same name waits for the old.
         self._leaving: dict[str, SiteCamera] = {}
         self._receivers: dict[str, ReceiverConfig] = {}
         self._deliveries: dict[str, EventDelivery] = {}
         self._outbox_problem = ""
 
-    def follow(self, site: SiteConfig) -> str:
-        """Become what the file describes, and say what changed. A mistake raises before anything does."""
-        running = {name: tracked.camera for name, tracked in self._cameras.items()}
+    def start(self, site: SiteConfig) -> None:
+        backoff, told = Backoff(0.25, 2.0), ""
+        while not self._cameras:
+            try:
+                self._apply(site)
+            except Unavailable as error:
+                if told != (told := str(error)):
+                    self._screen.say(f"{error}; waiting for it")
+                time.sleep(backoff.next())
+
+    def reload(self, first: SiteConfig) -> None:
+        try:
+            site = read_site(path := self._args.config)
+            if (site.server, site.state) != (first.server, first.state):
+                raise SetupError(f"{path}: a change of server or state needs a restart")
+            self._screen.say(f"{path} was read again: {self._apply(site) or 'nothing has changed'}")
+        except Error as error:
+            self._screen.say(f"streamproc: {error}; nothing was changed")
+
+    def _apply(self, site: SiteConfig) -> str:
+        """Apply the file, and say what changed. A mistake in it raises before anything has changed."""
+        running = {name: camera.config for name, camera in self._cameras.items()}
         cameras = {name: each for name, each in site.cameras.items() if running.get(name) != each}
         receivers = {name: each for name, each in site.receivers.items() if self._receivers.get(name) != each}
-        senders = {name: _sender(site, name) for name in receivers}
+        senders = {name: self._sender(site, name) for name in receivers}
         # Defaults first, so that a mistake there is not blamed on a camera.
         defaults = {key: value for key, value in site.defaults.items() if key not in ("track", "mode")}
-        for where, options in [
-            ("defaults", defaults),
-            *((place("cameras", n), c.options) for n, c in cameras.items()),
-        ]:
+        checked = {"defaults": defaults} | {key_path("cameras", n): c.options for n, c in cameras.items()}
+        for where, options in checked.items():
             try:
                 self._client.session("tracking", options=options).close()
             except BadOptions as error:
-                raise SetupError(f"{site.path}: {where}: {error}") from None
+                raise SetupError(f"{self._args.config}: {where}: {error}") from None
 
-        changes = [
-            *_changes("camera", running, site.cameras),
-            *_changes("receiver", self._receivers, site.receivers),
-        ]
-        self._follow_receivers(site, senders)
-        self._follow_cameras(site, list(cameras))
+        changes = [*_changes("camera", running, site.cameras)]
+        changes += _changes("receiver", self._receivers, site.receivers)
+        self._apply_receivers(site, senders)
+        self._apply_cameras(site, list(cameras))
         return ", ".join(changes)
 
-    def _follow_receivers(self, site: SiteConfig, senders: dict[str, EventSender]) -> None:
+    def _sender(self, site: SiteConfig, name: str) -> EventSender:
+        try:
+            return sender_for(site.receivers[name])
+        except OSError as error:
+            where = key_path("receivers", name, "ca_cert")
+            raise SetupError(f"{self._args.config}: {where}: {error.strerror}") from None
+
+    def _apply_receivers(self, site: SiteConfig, senders: dict[str, EventSender]) -> None:
         self._outbox.address_to({name: each.backlog for name, each in site.receivers.items()})
         for name, delivery in self._deliveries.items():
             if name in senders or name not in site.receivers:
@@ -135,17 +135,16 @@ class _RunningSite:
         }
         self._deliveries = {name: new.get(name) or self._deliveries[name] for name in site.receivers}
         self._receivers = site.receivers
-        for delivery in new.values():
-            delivery.start()
         for name, count in self._outbox.waiting().items():
             if name not in site.receivers:
                 self._screen.say(f"{count} events are kept for the receiver {name}, which is not in the file")
 
-    def _follow_cameras(self, site: SiteConfig, changed: list[str]) -> None:
+    def _apply_cameras(self, site: SiteConfig, changed: list[str]) -> None:
         self._leaving = {name: each for name, each in self._leaving.items() if not each.done.is_set()}
         for name in self._cameras.keys() - site.cameras.keys():
             self._leaving[name] = self._cameras.pop(name)
-            self._leaving[name].stop(for_good=True)
+            self._leaving[name].removed = True
+            self._leaving[name].stop()
         stems = commands.output_names(f"{name.replace('/', '_')}.camera" for name in site.cameras)
         for name, stem in zip(site.cameras, stems, strict=True):
             if name in changed:
@@ -191,21 +190,12 @@ class _RunningSite:
     def _await_receivers(self, *, patient: bool) -> None:
         """For a few seconds or, if `patient`, for as long as any of them is taking events."""
         last, deadline = math.inf, time.monotonic() + _STOP_SECONDS
-        while waiting := sum(
-            count for name, count in self._outbox.waiting().items() if name in self._deliveries
-        ):
+        while waiting := sum(self._outbox.waiting()[name] for name in self._deliveries):
             if patient and waiting < last:
                 last, deadline = waiting, time.monotonic() + 3 * _STOP_SECONDS
             if time.monotonic() > deadline:
                 return
             time.sleep(0.02)
-
-
-def _sender(site: SiteConfig, name: str) -> EventSender:
-    try:
-        return sender_for(site.receivers[name])
-    except OSError as error:
-        raise SetupError(f"{site.path}: {place('receivers', name, 'ca_cert')}: {error.strerror}") from None
 
 
 def _changes(kind: str, before: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:

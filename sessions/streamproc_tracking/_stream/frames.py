@@ -20,9 +20,9 @@ from streamproc_tracking._motion import thumbnails
 from streamproc_tracking._types import Pixels, Rows
 
 MAX_LIST = 256
-# Far beyond any real value, and far from overflowing the filter's squares.
+# These are beyond any real value, and small enough for the Kalman filter to square.
 _MAX_COORDINATE, _MAX_TIME = 1e7, 1e15
-# Several frames of each stream wait decoded, so a frame keeps no more of its images whole.
+# Several decoded frames of each stream wait in memory. Beyond this, an image is decoded again when needed.
 _MAX_KEPT_PIXELS = 8 * 1920 * 1080
 
 
@@ -35,15 +35,15 @@ class TrackingFrame:
     detections: Rows | None = None
     #: The upright picture's width and height.
     size: tuple[int, int] | None = None
-    #: What the detector made of the picture.
+    #: What `Detector.prepare` made of the picture.
     prepared: Any = None
-    #: A small version, for colours and an image's thumbnail. For packets, only where the detector runs.
+    #: A small copy for the colour histograms and the thumbnail. Packets have it only if the detector runs.
     sample: Pixels | None = None
     #: Only an array can be BGR: a file says what its channels are.
     from_array: bool = False
-    #: Whether it is, which the stream's options say.
+    #: Whether the pixels are BGR. It is set later, from the stream's options.
     bgr: bool = False
-    #: For an image: gives all its pixels.
+    #: Gives an image's pixels at full size.
     whole: Callable[[], Pixels] | None = None
     #: For compressed video: the frame as it came. Its `picture` has to be decoded in the stream's order.
     packets: dict[str, Any] | None = None
@@ -88,9 +88,7 @@ class FrameReader:
             try:
                 frames.append(frame := self._read_one(item, _MAX_KEPT_PIXELS - pixels))
                 if frame.packets is not None or frame.has_no_picture_or_boxes:
-                    raise BadFrame(
-                        "only images and detections can be in a list; send this as a frame by itself"
-                    )
+                    raise BadFrame("only images and detections can be in a list; send this by itself")
             except BadFrame as error:
                 raise BadFrame(f"item {index} of the list: {error}") from None
             pixels += frame.size[0] * frame.size[1] if frame.size else 0
@@ -99,14 +97,11 @@ class FrameReader:
         return frames
 
     def _read_one(self, data: Any, room: int) -> TrackingFrame:
-        """`room` is how many pixels it may keep."""
-        if isinstance(data, bytes | bytearray | memoryview | np.ndarray):
-            data = {"image": data}
-        elif not isinstance(data, dict):
-            kind = type(data).__name__
-            raise BadFrame(
-                f"a frame is image bytes, an array, or a map with packets, image or detections, not {kind}"
-            )
+        """`room` is the most pixels that the frame may keep in memory."""
+        data = {"image": data} if isinstance(data, bytes | bytearray | memoryview | np.ndarray) else data
+        if not isinstance(data, dict):
+            kinds = "image bytes, an array, or a map with packets, image or detections"
+            raise BadFrame(f"a frame is {kinds}, not {type(data).__name__}")
         frame = TrackingFrame(
             _read_time(data, "time"), _read_time(data, "wall_time"), recall=data.get("recall") is True
         )

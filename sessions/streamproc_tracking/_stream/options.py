@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from streamproc import BadOptions
 
-# A label is repeated for each track of each result, and all of them are in each snapshot.
+# Labels are bounded, because each result repeats them and each snapshot holds them all.
 _MAX_LABEL, _MAX_LABELS = 100, 50_000
-# Looking for a near miss is slow, and most of all between long names.
+# Finding a similar name for a hint is slow, so only this many names, of this length, are compared.
 _MAX_HINTED, _LONGEST_HINTED = 200, 24
 
 
@@ -18,13 +18,13 @@ _MAX_HINTED, _LONGEST_HINTED = 200, 24
 class TrackingOptions:
     """docs/tracking.md says what each means. Snapshots store them, so a new one needs a default."""
 
-    classes: list[str] | None
-    labels: list[str]
-    min_score: float | None
-    fps: float
-    bgr: bool
-    detect_every: int
-    camera_motion: bool | None
+    classes: list[str] | None = None
+    labels: Sequence[str] = ()
+    min_score: float | None = None
+    fps: float = 30.0
+    bgr: bool = False
+    detect_every: int = 1
+    camera_motion: bool | None = None
     detect_rate: float | None = None
     skip_still: bool | None = None
 
@@ -61,6 +61,5 @@ def _hint(name: str, known: list[str]) -> str:
     short = [each for each in known[:_MAX_HINTED] if len(each) <= _LONGEST_HINTED]
     close = difflib.get_close_matches(name.lower(), short, n=1, cutoff=0.8)
     guess = f"did you mean {close[0]!r}? " if close else ""
-    return f"{guess}the classes are {', '.join(known[:_MAX_HINTED])}" + " and more" * (
-        len(known) > _MAX_HINTED
-    )
+    more = " and more" if len(known) > _MAX_HINTED else ""
+    return f"{guess}the classes are {', '.join(known[:_MAX_HINTED])}{more}"

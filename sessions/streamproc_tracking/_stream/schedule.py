@@ -10,18 +10,17 @@ from streamproc_tracking._stream.frames import TrackingFrame
 from streamproc_tracking._stream.options import TrackingOptions
 from streamproc_tracking._types import Pixels
 
-#: A still scene is looked at this often all the same, for changes too faint to be noticed.
+#: The detector sees even a still scene this often, in case of changes too faint for the thumbnail.
 _REST_SECONDS = 5.0
-#: A live stream waits this many times its lag between detections. The streams of a busy worker lag alike, so
-#: they settle at the same rate, and the lag grows only until their detections fit. Lowering it brings that
-#: lag nearer to where frames are dropped.
+#: A live stream waits this many times its lag between detections. All streams of a busy worker lag alike, so
+#: they slow down to the same rate. With a lower value the lag settles higher, and frames may be dropped.
 _PATIENCE = 5.0
 #: Containers round their timestamps.
 _ROUNDING_SECONDS = 0.002
 
 #: Detections per second that keep IDs, less a margin for uneven frames.
 _ENOUGH = 1.8
-#: In detections: the shortfall at which the warning comes, and the most that is remembered.
+#: The warning comes once a stream is this many detections short. The shortfall is capped, so that it clears.
 _WARN_AT, _MAX_SHORTFALL = 2.5, 6.0
 _TOO_FEW = "under 2 detections a second are too few to keep the IDs of moving objects: "
 
@@ -37,9 +36,9 @@ class FrameAction(enum.Enum):
 class FrameTiming(NamedTuple):
     """How a picture arrived."""
 
-    #: Since the last picture that was tracked.
+    #: The time since the last picture that was tracked.
     seconds: float
-    #: In that time: this one, and any that were dropped.
+    #: The frames in that time: this one, and any that were dropped.
     frames: int
     #: Frames waiting behind it. None in lossless mode, where a queue is no sign of trouble.
     backlog: int | None
@@ -51,7 +50,7 @@ class FrameTiming(NamedTuple):
 
 @dataclass
 class DetectionSchedule:
-    """It reads no clock, so a replay decides the same. These fields are a stored format."""
+    """The schedule reads no clock, so a replay decides the same. Snapshots store these fields."""
 
     #: Pictures so far.
     count: int = 0
@@ -63,9 +62,9 @@ class DetectionSchedule:
     waited: float = _REST_SECONDS
     #: The thumbnail at the last detection, until the scene changes.
     scene: Pixels | None = None
-    #: Whether the last two detections saw the same scene. One could have missed something.
+    #: Whether the last two detections saw the same scene. A single one might have missed an object.
     settled: bool = False
-    #: Detections by which the stream has lately fallen short of enough.
+    #: How many detections the stream has lately fallen short of `_ENOUGH` a second.
     shortfall: float = 0.0
     warning: str | None = None
 
@@ -93,7 +92,7 @@ class DetectionSchedule:
             self.has_turn, self.waited, self.settled = False, 0.0, still
             self.scene = frame.thumbnail if skip_still else None
             if rate:
-                # What a frame's timing left over is kept, so that the rate is met. A pause earns nothing.
+                # Leftover credit is kept, so that the mean rate is met. Credit from a pause is dropped.
                 self.credit = self.credit - 1 if self.credit - 1 < min(pace.seconds * rate, 1) else 0.0
         self._count(options, pace, covered=due or still, still=still)
         return FrameAction.DETECT if due else FrameAction.HOLD if still else FrameAction.FOLLOW
@@ -105,7 +104,7 @@ class DetectionSchedule:
 
     def _count(self, options: TrackingOptions, pace: FrameTiming, covered: bool, still: bool) -> None:
         self.count += 1
-        # One long gap is a camera's outage, not a rate.
+        # A step counts for a second at most, since one long gap is an outage and not a low rate.
         needed = 0.0 if still else _ENOUGH * min(pace.seconds, 1.0)
         self.shortfall = min(max(self.shortfall + needed - covered, 0.0), _MAX_SHORTFALL)
         if options.detect_rate is not None and options.detect_rate < _ENOUGH:

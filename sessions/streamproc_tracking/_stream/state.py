@@ -37,7 +37,7 @@ class FramePlan(NamedTuple):
     action: FrameAction
     #: Whether the detector has seen this same scene before.
     same_scene: bool
-    #: Whether motion may have to be measured from this picture.
+    #: Whether to keep the picture's thumbnail, for measuring motion from it.
     watched: bool
     warning: str | None
 
@@ -62,19 +62,19 @@ class TrackingState:
     schedule: DetectionSchedule = field(default_factory=DetectionSchedule)
     follower: BoxFollower = field(default_factory=BoxFollower)
     counter: StreamCounter = field(default_factory=StreamCounter)
-    #: Made for the first frame of packets.
+    #: This is made at the first frame of packets.
     decoder: Decoder | None = None
     time: float | None = None
     #: The first picture's width and height. The tracker stays in its pixels, so a change of size keeps IDs.
     size: tuple[int, int] | None = None
-    #: The last result's.
+    #: The tracks of the last result.
     tracks: list[dict[str, Any]] = field(default_factory=list)
     last_update: LastUpdate = field(default=LastUpdate())
 
     def check(self, frames: list[TrackingFrame]) -> None:
         """Raise `BadFrame` for what does not fit the stream so far. Changes nothing."""
         # A container's times are in seconds, however far apart.
-        self.tracker.check_times([each.time for each in frames if each.time is not None and not each.packets])
+        self.tracker.clock.check([each.time for each in frames if each.time is not None and not each.packets])
         lines = {name: line.corners for name, line in self.counter.lines.items()}
         zones = {name: zone.corners for name, zone in self.counter.zones.items()}
         for frame in frames:
@@ -89,7 +89,7 @@ class TrackingState:
                 raise BadFrame(str(error)) from None
 
     def plan(self, frame: TrackingFrame, stream: Stream, skipped: int) -> FramePlan:
-        """Decide whether the detector sees the frame. This needs no boxes, so it can run ahead in a list."""
+        """Decide whether the detector sees the frame. A whole list is planned before any is detected."""
         options, previous = self.options, self.time
         frame.bgr = frame.from_array and options.bgr
         seconds = 0.0 if previous is None else (1 + skipped) / options.fps
@@ -144,13 +144,13 @@ class TrackingState:
         return result
 
     def _result(self, ended: list[int], detected: bool, frame: TrackingFrame) -> dict[str, Any]:
-        # Copies, since a subclass or a later stage may write to them.
+        # The tracks are copied, since a subclass or a later stage may write to them.
         tracks = [each | {"box": [*each["box"]], "velocity": [*each["velocity"]]} for each in self.tracks]
         result = {"tracks": tracks, "ended": list(ended), "detected": detected}
         return result if frame.wall_time is None else result | {"wall_time": frame.wall_time}
 
     def _track(self, plan: FramePlan, found: Rows | None, max_boxes: int) -> Tracks | None:
-        """None where the last tracks stand."""
+        """Update the tracker. Gives None if the last result's tracks are to be repeated."""
         last = self.last_update
         seconds, frames = last.seconds_ago + plan.pace.seconds, last.frames_ago + plan.pace.frames
         self.last_update = last._replace(seconds_ago=seconds, frames_ago=frames)
@@ -215,7 +215,7 @@ class TrackingState:
         if saved["version"] > _SNAPSHOT_VERSION:
             raise ValueError(f"this tracking snapshot has version {saved['version']}, from a later release")
         if saved["version"] == 1:
-            # It has no boxes to follow, and a new schedule begins with a detection.
+            # Version 1 has no boxes to follow. None are needed, since a new schedule starts by detecting.
             saved = saved | {"schedule": {"count": saved["count"]}, "follower": {}, "counter": {}}
             saved |= {"decoder": None, "tracks": [], "last_look": {"thumbnail": saved["thumbnail"]}}
         return cls(

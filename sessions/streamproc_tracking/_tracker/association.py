@@ -14,8 +14,8 @@ Pairs = dict[int, int]
 # The weight of each coordinate's squared error. The bottom edge and the height tell near from far, and change
 # least with pose. The width changes most.
 _WEIGHTS = np.array([0.155, 0.33, 0.05, 0.23, 1.0])
-_ERROR_FLOOR = np.array(0.05)  # in box sizes: however steady a track has been, it may move so much
-# A track that could be anywhere must not outbid one that is known to be here.
+_ERROR_FLOOR = np.array(0.05)  # in box sizes: the least error that is expected of any track
+# This penalises a track whose position is uncertain, so that it does not take a well-placed track's box.
 _VAGUENESS_WEIGHT = np.array(0.55)
 # What a match is worth before its costs. Raising it bridges more gaps, and swaps more IDs.
 _WORTH = np.array(1.02)
@@ -85,10 +85,10 @@ def _has_several_classes(tracks: list[Tracklet], classes: list[float]) -> bool:
 
 
 def _with_classes(cost: Floats, tracks: list[Tracklet], filters: KalmanFilters, found: Detections) -> Floats:
-    """`cost`, less most matches between classes.
+    """`cost`, with most matches between different classes ruled out.
 
-    A box of another class may be the track's own object, wrongly labelled. But it must lie on a track that
-    is in view, and that is not the best track for a good box of its own class.
+    A box of another class may be the track's own object, wrongly labelled. Such a match stays if the box
+    overlaps the track, the track is in view, and the track has no good box of its own class.
     """
     same_class = np.array([track.kind for track in tracks])[:, None] == np.array(found.classes)
     own: Floats = cost * same_class

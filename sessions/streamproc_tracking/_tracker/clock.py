@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from streamproc import BadFrame
 
@@ -16,8 +17,7 @@ _UNIX_SECONDS, _UNIX_MILLISECONDS = 1e9, 1e11  # as seconds, the years 2001 and 
 _SUSPECT_STEP, _ROUND_STEP = 12.5, 15.0
 
 
-@dataclass(slots=True)
-class TimeStep:
+class TimeStep(NamedTuple):
     seconds: float
     #: By how many seconds that may be wrong.
     slack: float = 0.0
@@ -36,10 +36,10 @@ class CaptureClock:
     steps: list[float] = field(default_factory=list)
     #: How far the camera's time is behind where it would be had it never jumped back.
     behind: float = 0.0
-    #: Whether the times have shown that they are seconds.
+    #: Whether some step was too short to be in milliseconds.
     in_seconds: bool = False
-    #: Coarse times, such as whole seconds, repeat and then tick. These are the repeats since the last tick,
-    #: that tick's length, for how many more ticks the times count as coarse, and fading sums over the ticks.
+    #: Coarse times, such as whole seconds, repeat and then tick. These fields are the repeats since the last
+    #: tick, its length, the ticks left until the times count as fine again, and decaying sums over the ticks.
     repeats: int = 0
     last_tick: float = 0.0
     coarse_for: int = 0

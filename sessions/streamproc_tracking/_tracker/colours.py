@@ -5,13 +5,11 @@ from numpy.typing import NDArray
 
 from streamproc_tracking._types import Pixels, Rows
 
-# As fractions of a box: its middle, where there is least background, in an upper and a lower half.
+# The points to sample, as fractions of a box. They lie in its middle, where there is least background.
 _ACROSS, _DOWN = np.linspace(0.3, 0.7, 8), np.linspace(0.15, 0.85, 24)
 _LEVELS = 5
-#: Each level's share of each value. Sharing a value between two keeps a small change of light small.
-_SHARES = np.maximum(0, 1 - np.abs(np.linspace(0, _LEVELS - 1, 256) - np.arange(_LEVELS)[:, None])).astype(
-    "f4"
-)
+#: A value is split between its two nearest levels, so a small change of light changes a histogram little.
+_SHARES = np.array([np.interp(range(256), np.linspace(0, 255, _LEVELS), x) for x in np.eye(_LEVELS)], "f4")
 
 
 def describe(image: Pixels, boxes: Rows) -> NDArray[np.float32]:

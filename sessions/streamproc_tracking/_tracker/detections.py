@@ -19,7 +19,7 @@ Mask = NDArray[np.bool_]
 #: x1, y1, x2, y2.
 Corners = list[float]
 
-# What being hidden, and doubt, add to each coordinate's log variance. Raising them trusts such boxes less.
+# What occlusion and a low score add to each coordinate's log variance. Raising them trusts such boxes less.
 _LOG_VARIANCE = np.array([[0.7, 1.5]] * 5)
 # The overlap from which a box is a duplicate. A rider overlaps a bicycle, so another class needs more.
 _DUPLICATE, _DUPLICATE_OF_OTHER_CLASS = 0.6, 0.8
@@ -31,12 +31,12 @@ _TO_CORNERS = np.array([[1, 0, -0.5, 0, 0], [0, 1, 0, -1, 0], [1, 0, 0.5, 0, 0],
 @dataclass(slots=True)
 class Detections:
     coordinates: Floats
-    #: Those of the coordinates, over a usual detection's.
+    #: The variance of each coordinate, relative to a usual detection's.
     variances: Floats
     corners: list[Corners]
     scores: list[float]
     classes: list[float]
-    #: 0 at the stream's usual score, and more below it.
+    #: How little each score is trusted: 0 at the stream's usual score, and more below it.
     doubt: Floats
     #: A row of unit length for each, if the caller has them.
     appearance: Floats | None
@@ -67,9 +67,9 @@ def to_corners(coordinates: Floats) -> Floats:
 
 
 def distinct(found: Detections, spare: list[int], taken: list[int]) -> dict[int, float]:
-    """The `spare` detections that duplicate no `taken` or better one, each with its most overlap with those.
+    """The `spare` detections that duplicate no `taken` or better one, each with its largest such overlap.
 
-    Their order is the boxes' own, so that IDs do not depend on the detector's.
+    They are sorted by score and position, so that IDs do not depend on the detector's order.
     """
     corners, classes = found.corners, found.classes
     kept: dict[int, float] = {}
@@ -100,7 +100,7 @@ def _hidden(corners: list[Corners]) -> list[float]:
         most = 0.0
         for x1, y1, x2, y2 in corners:
             if x1 < right and x2 > left and y2 > bottom > y1:
-                # Conditions, since min and max would take most of the time.
+                # Conditional expressions, since calls of min and max would take most of the time.
                 width = (x2 if x2 < right else right) - (x1 if x1 > left else left)
                 covered = width * (bottom - (y1 if y1 > top else top))
                 if covered > most:

@@ -13,12 +13,12 @@ _REACH = 20.0  # the longest leap, in box sizes. Raising it joins more unrelated
 _LIKE = 1.5  # by what factor widths and heights may differ
 _TOLERANCE = 0.3  # by what fraction of a leap the third box may miss
 _MAX_GUESSES = 4
-_MAX_CANDIDATES = 400  # among more pairs of new and vanished boxes, three in a row would be chance
+_MAX_CANDIDATES = 400  # with more pairs of new and vanished boxes, three would line up by chance
 _MAX_MISSES = 3  # for how many frames a new track's ID waits on a vanished object
 
 
 def guess(new_tracks: list[Tracklet], tracks: list[Tracklet]) -> None:
-    """Give each of `new_tracks` its shortest leaps from the `tracks` that this frame is the first to miss."""
+    """Give each of `new_tracks` its shortest leaps from those `tracks` that vanished in this frame."""
     vanished = [track for track in tracks if track.misses == 1 and track.lost]
     if not 0 < len(vanished) * len(new_tracks) <= _MAX_CANDIDATES:
         return
@@ -28,7 +28,7 @@ def guess(new_tracks: list[Tracklet], tracks: list[Tracklet]) -> None:
         for old in vanished:
             shift = _shift(old.corners, new.corners)
             if shift and old.kind == new.kind and math.hypot(*shift) <= _REACH * max(x2 - x1, y2 - y1):
-                # A bounce falls between two frames, so only the second leap after it is right.
+                # The leap across a bounce is never repeated, so the ID is passed on to the next guess.
                 origin = old.id or (old.leaps[0].origin if old.leaps else 0)
                 leaps.append(Leap(origin, shift[0] / old.lost, shift[1] / old.lost))
         new.leaps = sorted(leaps, key=lambda leap: math.hypot(leap.vx, leap.vy))[:_MAX_GUESSES]

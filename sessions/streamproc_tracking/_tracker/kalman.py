@@ -29,7 +29,7 @@ _LEAST_AGILITY, _MOST_AGILITY = np.array(1.0), np.array(2000.0)
 _NOISE_KEPT, _NOISE_GAIN, _LEAST_NOISE = np.array(0.93), np.array(0.088), np.array(0.008)
 
 _LEAST_MEAN = np.array([[-np.inf], [-np.inf], [1e-9], [1e-9], [0.0]])  # errors are divided by a track's size
-_HIDDEN_SIZE = 6.0  # raising it makes less of how hidden an object is
+_HIDDEN_SIZE = 6.0  # raising it gives less weight to how hidden an object is
 _COORDINATES = len(_DRIFT)
 _ONE = np.array(1.0)
 
@@ -138,11 +138,8 @@ class KalmanFilters:
         self.mean[2:4] *= np.hypot(linear[0], linear[1])[:, None]
         self.rate[:2] = linear.dot(self.rate[:2])
 
-    def scale_velocities(self, factor: float) -> None:
-        self.rate *= factor
-
     def doubt_time(self, seconds: float) -> None:
-        """Allow for a step that may be wrong by `seconds`, lest the error be taken for a new velocity."""
+        """Allow for a step that may be wrong by `seconds`, so that the error is not taken for a velocity."""
         self.variance[:2] += (seconds * self.rate[:2] / (self.noise[:2] * self.mean[2:4])) ** 2
 
     def doubt_velocity(self, track: int, lost: float, times: float = 1.0) -> None:
@@ -156,14 +153,14 @@ class KalmanFilters:
         """Give a track that was seen once, `lost` seconds ago, a velocity that may be extreme."""
         self.rate[:2, track] = velocity
         self.mean[:, track] += lost * self.rate[:, track]
-        # What is so fast also turns and brakes so hard.
+        # A faster object also turns and brakes harder, so its process noise grows with its speed.
         times = max(1.0, float(np.hypot(*(velocity / self.mean[2:4, track]))) / _FIRST_SPEED) ** 2
         self.agility[:2, track] = min(times * _FIRST_AGILITY, float(_MOST_AGILITY))
         self.doubt_velocity(track, lost, times)
 
 
 def _transition_terms() -> Floats:
-    """The matrices that 1, t, t² and t³ multiply. All that time does to a filter is linear in its arrays."""
+    """A prediction is linear in the filters' arrays. These are its matrices for 1, t, t² and t³."""
     terms = np.zeros((4, len(_ARRAYS), _COORDINATES, len(_ARRAYS), _COORDINATES))
     additions: list[tuple[str, str, float | Floats, int]] = [
         *((name, name, 1, 0) for name in _ARRAYS if name != "size"),

@@ -30,13 +30,13 @@ def _from_version_1(saved: dict[str, Any]) -> dict[str, Any]:
     """Version 1 has one table, with a column for each track."""
     table, interval = np.array(saved["table"], np.float64), saved["clock"]["interval"] or 0.0
     names = ("mean", "rate", "variance", "covariance", "rate_variance", "agility", "noise", "last_error")
-    # Four rows each. They lack a fifth for how hidden a track is, which starts as a new track's does.
+    # Each array has four rows there. The fifth, for how hidden a track is, starts as a new track's does.
     blocks = np.split(np.vstack([table[:4], table[12:40]]), len(names))
     fifth_rows = np.outer([0, 0, 1, 0, 0, 40, 5.5, 0], np.ones(table.shape[1]))
     filters = {name: np.vstack(rows) for name, *rows in zip(names, blocks, fifth_rows, strict=True)}
     filters["mean"][1] += filters["mean"][3] / 2  # y was the centre
-    filters["noise"] *= 0.008  # the unit that it was counted in
-    # The next prediction writes these anew, but for the size that `hidden` is measured against.
+    filters["noise"] *= 0.008  # version 1 stored noise in this unit
+    # The next prediction overwrites these two, except for the fifth row of `size`.
     filters["size"], filters["expected_error"] = np.full_like(filters["mean"], 6.0), filters["noise"]
     last_seen = to_corners(filters["mean"] - filters["rate"] * table[6]).tolist()  # row 6 is `lost`
     tracks = [

@@ -15,7 +15,7 @@ from streamproc_tracking._tracker.scores import ScoreScale
 from streamproc_tracking._tracker.tracklet import Tracklet
 from streamproc_tracking._types import Floats
 
-# By default an unseen object keeps its ID for so long, and for so many frames if that is longer.
+# By default an unseen object keeps its ID for this long, or for this many frames if that is longer.
 _KEEP_SECONDS, _KEEP_MISSES = 1.5, 6
 _MAX_LOST = 1000
 # Detectors blink, so a track of some age is still shown for a while after its last detection, as long as its
@@ -23,8 +23,8 @@ _MAX_LOST = 1000
 _COAST_FROM_AGE, _COAST_SECONDS, _COAST_ERROR = 0.27, 0.25, 0.12
 _CROWDED = 0.3  # a new box that overlaps another by so much needs a second sighting
 
-# Over a longer step the filters would expect an object anywhere. But people point slow cameras at slow
-# scenes, so the filters' time runs slower, by the `pace` that brings the camera's usual step down to this.
+# Over a longer step than this, the filters would expect an object anywhere. Slow cameras watch slow scenes,
+# so the filters' time is divided by a `pace` that brings the camera's usual step down to this.
 _LONGEST_STEP = 0.35
 _HURRY_FROM_PACE = 2.5  # about a frame a second
 _UNKNOWN_STEP = 12.0  # seconds: until a camera has shown its rate, it may be a slow one
@@ -55,25 +55,25 @@ class Tracker:
     """
 
     def __init__(
-        self, keep_lost: float | None = None, start_score: float | None = None, fps: float | None = None
+        self,
+        keep_lost: float | None = None,
+        start_score: float | None = None,
+        fps: float | None = None,
+        first_id: int = 1,
     ) -> None:
         self.keep_lost = keep_lost
         self.start_score = start_score
-        self.next_id = 1
+        self.next_id = first_id
         #: Column i of the filters belongs to track i.
         self._tracks: list[Tracklet] = []
         self._filters = KalmanFilters.empty()
         #: The indices of the tracks that the last update showed.
         self._shown: list[int] = []
-        self._clock = CaptureClock(fps)
+        self.clock = CaptureClock(fps)
         self._pace = 1.0
         self._scores = ScoreScale()
-        # On the first frame, and when detections are far apart, a second sighting is too long to wait for.
+        # Whether a new track gets its ID at once, as on the first frame and when detections are far apart.
         self._hurry = True
-
-    def check_times(self, times: list[float]) -> None:
-        """Raise `BadFrame` if the times of the coming frames are not in seconds. Nothing changes."""
-        self._clock.check(times)
 
     def update(
         self,
@@ -114,16 +114,15 @@ class Tracker:
 
     def _advance(self, time: float, warp: NDArray[Any] | None, misses: int) -> list[int]:
         """Bring the tracks to `time`, and give the IDs that an outage ended."""
-        recent_steps, ended = self._clock.steps, []
-        step = self._clock.step(float(time))
-        seconds, slack, stretch = step.seconds, step.slack, step.stretch
-        # A slow camera's frames may be further apart than `keep_lost`. Only a gap unusual for it ends all.
+        recent_steps, ended = self.clock.steps, []
+        seconds, slack, stretch = self.clock.step(float(time))
+        # A gap ends all tracks only if it is long for this camera, whose steps may exceed `keep_lost`.
         keep = _KEEP_SECONDS if self.keep_lost is None else self.keep_lost
         if seconds > 2 * keep and seconds > 2 * keep + 5 * max(recent_steps or [_UNKNOWN_STEP]):
             ended, self._hurry = self._keep([]), True
         if seconds > _LONGEST_STEP or self._pace != 1 or stretch != 1:
-            before, self._pace = self._pace, max(1.0, self._clock.usual_step / _LONGEST_STEP)
-            self._filters.scale_velocities(self._pace / before / stretch)
+            before, self._pace = self._pace, max(1.0, self.clock.usual_step / _LONGEST_STEP)
+            self._filters.rate *= self._pace / before / stretch
         if slack:
             self._filters.doubt_time(slack / self._pace)
         if warp is not None:
@@ -140,7 +139,7 @@ class Tracker:
         return ended
 
     def _match_leaps(self, found: Detections, pairs: Pairs, spare: list[int]) -> None:
-        """Where a detection bears out a new track's leap, give the track that velocity and the old ID."""
+        """Where a detection confirms a new track's leap, give the track that velocity and the old ID."""
         for index, track in enumerate(self._tracks):
             if not track.leaps:
                 continue
@@ -176,7 +175,7 @@ class Tracker:
         self._scores.learn(scores)
 
     def _start(self, found: Detections, crowding: dict[int, float]) -> None:
-        """Add a track for each detection in `crowding`. A clear one in the open has its ID at once."""
+        """Add a track for each detection in `crowding`. A confident, uncrowded one gets its ID at once."""
         detections = [*crowding]
         born = [Tracklet.start(found, index) for index in detections]
         fast_motion.guess(born, self._tracks)
@@ -246,7 +245,7 @@ class Tracker:
             "tracks": [track.snapshot() for track in self._tracks],
             "filters": self._filters.snapshot(),
             "shown": list(self._shown),
-            "clock": asdict(self._clock),
+            "clock": asdict(self.clock),
             "pace": self._pace,
             "scores": asdict(self._scores),
             "hurry": self._hurry,
@@ -267,5 +266,5 @@ class Tracker:
         self.next_id, self._shown = saved["next_id"], list(saved["shown"])
         self._tracks = [Tracklet.restore(track) for track in saved["tracks"]]
         self._filters = KalmanFilters.restore(saved["filters"])
-        self._clock = CaptureClock(**saved["clock"] | {"steps": list(saved["clock"]["steps"])})
+        self.clock = CaptureClock(**saved["clock"] | {"steps": list(saved["clock"]["steps"])})
         self._pace, self._scores, self._hurry = saved["pace"], ScoreScale(**saved["scores"]), saved["hurry"]

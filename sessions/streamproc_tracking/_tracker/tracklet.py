@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 from streamproc_tracking._tracker.detections import Corners, Detections
 from streamproc_tracking._types import Floats
 
-# For so long, and for so many frames on a slower camera, an unseen object is taken to be still in view.
+# An unseen object counts as still in view for this long, or for this many frames if that is longer.
 _IN_VIEW_SECONDS, _IN_VIEW_MISSES = 0.21, 6
 _OTHER_CLASS = 0.7  # under 1, so that a track's own class comes first
 _MAX_LEAD = 10  # a label gives way after about this many frames of another
@@ -26,7 +26,7 @@ class Leap(NamedTuple):
 @dataclass(slots=True)
 class Tracklet:
     kind: float
-    #: Those of its last detection.
+    #: The corners and the score of its last detection.
     corners: Corners
     score: float
     #: 0 until the track is confirmed.
@@ -38,7 +38,7 @@ class Tracklet:
     #: Votes for `kind`, less votes against it.
     lead: int = 0
     appearance: Floats | None = None
-    #: Only a track that has been seen once has any.
+    #: Guesses at where it came from, while it has been seen only once. See fast_motion.py.
     leaps: list[Leap] = field(default_factory=list)
 
     @classmethod
@@ -52,7 +52,7 @@ class Tracklet:
     def worth_of_other_class(self) -> float:
         """What is left of a match's worth if the box has another class."""
         if self.lost >= _IN_VIEW_SECONDS and self.misses > _IN_VIEW_MISSES:
-            return 0.0  # another class where one was lost is another object
+            return 0.0  # a box of another class, where a track was lost, is another object
         return _OTHER_CLASS
 
     def see(self, found: Detections, index: int) -> None:

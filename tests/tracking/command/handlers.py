@@ -1,15 +1,6 @@
-"""Stand-ins for `tracking`."""
+"""A stand-in for `tracking`."""
 
 import streamproc
-
-
-class FirstRelease(streamproc.Handler):
-    """Takes what 0.1.0 took, and answers as it did."""
-
-    async def process(self, stream, frame):
-        if "image" not in frame and "detections" not in frame:
-            raise streamproc.BadFrame("the frame has neither an image nor detections")
-        return {"tracks": [], "ended": []}
 
 
 class Telling(streamproc.Handler):

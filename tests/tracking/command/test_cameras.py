@@ -53,7 +53,7 @@ def test_it_outlasts_its_session_without_reusing_an_id_and_a_kill_leaves_a_video
             eventually(lambda: any(row["tracks"] for row in rows(results)))
             server.kill()
             server.start()
-            first = next(line for line in process.stderr if b"the session was lost" in line).split()[-1]
+            first = next(line for line in process.stderr if b"the session was lost" in line).split()[-3][:-1]
             count = len(rows(results))
             eventually(lambda: len(rows(results)) > count + 120)
         finally:

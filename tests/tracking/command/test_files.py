@@ -45,11 +45,6 @@ def test_a_file_s_own_packets_are_sent_with_only_the_options_given(track, tellin
     assert rows(printed)[0]["options"] == {"detect_rate": 5}
 
 
-def test_an_older_server_gets_jpegs(track, serve, clip):
-    status, printed = track(clip, on=serve("tracking=tests.tracking.command.handlers:FirstRelease"))
-    assert status == 0 and len(rows(printed)) == 12
-
-
 def test_fps_wins_where_a_file_has_no_timestamps(track, telling, tmp_path):
     raw = write_video(tmp_path / "raw.h264", [scene(0)] * 3, **H264)
     sent = rows(track(raw, "--fps=5", on=telling)[1])

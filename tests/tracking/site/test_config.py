@@ -20,7 +20,7 @@ def test_the_manual_s_file_reads_however_it_is_saved(tmp_path, monkeypatch, enco
     assert [camera.options["detect_rate"] for camera in site.cameras.values()] == [10, 5]
     assert (site.receivers["log"].file, site.state) == (
         str(tmp_path / "events.jsonl"),
-        tmp_path / "shop.sqlite",
+        str(tmp_path / "shop.sqlite"),
     )
 
 

@@ -1,4 +1,4 @@
-"""From the ledger to each kind of receiver, with no camera."""
+"""From the outbox to each kind of receiver, with no camera."""
 
 import contextlib
 import json
@@ -27,14 +27,13 @@ def outbox(tmp_path):
 
 @pytest.fixture
 def deliver(outbox):
-    """Starts a courier, and gives a function that publishes and one that waits for its next line."""
+    """Starts a delivery, and gives a function that publishes and one that waits for its next line."""
     with contextlib.ExitStack() as stack:
 
         def start(**keys):
             receiver, said = ReceiverConfig(**keys), queue.SimpleQueue()
             outbox.address_to({"r": receiver.backlog})
             delivery = EventDelivery("r", sender_for(receiver), outbox, said.put)
-            delivery.start()
             stack.callback(delivery.stop)
             return lambda new: (outbox.add("door", new, {}), delivery.wake()), lambda: said.get(
                 timeout=PATIENCE
@@ -43,7 +42,7 @@ def deliver(outbox):
         yield start
 
 
-def test_the_ledger_keeps_backlogs_counts_and_keys_for_the_next_process(outbox, tmp_path):
+def test_the_outbox_keeps_backlogs_counts_and_keys_for_the_next_process(outbox, tmp_path):
     outbox.address_to({"a": 2, "b": 10})
     outbox.add("door", events(1, 2, 3), {"line": {"in": 3}})
     outbox.delivered("b", min(outbox.oldest("b", 1)))
@@ -58,7 +57,7 @@ def test_the_ledger_keeps_backlogs_counts_and_keys_for_the_next_process(outbox, 
         assert list(again.oldest("b", 10).values()) == events(2, 3, 4)
 
 
-def test_a_file_that_is_no_ledger_is_left_alone(tmp_path):
+def test_a_file_that_is_no_outbox_is_left_alone(tmp_path):
     (path := tmp_path / "site.sqlite").write_text("notes\n" * 99)
     with pytest.raises(SetupError, match="not a database"):
         EventOutbox(path)

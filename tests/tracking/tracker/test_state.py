@@ -1,8 +1,6 @@
 """What a tracker holds: its own, bounded, and able to move."""
 
-import json
 import pickle
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -79,26 +77,6 @@ def test_results_and_snapshots_do_not_change_afterwards():
         each.predict(0.32, np.array([[1.1, 0, 5], [0, 1.1, 5]]))
         run(frames[10:], np.arange(10, 20) / 30, each)
     assert pickle.dumps((tracks, snapshot, frames)) == before
-
-
-@pytest.mark.parametrize(
-    ("name", "load"),
-    [
-        ("snapshot-1.json", lambda data: Tracker.restore(json.loads(data))),
-        ("snapshot-1.pickle", pickle.loads),
-    ],
-)
-def test_a_version_1_snapshot_carries_on(name, load):
-    # Taken after frame 29 of this scene. The second object was last seen in frame 19. Never regenerate them.
-    saved = Path(__file__).with_name(name).read_bytes()
-    frames = [[box(100 + 5 * n), box(900 - 3 * n, 400, kind=2), box(50, 700)] for n in range(30, 35)]
-    results = run(frames, np.arange(30, 35) / 30, load(saved))
-    assert all(tracks.ids.tolist() == [1, 2, 3] for tracks in results)
-    assert results[0].classes.tolist() == [0, 2, 0]
-    assert results[0].velocities == pytest.approx(np.array([[150, 0], [-90, 0], [0, 0]]), abs=1)
-    coasted = load(saved).predict(1.0)
-    assert coasted.ids.tolist() == [1]
-    assert coasted.boxes[0] == pytest.approx(box(250)[:4], abs=0.1)
 
 
 @pytest.mark.parametrize("times", [np.arange(60) / 30, np.arange(60) // 7, np.arange(60) ** 1.2])

@@ -143,7 +143,7 @@ def refused(times, fps=None):
     tracker, numbers = Tracker(fps=fps), []
     for number, time in enumerate(times):
         try:
-            tracker.check_times([time])
+            tracker.clock.check([time])
         except BadFrame as error:
             assert "milliseconds" in str(error)
             numbers.append(number)
@@ -162,7 +162,7 @@ def test_milliseconds_from_any_start_are_refused_from_the_fourth_frame_on(step, 
     times = 5000 + step * np.arange(8)
     assert refused(times, fps) == [3, 4, 5, 6, 7]
     with pytest.raises(BadFrame, match="milliseconds"):
-        Tracker(fps=fps).check_times(times.tolist())
+        Tracker(fps=fps).clock.check(times.tolist())
 
 
 @pytest.mark.parametrize(

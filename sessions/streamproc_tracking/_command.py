@@ -3,16 +3,19 @@
 import argparse
 import contextlib
 import importlib
+import itertools
 import logging
 import math
+import operator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from streamproc import SetupError, commands
-from streamproc_tracking._command.job import TrackJob
 from streamproc_tracking._runner import sources
 from streamproc_tracking._runner.outputs import OutputPaths
+from streamproc_tracking._runner.runner import SourceRunner
 from streamproc_tracking._site.run import run_site
 
 HELP = "track objects in videos, folders of images, cameras or detection files"
@@ -20,6 +23,7 @@ HELP = "track objects in videos, folders of images, cameras or detection files"
 _DETECTIONS_FPS = 30.0
 _RECONNECT_SECONDS = 60.0
 _OPENED_AT_ONCE = 32
+_OPTION_FLAGS = ("min_score", "fps", "detect_rate", "detect_every", "keep_lost", "camera_motion")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -69,7 +73,7 @@ def _place(text: str) -> tuple[str, list[list[float]]]:
 
 def run(args: argparse.Namespace) -> int:
     _check(args)
-    # Results carry these warnings too, and each job says its own.
+    # The handler logs warnings that its results carry too, and each runner prints those itself.
     warnings = logging.getLogger("streamproc.tracking.streams")
     warnings.disabled = True
     try:
@@ -80,9 +84,15 @@ def run(args: argparse.Namespace) -> int:
 
 def _run_sources(args: argparse.Namespace) -> int:
     with commands.Screen() as screen:
-        # Sources come first: a mistyped name should not wait for a model to load.
-        opened = _sources(args)
+        # Sources are opened first, so that a mistyped name is reported before a model loads.
         names = args.sources + args.detections
+        video = partial(sources.video, fps=args.fps, track=args.track, retry_for=args.retry_for)
+        boxes = partial(sources.detections, fps=args.fps or _DETECTIONS_FPS)
+        openers = [partial(video, name, mode=args.mode) for name in args.sources]
+        openers += [partial(boxes, name, mode=args.mode) for name in args.detections]
+        # At once, because a camera that is off may take ten seconds to time out.
+        with ThreadPoolExecutor(_OPENED_AT_ONCE) as pool:
+            opened = list(pool.map(operator.call, openers))
         paths = [
             OutputPaths(stem, args.out, args.format, args.render) for stem in commands.output_names(names)
         ]
@@ -91,26 +101,18 @@ def _run_sources(args: argparse.Namespace) -> int:
         settings, options = None if args.sources else {"model": "none"}, _options(args)
         patience = args.retry_for if any(source.is_camera for source in opened) else _RECONNECT_SECONDS
         with commands.open_client(args, "tracking", settings=settings, reconnect_for=patience) as client:
-            # What is wrong with the server or the options is said once, before any file is written.
+            # A trial session reports a wrong server or option once, before any file is written.
             client.session("tracking", options=options).close()
-            jobs = [TrackJob(client, screen, options, *each) for each in zip(opened, paths, strict=True)]
+            jobs = []
+            for name, path, first, opener in zip(names, paths, opened, openers, strict=True):
+                tries = itertools.chain([first], iter(opener, None))
+                limits = {"retry_for": args.retry_for, "max_frames": args.frames}
+                jobs.append(
+                    SourceRunner(
+                        commands.shown(name), client, screen, options, path, tries.__next__, **limits
+                    )
+                )
             return commands.run_jobs(jobs, screen)
-
-
-def _sources(args: argparse.Namespace) -> list[sources.TrackSource]:
-    packets = True
-    if args.server and args.sources:
-        with commands.open_client(args, "tracking") as client:
-            packets = sources.takes_packets(client)
-
-    def video(name: str) -> sources.TrackSource:
-        return sources.video(name, packets=packets, fps=args.fps, track=args.track, retry_for=args.retry_for)
-
-    # At once, because a camera that is off may take ten seconds not to answer.
-    with ThreadPoolExecutor(_OPENED_AT_ONCE) as pool:
-        opened = list(pool.map(video, args.sources))
-    opened += [sources.detections(name, args.fps or _DETECTIONS_FPS) for name in args.detections]
-    return [source.limited(args.frames, args.mode) for source in opened]
 
 
 def _check(args: argparse.Namespace) -> None:
@@ -141,15 +143,7 @@ def _check(args: argparse.Namespace) -> None:
 
 
 def _options(args: argparse.Namespace) -> dict[str, Any]:
-    options = {
-        "classes": [name.strip() for name in (args.classes or "").split(",") if name.strip()] or None,
-        "min_score": args.min_score,
-        "fps": args.fps,
-        "lines": args.line and dict(args.line),
-        "zones": args.zone and dict(args.zone),
-        "detect_rate": args.detect_rate,
-        "detect_every": args.detect_every,
-        "keep_lost": args.keep_lost,
-        "camera_motion": args.camera_motion,
-    }
+    options = {name: getattr(args, name) for name in _OPTION_FLAGS}
+    options["classes"] = [name.strip() for name in (args.classes or "").split(",") if name.strip()] or None
+    options["lines"], options["zones"] = args.line and dict(args.line), args.zone and dict(args.zone)
     return {name: value for name, value in options.items() if value is not None}
