@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from streamproc import media
 from streamproc._chain import chain
-from streamproc._client.blocking import Future, Session, Watch
 from streamproc._client.client import AsyncClient, connect_async
 from streamproc._client.reply import Outcome, Partial
 from streamproc._client.session import AsyncFuture, AsyncSession
-from streamproc._client.sync import Client, connect
+from streamproc._client.sync import Client, Future, Session, Watch, connect
 from streamproc._client.watch import AsyncWatch
 from streamproc.errors import (
     BadFrame,

@@ -8,14 +8,12 @@ from ssl import SSLContext
 from typing import Any, Literal, Self
 
 from streamproc import errors
-from streamproc._client import operations, queries
+from streamproc._client import operations
+from streamproc._client.connector import Connectors
 from streamproc._client.core import SessionCore, encode
 from streamproc._client.endpoint import Endpoint, Target
 from streamproc._client.failover import Endpoints, Failover
-from streamproc._client.handle import Handle
-from streamproc._client.hub import Hub
 from streamproc._client.remote import remotes
-from streamproc._client.sender import Sender
 from streamproc._client.session import AsyncSession
 from streamproc._client.viewer import ViewerCore
 from streamproc._client.waiting import TaskWaiting
@@ -30,16 +28,16 @@ OnLost = Literal["raise", "reopen"]
 class AsyncClient:
     """Made by `connect_async` or `local_async`."""
 
-    def __init__(self, *servers: Endpoint, reconnect_for: float) -> None:
-        self._servers = Endpoints(servers)
+    def __init__(self, *endpoints: Endpoint, reconnect_for: float) -> None:
+        self._endpoints = Endpoints(endpoints)
         self._reconnect_for = reconnect_for
-        self._hub: Hub | None = None
+        self._connectors: Connectors | None = None
         self._closed = False
 
     async def __aenter__(self) -> Self:
-        self._hub_on(asyncio.get_running_loop())
-        for server in self._servers.all:
-            await server.start()
+        self._connectors_on(asyncio.get_running_loop())
+        for endpoint in self._endpoints.all:
+            await endpoint.start()
         return self
 
     def __await__(self) -> Generator[Any, None, Self]:
@@ -82,11 +80,11 @@ class AsyncClient:
 
     async def streams(self, handler: str | None = None, search: str | None = None) -> list[dict[str, Any]]:
         """The streams that this key may see, or those of them with `search` in their ID."""
-        return await queries.streams(self._servers, handler or "", _encodable(search or ""))
+        return await operations.all_streams(self._endpoints, handler or "", _encodable(search or ""))
 
     async def status(self) -> dict[str, Any]:
         """The server's `/v1/status`; of several, the first that answers."""
-        return await queries.status(self._servers)
+        return await operations.first_status(self._endpoints)
 
     async def drain(self, worker: str, *, stop_first: bool = False) -> dict[str, Any]:
         """Replace a worker with one that runs the current code, and return the status after.
@@ -94,31 +92,31 @@ class AsyncClient:
         The new one starts first, and the old one stays if it cannot. `stop_first` is for a device that
         cannot hold both.
         """
-        return await operations.drain(self._only_server(), worker, stop_first)
+        return await operations.drain(self._only_endpoint(), worker, stop_first)
 
     async def roll(self, handler: str, *, stop_first: bool = False) -> dict[str, Any]:
         """Drain each of a handler's workers in turn, stopping at the first that fails."""
-        return await operations.roll(self._only_server(), handler, stop_first)
+        return await operations.roll(self._only_endpoint(), handler, stop_first)
 
     async def scale(self, handler: str, workers: int) -> dict[str, Any]:
         """Give a handler this many workers, and even the load out. Returns the status after."""
-        return await operations.scale(self._only_server(), handler, workers)
+        return await operations.scale(self._only_endpoint(), handler, workers)
 
     async def close(self) -> None:
         """Finish the sessions that are still open."""
         await self._close(abort=False)
 
-    def _only_server(self) -> Endpoint:
-        if len(self._servers.all) > 1:
+    def _only_endpoint(self) -> Endpoint:
+        if len(self._endpoints.all) > 1:
             raise errors.SetupError("each gateway has workers of its own, so give the URL of one")
-        return self._servers.all[0]
+        return self._endpoints.all[0]
 
-    def _hub_on(self, loop: asyncio.AbstractEventLoop) -> Hub:
-        """A client may outlast a loop, as between two calls of `asyncio.run`, or across a fork."""
-        if self._hub is None or self._hub.loop is not loop:
-            self._hub = Hub(self._servers, self._reconnect_for, loop)
-            weakref.finalize(self, self._hub.close_soon).atexit = False
-        return self._hub
+    def _connectors_on(self, loop: asyncio.AbstractEventLoop) -> Connectors:
+        """Each loop gets its own, since a client may outlive one, as between calls of `asyncio.run`."""
+        if self._connectors is None or self._connectors.loop is not loop:
+            self._connectors = Connectors(self._endpoints, self._reconnect_for, loop)
+            weakref.finalize(self, self._connectors.close_soon).atexit = False
+        return self._connectors
 
     def _session(
         self,
@@ -137,16 +135,16 @@ class AsyncClient:
         if adopt and stream_id is None:
             raise errors.BadOptions("adopt needs the ID of the stream to carry on")
         target = self._target(handler, uuid.uuid4().hex if stream_id is None else stream_id)
-        route = Failover(self._servers, target, steady=adopt)
+        failover = Failover(self._endpoints, target, by_hash=adopt)
         encoded = encode(dict(options or {}), errors.BadOptions)
-        core = SessionCore(encoded, mode == "live", on_lost == "reopen", bool(adopt), route.doubts)
-        return AsyncSession(target.stream_id, Sender(self, self._hub_on(waiting.loop), core, waiting, route))
+        core = SessionCore(encoded, mode == "live", on_lost == "reopen", bool(adopt), failover.asks_again)
+        return AsyncSession(self, self._connectors_on(waiting.loop), core, waiting, failover)
 
     def _watch(self, waiting: TaskWaiting, handler: str, stream_id: str, frames: bool) -> AsyncWatch:
         target = self._target(handler, stream_id, watch=True, frames=frames)
-        route = Failover(self._servers, target, steady=True)
-        handle = Handle(self, self._hub_on(waiting.loop), ViewerCore(route.doubts), waiting, route)
-        return AsyncWatch(target.stream_id, handle)
+        failover = Failover(self._endpoints, target, by_hash=True)
+        core = ViewerCore(failover.asks_again)
+        return AsyncWatch(self, self._connectors_on(waiting.loop), core, waiting, failover)
 
     def _target(self, handler: str, stream_id: str, watch: bool = False, frames: bool = False) -> Target:
         if self._closed:
@@ -155,11 +153,11 @@ class AsyncClient:
 
     async def _close(self, abort: bool) -> None:
         self._closed = True
-        await asyncio.shield(self._hub_on(asyncio.get_running_loop()).close(abort))
+        await asyncio.shield(self._connectors_on(asyncio.get_running_loop()).close(abort))
 
 
 def _encodable(text: object) -> str:
-    """Text that cannot be encoded, as from a file name, becomes its escapes."""
+    """Escape the characters that UTF-8 cannot encode, such as a file name may have."""
     return str(text).encode(errors="backslashreplace").decode()
 
 

@@ -1,24 +1,27 @@
-"""Keeps one session or viewer connected: dials, notices a dead link, and dials again."""
+"""Keeps sessions and viewers connected: dials, notices a dead connection, and dials again."""
 
 import asyncio
+import contextlib
+import os
 import random
 import time
-from collections.abc import Callable
 from typing import Protocol
 
 from streamproc import errors
 from streamproc._backoff import Backoff
 from streamproc._client.endpoint import Channel
-from streamproc._client.failover import Failover
+from streamproc._client.failover import Endpoints, Failover
 from streamproc._client.waiting import TaskWaiting
 from streamproc._protocol import wire
 
-#: While an answer is due: silence before a ping, and after it before a second link is tried.
+_CHECK_SECONDS = 0.1
+#: The silence after which a ping is sent: the least and most while an answer is due, and while none is.
 _QUIET_SECONDS = 0.2
-_ANSWER_SECONDS = 0.3
 _MAX_QUIET_SECONDS = 5.0
 _IDLE_QUIET_SECONDS = 15.0
-#: A link that is only silent is not given up sooner than this, whatever `reconnect_for` says.
+#: How long a ping may go unanswered before a second connection is dialled.
+_ANSWER_SECONDS = 0.3
+#: A connection that is open but silent is not given up sooner than this, whatever `reconnect_for` says.
 _MIN_SILENCE_SECONDS = 40.0
 _CLOSE_SECONDS = 1.0
 _FIRST_TRIES = 3
@@ -30,15 +33,18 @@ class Core(Protocol):
     outgoing: list[bytes | wire.Split]
     attached: bool
     done: bool
+    error: errors.Error | None
     refusal: errors.Error | None
     large: bool
 
     @property
-    def waiting(self) -> bool: ...
+    def opened(self) -> object: ...
     @property
-    def resumes(self) -> bool: ...
+    def expects_answer(self) -> bool: ...
     @property
-    def impatient(self) -> bool: ...
+    def can_resume(self) -> bool: ...
+    @property
+    def prefers_reopen(self) -> bool: ...
     @property
     def must_move(self) -> bool: ...
 
@@ -51,31 +57,23 @@ class Core(Protocol):
 
 
 class Connector:
-    """Every method runs on the event loop. `crowded` says whether the client has other streams."""
+    """Drives one core over one channel after another. Every method runs on the event loop."""
 
-    def __init__(
-        self,
-        core: Core,
-        waiting: TaskWaiting,
-        route: Failover,
-        reconnect_for: float,
-        crowded: Callable[[], bool],
-        on_finished: Callable[["Connector"], None],
-    ) -> None:
-        #: The core is done, and the server has been told or cannot be.
+    def __init__(self, siblings: "Connectors", core: Core, waiting: TaskWaiting, failover: Failover) -> None:
+        #: Whether the core is done and its channel has closed.
         self.finished = False
-        self._core, self._waiting, self._route = core, waiting, route
-        self._reconnect_for, self._crowded, self._on_finished = reconnect_for, crowded, on_finished
+        self._siblings, self._core, self._waiting, self._failover = siblings, core, waiting, failover
         self._channel: Channel | None = None
         self._dialling: asyncio.Task[None] | None = None
         self._ever_connected = self._attached = False
         self._down_since: float | None = None
-        self._tries = self._heard = 0
+        self._tries = self._signs = 0
         self._backoff = Backoff(0.02, 2.0)
         self._silent = self._unanswered = self._closing = 0.0
         self._pinged_at: float | None = None
-        #: Doubles each time a silent link is replaced, in case the link was only slow.
-        self._patience = 1.0
+        #: Multiplies `_ANSWER_SECONDS`. It doubles when a silent channel is replaced, which may have been
+        #: only slow.
+        self._answer_factor = 1.0
 
     def end(self, abort: errors.Error | None = None) -> None:
         if not self._core.done:
@@ -83,7 +81,7 @@ class Connector:
             self.flush()
 
     def flush(self) -> None:
-        """Call after any change of the core."""
+        """Send what the core has queued, and wake whoever waits on it. Call this after changing the core."""
         core, channel = self._core, self._channel
         messages, core.outgoing = core.outgoing, []
         if channel is not None:
@@ -95,18 +93,15 @@ class Connector:
         if core.done:
             self._stop_dialling()
             if channel is None:
-                self._finish()
+                self.finished = True
+                self._siblings.remove(self)
             else:
                 channel.close()
         elif core.large and core.must_move and self._dialling is None:
-            self.connect()
+            self.start_dialling()
         self._waiting.notify()
 
-    def _finish(self) -> None:
-        self.finished = True
-        self._on_finished(self)
-
-    # The channel
+    # As the channel's `Listener`
 
     def on_message(self, data: bytes | bytearray, text: bool) -> None:
         core = self._core
@@ -114,9 +109,9 @@ class Connector:
         core.receive(data)
         if core.attached and not self._attached:
             self._attached, self._down_since = True, None
-            self._route.arrived()
+            self._failover.note_attached()
         if core.refusal is not None and not core.done:
-            self._hang_up()
+            self._drop_channel()
             self.on_closed(clean=False)
         elif core.outgoing or core.done or core.large:
             self.flush()
@@ -131,10 +126,10 @@ class Connector:
         self._stop_dialling()
         self._core.disconnected()
         if not self._core.done:
-            self.connect()
+            self.start_dialling()
         self.flush()
 
-    def _hang_up(self) -> None:
+    def _drop_channel(self) -> None:
         channel, self._channel = self._channel, None
         if channel is not None:
             channel.listener = None
@@ -142,27 +137,28 @@ class Connector:
 
     # Dialling
 
-    def connect(self) -> None:
-        self._dialling = self._waiting.loop.create_task(self._connect())
+    def start_dialling(self) -> None:
+        self._dialling = self._waiting.loop.create_task(self._dial())
 
     def _stop_dialling(self) -> None:
         if self._dialling is not None:
             self._dialling.cancel()
             self._dialling = None
 
-    async def _connect(self) -> None:
-        core, route = self._core, self._route
-        if not core.resumes:
-            route.start_afresh()
+    async def _dial(self) -> None:
+        core, failover = self._core, self._failover
+        if not core.can_resume:
+            failover.start_afresh()
         if self._down_since is None:
             self._down_since, self._tries = time.monotonic(), 0
             self._backoff.reset()
         cause = core.refusal or errors.Unavailable("the connection was cut")
         try:
             while True:
-                await self._pause(time.monotonic() - self._down_since, cause)
+                await self._back_off(time.monotonic() - self._down_since, cause)
+                share = len(self._siblings.open) > 1 and not core.large
                 try:
-                    return self._use(await route.dial(self._crowded() and not core.large, core.impatient))
+                    return self._use(await failover.dial(share, core.prefers_reopen))
                 except errors.Unavailable as error:
                     # A balancer may have picked a dead gateway, so a quick failure is tried again.
                     quick = self._tries < _FIRST_TRIES and time.monotonic() - self._down_since < 1
@@ -171,19 +167,17 @@ class Connector:
                     cause = error
         except errors.Error as error:
             self._dialling = self._down_since = None
-            self._hang_up()
+            self._drop_channel()
             core.give_up(error)
             self.on_closed(clean=False)
 
-    async def _pause(self, down_for: float, cause: errors.Error) -> None:
-        limit = (
-            self._reconnect_for if self._channel is None else max(self._reconnect_for, _MIN_SILENCE_SECONDS)
-        )
-        # Another gateway, or the same address again, is asked at once.
+    async def _back_off(self, down_for: float, cause: errors.Error) -> None:
+        limit = max(self._siblings.reconnect_for, 0 if self._channel is None else _MIN_SILENCE_SECONDS)
+        # A reported loss is checked at once, with another gateway or with the same address again.
         if isinstance(cause, errors.SessionLost):
             return
         if self._ever_connected and down_for >= limit:
-            cause = self._route.loss or cause
+            cause = self._failover.loss or cause
             raise type(cause)(f"gave up after {limit:g} s: {cause}")
         if self._tries:
             await asyncio.sleep(self._backoff.next(at_most=0.2 + down_for / 20) * random.uniform(0.5, 1))
@@ -192,47 +186,109 @@ class Connector:
     def _use(self, channel: Channel) -> None:
         self._dialling = None
         if self._channel is not None and not self._core.must_move:
-            if self._channel.signs_of_life() != self._heard:  # the old link spoke first, so it was only slow
+            if self._channel.signs_of_life() != self._signs:  # the old channel was only slow
                 self._down_since = None
                 return channel.abort()
-            self._patience = min(2 * self._patience, 64)
-        self._hang_up()
+            self._answer_factor = min(2 * self._answer_factor, 64)
+        self._drop_channel()
         self._channel, self._ever_connected, self._attached = channel, True, False
-        self._heard, self._silent, self._pinged_at = channel.signs_of_life(), 0.0, None
+        self._signs, self._silent, self._pinged_at = channel.signs_of_life(), 0.0, None
         self._core.connected(channel.shared)
         channel.start(self)
         self.flush()
 
-    def watch(self, seconds: float) -> None:
-        """Call every `seconds`. A silent link is kept until a new one is up, in case it is only slow."""
+    def check_liveness(self, seconds: float) -> None:
+        """Call every `seconds`. A silent channel is kept until a new one is up, in case it is only slow."""
         if (channel := self._channel) is None:
             return
-        waiting = self._core.waiting
-        self._unanswered = self._unanswered + seconds if waiting else 0.0
+        expects_answer = self._core.expects_answer
+        self._unanswered = self._unanswered + seconds if expects_answer else 0.0
         if self._core.done:
             self._closing += seconds
             if self._closing > _CLOSE_SECONDS:
                 channel.abort()
-        elif (heard := channel.signs_of_life()) != self._heard:
-            # Patience fades while the link is prompt, and stays for one that has just needed it.
+        elif (signs := channel.signs_of_life()) != self._signs:
+            # The factor halves every 2 s, but stays high enough to allow twice the last ping's delay.
             needed = (
                 0.0 if self._pinged_at is None else 2 * (self._silent - self._pinged_at) / _ANSWER_SECONDS
             )
-            self._patience = max(1.0, min(needed, self._patience), self._patience * 0.5 ** (seconds / 2))
-            self._heard, self._silent, self._pinged_at = heard, 0.0, None
+            self._answer_factor = max(
+                1.0, min(needed, self._answer_factor), self._answer_factor * 0.5 ** (seconds / 2)
+            )
+            self._signs, self._silent, self._pinged_at = signs, 0.0, None
             if self._dialling is not None and not self._core.must_move:
                 self._stop_dialling()
                 self._down_since = None
         else:
             self._silent += seconds
-            self._probe(channel, waiting)
+            self._probe(channel, expects_answer)
 
-    def _probe(self, channel: Channel, waiting: bool) -> None:
+    def _probe(self, channel: Channel, expects_answer: bool) -> None:
         if self._pinged_at is None:
             # A model that is known to be slow needs fewer pings.
             quiet = min(max(_QUIET_SECONDS, self._unanswered / 4), _MAX_QUIET_SECONDS)
-            if self._silent >= (quiet if waiting else _IDLE_QUIET_SECONDS):
+            if self._silent >= (quiet if expects_answer else _IDLE_QUIET_SECONDS):
                 self._pinged_at = self._silent
                 channel.ping()
-        elif self._dialling is None and self._silent - self._pinged_at >= _ANSWER_SECONDS * self._patience:
-            self.connect()
+        elif (
+            self._dialling is None and self._silent - self._pinged_at >= _ANSWER_SECONDS * self._answer_factor
+        ):
+            self.start_dialling()
+
+
+class Connectors:
+    """A client's open connectors on one event loop, which are checked by one timer and closed together.
+
+    It refers to nothing that the user holds, so that a dropped client or session is garbage collected.
+    """
+
+    def __init__(self, endpoints: Endpoints, reconnect_for: float, loop: asyncio.AbstractEventLoop) -> None:
+        self.loop, self.reconnect_for = loop, reconnect_for
+        self.open: dict[Connector, None] = {}
+        self.closed = asyncio.Event()
+        self._endpoints = endpoints
+        self._pid = os.getpid()
+        self._timer: asyncio.TimerHandle | None = None
+        self._emptied = asyncio.Event()
+        self._closing: asyncio.Task[None] | None = None
+
+    def add(self, connector: Connector) -> None:
+        """Start the connector, unless it has been started before."""
+        if self._closing is not None:
+            connector.end(errors.Error("the client is closed"))
+        elif not connector.finished and connector not in self.open:
+            self.open[connector] = None
+            if self._timer is None:
+                self._check_liveness()
+            connector.start_dialling()
+
+    def remove(self, connector: Connector) -> None:
+        self.open.pop(connector, None)
+        if self._closing is not None and not self.open:
+            self._emptied.set()
+
+    def _check_liveness(self) -> None:
+        self._timer = self.loop.call_later(_CHECK_SECONDS, self._check_liveness) if self.open else None
+        for connector in list(self.open):
+            connector.check_liveness(_CHECK_SECONDS)
+
+    def close(self, abort: bool = False) -> asyncio.Task[None]:
+        self._closing = self._closing or self.loop.create_task(self._close())
+        for connector in list(self.open):
+            connector.end(errors.Cancelled("the session was aborted") if abort else None)
+        return self._closing
+
+    async def _close(self) -> None:
+        try:
+            if self.open:
+                await self._emptied.wait()
+            for endpoint in self._endpoints.all:
+                await endpoint.close()
+        finally:
+            self.closed.set()
+
+    def close_soon(self) -> None:
+        """Safe on any thread at any time, so that the client's finalizer may call it."""
+        if os.getpid() == self._pid and self._closing is None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self.loop.call_soon_threadsafe(self.close)

@@ -9,12 +9,12 @@ import msgspec
 from msgspec import Raw
 
 from streamproc import errors
-from streamproc._client.reply import Backlog, Partial, Reply
+from streamproc._client.reply import NewestItems, Partial, Reply
 from streamproc._client.window import Pending, SendWindow
 from streamproc._protocol import codec, wire
 from streamproc._protocol.framing import LARGE_BYTES
 
-#: A frame's partials that are held for a reader; the oldest go first.
+#: The most bytes of one frame's unread partials that are held. The oldest are dropped first.
 MAX_PARTIAL_BYTES = 32 * 2**20
 #: Room for a frame's other fields within the server's message limit.
 _ENVELOPE_BYTES = 128
@@ -29,7 +29,7 @@ def encode(value: Any, refusal: type[errors.Error]) -> bytes:
 
 
 def worth_waiting_for(refusal: errors.Error) -> bool:
-    """A first open waits only for a handler that is loading, or for a fleet's other gateways."""
+    """Whether to retry a stream's first open: only while a handler loads or a gateway shuts down."""
     return isinstance(refusal, errors.Unavailable | errors.ShuttingDown) and bool(refusal.retry_after)
 
 
@@ -40,10 +40,10 @@ def unreadable(seq: int, cause: Exception) -> errors.Error:
 
 
 class SessionCore:
-    """Call `connected`, `receive` and `disconnected` as the link goes, and send what is in `outgoing`.
+    """Call `connected`, `receive` and `disconnected` as those things happen, and send what is in `outgoing`.
 
-    Only the event loop changes it; other threads may read it. `doubts` is asked about each refusal, and
-    told whether the connection had been greeted. One that it doubts only ends the connection.
+    Only the event loop changes a core, and other threads may read it. `asks_again` is called with each
+    refusal, and with whether the session was attached. If it returns True, only the connection ends.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class SessionCore:
         live: bool,
         reopen: bool,
         adopt: bool = False,
-        doubts: Callable[[errors.Error, bool], bool] = lambda error, greeted: False,
+        asks_again: Callable[[errors.Error, bool], bool] = lambda error, attached: False,
     ) -> None:
         self.live = live
         self.outgoing: list[bytes | wire.Split] = []
@@ -64,17 +64,18 @@ class SessionCore:
         self.done = False
         self.final: Any = None
         self.error: errors.Error | None = None
-        #: Why the server ended the last connection, where it is worth coming back.
+        #: Why the server ended the last connection, if the session should connect again.
         self.refusal: errors.Error | None = None
-        #: Whether it has had a frame or an answer that would hold up other streams on a shared connection.
+        #: Whether any of its messages was so large that it would delay others on a shared connection.
         self.large = len(options) >= LARGE_BYTES
         self._large_answers = self._has_had_partials = False
         self._options = Raw(options)
-        self._reopen, self._adopt, self._doubts = reopen, adopt, doubts
+        self._reopen, self._adopt, self._asks_again = reopen, adopt, asks_again
         #: Whether the current connection is for small messages only.
-        self._narrow = False
+        self._small_only = False
         self._detaching = False
-        #: Each may yet reach the server, on a link that was given up, and take the session over.
+        #: An `open` on an abandoned connection may arrive late and supersede the current connection.
+        #: So this many `superseded` errors are our own doing, and do not end the session.
         self._unanswered_opens = 0
         self._window = SendWindow(live)
         self._start_afresh()
@@ -82,51 +83,51 @@ class SessionCore:
     def _start_afresh(self) -> None:
         self._nonce = Raw(codec.encode(secrets.token_urlsafe(24)))
         self._token: str | None = None
-        #: Only gateways that share a store give one.
+        #: None unless the gateway shares its store with other gateways.
         self._epoch: int | None = None
         self._close_sent = self._durable = False
 
     @property
-    def waiting(self) -> bool:
-        """Whether the server owes an answer."""
-        return bool(self._window.flying) or self.ending or not self.attached
+    def expects_answer(self) -> bool:
+        return bool(self._window.in_flight) or self.ending or not self.attached
 
     @property
-    def resumes(self) -> bool:
+    def can_resume(self) -> bool:
         return self._token is not None
 
     @property
-    def impatient(self) -> bool:
-        """Whether a fresh start is better than waiting for a gateway that has no store."""
+    def prefers_reopen(self) -> bool:
+        """Whether to open a new session elsewhere rather than wait for a gateway that has no store."""
         return self._reopen and not self._durable and not self.ending
 
     @property
     def must_move(self) -> bool:
-        """It has outgrown a shared connection, and a move now would lose no frame's partials."""
-        if not (self.large and self._narrow and self.attached):
+        """Whether to leave a shared connection now: messages have become large, and no partial is lost."""
+        if not (self.large and self._small_only and self.attached):
             return False
-        if not (flying := self._window.flying):
+        if not (in_flight := self._window.in_flight):
             return not self._close_sent
-        # A large frame can wait to be sent, but large answers hold up the others until it has moved.
+        # Large frames are held back until nothing is in flight. Large answers cannot be held back, so
+        # they are a reason to move with frames in flight.
         return self._large_answers and not (
-            self._has_had_partials and any(pending.reply.wants_partials for pending in flying)
+            self._has_had_partials and any(pending.reply.wants_partials for pending in in_flight)
         )
 
     @property
     def options(self) -> bytes:
-        """Those in force."""
+        """The encoded options in force. An adopted session keeps those that it was opened with."""
         return bytes(self.opened.options if self.opened and self.opened.adopted else self._options)
 
     # From the user
 
     def has_room(self, size: int, ahead: int = 0) -> bool:
-        """For one more frame, behind `ahead` of about its size that are on their way here."""
+        """Whether a frame fits, after `ahead` frames of about its size that are yet to be submitted."""
         if self.opened is None or self.done:
             return self.done
         return self._window.has_room(self.opened, size, ahead)
 
     def check(self, size: int) -> None:
-        """Raise the reason, if any, why it cannot take such a frame."""
+        """Raise an error if the session cannot take a frame of this size."""
         if self.error is not None:
             raise self.error
         if self.ending:
@@ -138,7 +139,7 @@ class SessionCore:
     def submit(self, data: bytes, timeout: float | None, keep: bool, reply: Reply | None = None) -> Reply:
         """Take a frame that has passed `check`."""
         reply = reply or Reply()
-        if self.ending or self.done:  # another thread got in between
+        if self.ending or self.done:  # another thread ended the session after `check`
             reply.seq = None
             reply.fail(self.error or errors.Error(_ENDED))
             return reply
@@ -168,15 +169,15 @@ class SessionCore:
             self.fail(reason)
 
     def give_up(self, error: errors.Error) -> None:
-        """No server can be found for it."""
+        """Fail or reopen, because no server will take the session."""
         self.refusal = None
         if isinstance(error, errors.SessionLost):
-            self._refused(error)
+            self._accept_refusal(error)
         else:
             self.fail(error)
 
     def fail(self, error: errors.Error) -> None:
-        # In this order, for a thread that is looking.
+        # `done` is set last, so that a thread that sees it also finds the errors.
         self.error = error
         self._window.fail(error)
         self.done, self.attached = True, False
@@ -189,7 +190,11 @@ class SessionCore:
             self.done, self.attached = True, False
         if not self.attached or opened is None:
             return
-        while window.unsent and not (self.large and self._narrow) and (pending := window.launch(opened)):
+        while (
+            window.unsent
+            and not (self.large and self._small_only)
+            and (pending := window.next_to_send(opened))
+        ):
             self._send(pending)
         if self.ending and not (window.unsent or self._close_sent or self._detaching):
             self._close_sent = True
@@ -205,8 +210,9 @@ class SessionCore:
         ack = None if self._token is None else self._window.ack
         mode: Literal["live"] | None = "live" if self.live else None
         self.disconnected()
-        # One that is large already has found no connection of its own.
-        self.refusal, self._narrow = None, shared and not self.large
+        # A large session is given a shared connection only when nothing else reaches its gateway.
+        # It then has to send its large frames there.
+        self.refusal, self._small_only = None, shared and not self.large
         self._unanswered_opens += 1
         request = wire.Open(
             self._options, mode, self._nonce, token=self._token, ack=ack, epoch=self._epoch or 0
@@ -240,7 +246,7 @@ class SessionCore:
                 case wire.Failure() if message.seq is not None:
                     self._no_result(message, wire.exception(message))
                 case wire.Failure():
-                    self._dismissed(wire.exception(message))
+                    self._on_refusal(wire.exception(message))
                 case wire.Closed() if not self._window.empty:
                     raise errors.BadMessage(f"the server closed where frame {self._window.ack} was due")
                 case wire.Closed():
@@ -254,7 +260,7 @@ class SessionCore:
     def _opened(self, opened: wire.Opened) -> None:
         window = self._window
         if opened.next_seq < window.ack - len(window.kept):
-            return self._refused(
+            return self._accept_refusal(
                 errors.SessionLost(f"the server needs frame {opened.next_seq}, which is no longer kept")
             )
         if self._token is None and opened.adopted:
@@ -263,7 +269,7 @@ class SessionCore:
         self._durable, self._epoch = opened.durable is not None, opened.epoch
         self._unanswered_opens -= 1
         self.outgoing += [wire.encode(frame) for frame in window.kept if frame.seq >= opened.next_seq]
-        for pending in window.flying:
+        for pending in window.in_flight:
             if pending.frame.seq >= opened.next_seq:
                 self._send(pending)
             elif pending.cancelled:
@@ -272,23 +278,24 @@ class SessionCore:
 
     def _partial(self, message: wire.PartialResult) -> None:
         self._has_had_partials = True
-        if (reply := self._window.awaiting(message.seq)) is None or not reply.wants_partials:
+        if (reply := self._window.reply_in_flight(message.seq)) is None or not reply.wants_partials:
             return
         if reply.partials is None:
-            reply.partials = Backlog(MAX_PARTIAL_BYTES)
-        # One that cannot be read is a gap.
+            reply.partials = NewestItems(MAX_PARTIAL_BYTES)
+        # Partials may have gaps anyway, so one that cannot be decoded is left out.
         with contextlib.suppress(*codec.DECODE_ERRORS):
             partial = Partial(message.index, message.attempt, codec.decode(message.data))
             reply.partials.add(partial, len(message.data))
 
     def _result(self, message: wire.Result) -> None:
-        pending = self._land(message.seq)
+        pending = self._acknowledge(message.seq)
         try:
             pending.reply.value = codec.decode(message.data)
         except codec.DECODE_ERRORS as cause:
             pending.reply.error = unreadable(message.seq, cause)
         pending.reply.done = True
-        # The server keeps a result until it hears of it, and the next frame may be long in coming.
+        # The server holds a result until it is acknowledged. A large one is acknowledged at once,
+        # because the next frame, which would carry the acknowledgement, may come much later.
         if self.attached and len(message.data) >= LARGE_BYTES:
             self.outgoing.append(wire.encode(wire.Ping(self._window.ack)))
         if self._durable:
@@ -296,30 +303,30 @@ class SessionCore:
             self._window.keep(pending.frame, message.durable)
 
     def _no_result(self, message: wire.Failure | wire.FrameDropped, error: errors.Error) -> None:
-        pending = self._land(message.seq)
+        pending = self._acknowledge(message.seq)
         pending.reply.fail(error)
         if self._durable:
             dropped = isinstance(message, wire.FrameDropped)
             void = msgspec.structs.replace(pending.frame, data=wire.NIL, void=True, dropped=dropped)
             self._window.keep(void, message.durable)
 
-    def _land(self, seq: int | None) -> Pending:
-        pending = self._window.land(seq)
+    def _acknowledge(self, seq: int | None) -> Pending:
+        pending = self._window.acknowledge(seq)
         if self._window.unsent or self._detaching:
             self._send_what_fits()
         return pending
 
-    def _dismissed(self, error: errors.Error) -> None:
+    def _on_refusal(self, error: errors.Error) -> None:
         if not self.attached and not isinstance(error, errors.Superseded):
             self._unanswered_opens -= 1
         # With a shared store, any gateway knows that a session is gone.
         certain = self._epoch is not None and isinstance(error, errors.SessionLost)
-        if not certain and self._doubts(error, self.attached):
+        if not certain and self._asks_again(error, self.attached):
             self.refusal = error
         else:
-            self._refused(error)
+            self._accept_refusal(error)
 
-    def _refused(self, error: errors.Error) -> None:
+    def _accept_refusal(self, error: errors.Error) -> None:
         gone = self._token is not None and (
             isinstance(error, errors.SessionLost | errors.Idle)
             or (isinstance(error, errors.ShuttingDown) and not self._durable)

@@ -18,17 +18,17 @@ class Target:
 
 
 class Channel(Protocol):
-    """One stream's link to a server: a socket of its own, or a part of one."""
+    """One stream's connection to a server: a websocket of its own, or a part of a shared one."""
 
     listener: Listener | None
-    #: Whether other streams wait behind what it sends.
+    #: Whether other streams use the same websocket.
     shared: bool
 
     def start(self, listener: Listener) -> None:
-        """Nothing is read before this."""
+        """Begin to read, and give the messages to `listener`."""
 
     def signs_of_life(self) -> int:
-        """A number that rises whenever the server shows that it is there."""
+        """A counter that rises whenever anything arrives from the server."""
 
     def send(self, data: bytes) -> None: ...
     def send_split(self, head: bytes, rest: memoryview) -> None: ...
@@ -46,13 +46,13 @@ class Endpoint(Protocol):
         """Raises `Unavailable` where another try may succeed."""
 
     async def status(self, seconds: float | None = None) -> dict[str, Any]:
-        """`seconds` is how long to wait, if not as long as usual."""
+        """`/v1/status`. `seconds` replaces the default timeout."""
 
     async def streams(self, query: dict[str, str], seconds: float | None) -> dict[str, Any]:
         """One page of `/v1/streams`."""
 
     async def drain(self, worker: str, stop_first: bool) -> dict[str, Any]:
-        """Begin it, and return the status. So does `scale`."""
+        """Start the drain, and return the status without waiting for it. `scale` does likewise."""
 
     async def scale(self, handler: str, workers: int) -> dict[str, Any]: ...
     async def close(self) -> None: ...

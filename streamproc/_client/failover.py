@@ -1,4 +1,4 @@
-"""Which of a client's servers a stream goes to: at first, and after a cut or a refusal."""
+"""Chooses the endpoint that a stream connects to: at first, and after a cut or a refusal."""
 
 import asyncio
 import itertools
@@ -10,120 +10,123 @@ from collections.abc import Sequence
 from streamproc import errors
 from streamproc._client.endpoint import Channel, Endpoint, Target
 
-#: A dial that has had no answer for this long goes on, and the next begins beside it.
-PATIENCE_SECONDS = 1.0
-#: Dials of one round beyond one for each server, since an address may have several gateways behind it.
+#: If a dial has had no answer for this long, the next endpoint is dialled in parallel.
+NEXT_DIAL_SECONDS = 1.0
+#: A round has one dial for each endpoint and this many more, since an address may be a load balancer.
 _SPARE_DIALS = 3
-#: How long a server that failed is asked last.
-_SHUN_SECONDS = 10.0
-#: How often a stream's own address must say that it is gone, for the same reason.
+#: For this long after a failure, an endpoint is tried after the others.
+_FAILED_SECONDS = 10.0
+#: How often a stream's home must report it lost, since a load balancer may pick the wrong gateway.
 _LOSSES_TO_BELIEVE = 12
 
 
 class Endpoints:
-    """A client's servers, and what its streams have learnt of them."""
+    """A client's endpoints, and which of them have failed recently."""
 
-    def __init__(self, servers: Sequence[Endpoint]) -> None:
-        self.all = list(servers)
-        self._turns = itertools.count(random.randrange(len(servers)))
+    def __init__(self, endpoints: Sequence[Endpoint]) -> None:
+        self.all = list(endpoints)
+        self._round_robin = itertools.count(random.randrange(len(endpoints)))
         self._failed_at: dict[Endpoint, float] = {}
 
-    def order(self, target: Target, steady: bool) -> list[Endpoint]:
-        """Streams take turns. A `steady` one goes where any client with the same list would send it."""
+    def order(self, target: Target, by_hash: bool) -> list[Endpoint]:
+        """The order in which a stream tries them: round-robin, or `by_hash` the same for every client."""
         name = f"{target.handler}/{target.stream_id}".encode(errors="replace")
-        turn, order = zlib.crc32(name) if steady else next(self._turns), []
-        # Second choices take turns too, so that one gateway does not inherit all of another's streams.
+        number, order = zlib.crc32(name) if by_hash else next(self._round_robin), []
+        # Second choices are spread too, so that one gateway does not inherit all of another's streams.
         rest = list(self.all)
         while rest:
-            turn, place = divmod(turn, len(rest))
-            order.append(rest.pop(place))
+            number, index = divmod(number, len(rest))
+            order.append(rest.pop(index))
         return order
 
-    def note(self, server: Endpoint, answers: bool) -> None:
+    def note(self, endpoint: Endpoint, answers: bool) -> None:
         if answers:
-            self._failed_at.pop(server, None)
+            self._failed_at.pop(endpoint, None)
         else:
-            self._failed_at[server] = time.monotonic()
+            self._failed_at[endpoint] = time.monotonic()
 
-    def shuns(self, server: Endpoint) -> bool:
-        return server in self._failed_at and time.monotonic() - self._failed_at[server] < _SHUN_SECONDS
+    def failed_recently(self, endpoint: Endpoint) -> bool:
+        return endpoint in self._failed_at and time.monotonic() - self._failed_at[endpoint] < _FAILED_SECONDS
 
 
 class Failover:
-    """One stream's way to a server.
+    """Finds an endpoint for one stream. The stream's "home" is the endpoint where it was last attached.
 
-    Gateways with a shared store can all resume a session, and without one only its home can.
-    So it tries any gateway, and believes only the home that a session is gone.
+    With a shared store any gateway can resume a session, and without one only its home can. So every
+    endpoint is tried, but only the home is believed when it says that the session is gone.
     """
 
-    def __init__(self, servers: Endpoints, target: Target, steady: bool) -> None:
-        self._servers, self._target = servers, target
-        self._order = servers.order(target, steady)
-        #: Where the stream was last open, and whether it was on a shared connection.
+    def __init__(self, endpoints: Endpoints, target: Target, by_hash: bool) -> None:
+        self._endpoints, self.target = endpoints, target
+        self._order = endpoints.order(target, by_hash)
+        #: The home, and whether the stream was on a shared connection there.
         self._home: Endpoint | None = None
         self._home_shared = False
-        #: Of the latest channel.
-        self._server, self._shared = self._order[0], False
+        #: The same for the latest channel.
+        self._endpoint, self._shared = self._order[0], False
         self._forget_search()
 
     def _forget_search(self) -> None:
-        #: The latest word that the stream is gone, as long as it is doubted.
+        #: The latest error that said the stream is gone, while that is not yet believed.
         self.loss: errors.Error | None = None
         self._losses_at_home = 0
-        #: The servers that have refused it, or not answered, in this round of asking them all.
+        #: The endpoints that have refused the stream, or not answered, in this round of asking them all.
         self._asked: set[Endpoint] = set()
-        #: Those that cannot resume the session.
+        #: The endpoints that cannot resume the session.
         self._ruled_out: set[Endpoint] = set()
 
-    def arrived(self) -> None:
-        """The stream is open on the latest channel."""
-        self._home, self._home_shared = self._server, self._shared
-        self._order.sort(key=lambda server: server is not self._home)
+    def note_attached(self) -> None:
+        """Make the latest channel's endpoint the home."""
+        self._home, self._home_shared = self._endpoint, self._shared
+        self._order.sort(key=lambda endpoint: endpoint is not self._home)
         self._forget_search()
 
     def start_afresh(self) -> None:
-        """The stream has no session to come back to."""
+        """Forget the home, because the stream has no session to resume."""
         if self._home is not None:
             self._home = None
             self._forget_search()
 
-    def doubts(self, error: errors.Error, greeted: bool) -> bool:
-        """Whether to ask again before taking the latest channel's refusal for the answer."""
-        server, unknown = self._server, isinstance(error, errors.UnknownStream)
+    def asks_again(self, error: errors.Error, attached: bool) -> bool:
+        """Note a refusal on the latest channel. Returns True to dial again, and False to accept it."""
+        endpoint, unknown = self._endpoint, isinstance(error, errors.UnknownStream)
         lost = unknown or isinstance(error, errors.SessionLost)
-        self._asked.add(server)
-        if greeted:
+        self._asked.add(endpoint)
+        if attached:
             return False
         if self._home is None:
-            passing = error.retryable and not isinstance(error, errors.StreamBusy)
-            return (passing or lost) and not self._asked.issuperset(self._order)
+            transient = error.retryable and not isinstance(error, errors.StreamBusy)
+            return (transient or lost) and not self._asked.issuperset(self._order)
         if lost:
             self.loss = error
-        if server is not self._home:
-            # A viewer's stream may yet come here, when its sender does.
+        if endpoint is not self._home:
+            # An unknown stream does not rule the endpoint out, because its sender may still move there.
             if not (error.retryable or unknown):
-                self._ruled_out.add(server)
+                self._ruled_out.add(endpoint)
             return True
         self._losses_at_home += lost
-        return lost and self._losses_at_home < _LOSSES_TO_BELIEVE * (1 + self._may_go_back)
+        return lost and self._losses_at_home < _LOSSES_TO_BELIEVE * (1 + self._may_retry_shared)
 
     @property
-    def _may_go_back(self) -> bool:
-        """A proxy that routes by path sends a stream's own connection elsewhere than the shared one."""
+    def _may_retry_shared(self) -> bool:
+        """Whether the home gets a second round of tries, on a shared connection as before.
+
+        A proxy that routes by path may send a stream's own connection to a different gateway.
+        """
         return self._home_shared and (not self._shared or self._losses_at_home > _LOSSES_TO_BELIEVE)
 
-    async def dial(self, share: bool, impatient: bool) -> Channel:
-        """One round of the servers. An `impatient` stream takes a loss for true if its home is not there."""
+    async def dial(self, share: bool, prefers_reopen: bool) -> Channel:
+        """Try each endpoint once. `prefers_reopen` accepts a reported loss if the home is unreachable."""
         if self._losses_at_home >= _LOSSES_TO_BELIEVE:
             share = True
-        order = [server for server in self._order if server not in self._ruled_out]
+        order = [endpoint for endpoint in self._order if endpoint not in self._ruled_out]
         if self._asked.issuperset(order):
             self._asked.clear()
-        order.sort(key=lambda server: (server in self._asked, self._servers.shuns(server)))
-        if not (impatient and self.loss and self._ruled_out and self._home):
+        order.sort(key=lambda endpoint: (endpoint in self._asked, self._endpoints.failed_recently(endpoint)))
+        if not (prefers_reopen and self.loss and self._ruled_out and self._home):
             return await self._first_to_answer(order, share)
         try:
-            async with asyncio.timeout(PATIENCE_SECONDS):
+            async with asyncio.timeout(NEXT_DIAL_SECONDS):
                 return await self._first_to_answer([self._home], share)
         except (errors.Unavailable, TimeoutError):
             raise self.loss from None
@@ -132,28 +135,28 @@ class Failover:
         dials: dict[asyncio.Task[Channel], Endpoint] = {}
         failures: dict[Endpoint, errors.Error] = {}
         try:
-            for turn in itertools.count():
-                if turn >= len(order) and not dials:
+            for attempt in itertools.count():
+                if attempt >= len(order) and not dials:
                     break
-                if turn < len(order) + _SPARE_DIALS:
-                    server = order[turn % len(order)]
-                    dials[asyncio.create_task(server.dial(self._target, share))] = server
+                if attempt < len(order) + _SPARE_DIALS:
+                    endpoint = order[attempt % len(order)]
+                    dials[asyncio.create_task(endpoint.dial(self.target, share))] = endpoint
                 done, slow = await asyncio.wait(
-                    dials, timeout=PATIENCE_SECONDS, return_when=asyncio.FIRST_COMPLETED
+                    dials, timeout=NEXT_DIAL_SECONDS, return_when=asyncio.FIRST_COMPLETED
                 )
                 for dial in () if done else slow:
-                    self._servers.note(dials[dial], answers=False)
+                    self._endpoints.note(dials[dial], answers=False)
                     self._asked.add(dials[dial])
                 for dial in done:
-                    server = dials.pop(dial)
-                    self._servers.note(server, answers=dial.exception() is None)
+                    endpoint = dials.pop(dial)
+                    self._endpoints.note(endpoint, answers=dial.exception() is None)
                     try:
                         channel = dial.result()
                     except errors.Error as error:
-                        failures[server] = error
-                        self._asked.add(server)
+                        failures[endpoint] = error
+                        self._asked.add(endpoint)
                     else:
-                        self._server, self._shared = server, channel.shared
+                        self._endpoint, self._shared = endpoint, channel.shared
                         return channel
         finally:
             for dial in dials:
@@ -168,9 +171,9 @@ def _discard(dial: asyncio.Task[Channel]) -> None:
 
 
 def all_failed(failures: Sequence[errors.Error]) -> errors.Error:
-    """One error that names each cause. It is `Unavailable` if any server may yet answer."""
+    """One error that names each cause. It is `Unavailable` if any endpoint may yet answer."""
     if len(failures) == 1:
         return failures[0]
-    passing = any(isinstance(failure, errors.Unavailable) for failure in failures)
-    kind = errors.Unavailable if passing else type(failures[0])
+    transient = any(isinstance(failure, errors.Unavailable) for failure in failures)
+    kind = errors.Unavailable if transient else type(failures[0])
     return kind("; ".join(dict.fromkeys(map(str, failures))))

@@ -1,72 +1,74 @@
-"""The user's hold on a session or a viewer, whose core lives on the event loop."""
+"""What sessions and viewers have in common on the user's side."""
 
 import weakref
-from collections.abc import Callable
-from typing import Generic, Protocol, TypeVar
+from collections.abc import Callable, Generator
+from typing import Any, Generic, Self, TypeVar
 
 from streamproc import errors
-from streamproc._client.connector import Core
+from streamproc._client.connector import Connector, Connectors, Core
 from streamproc._client.failover import Failover
-from streamproc._client.hub import Hub
 from streamproc._client.waiting import TaskWaiting
 
-
-class _Core(Core, Protocol):
-    error: errors.Error | None
-
-    @property
-    def opened(self) -> object: ...
+C = TypeVar("C", bound=Core)
 
 
-C = TypeVar("C", bound=_Core)
+class StreamHandle(Generic[C]):
+    """The base of `AsyncSession` and `AsyncWatch`, whose cores only the event loop may change.
 
+    Futures and iterators refer to their handle, and the loop does not. So the handle is garbage collected
+    when the user has dropped them all, and that ends the stream.
+    """
 
-class Handle(Generic[C]):
-    """All that the user can hold of a stream refers to this. Once nothing does, the stream is ended."""
-
-    def __init__(self, client: object, hub: Hub, core: C, waiting: TaskWaiting, route: Failover) -> None:
-        self.core, self.waiting = core, waiting
-        #: Whether the user has been told of the error that ended the stream.
-        self.reported = False
-        #: Held so that it is not closed for having been dropped.
+    def __init__(
+        self, client: object, connectors: Connectors, core: C, waiting: TaskWaiting, failover: Failover
+    ) -> None:
+        self.id = failover.target.stream_id
+        self._core, self._waiting = core, waiting
+        #: Whether the user has been given the error that ended the stream.
+        self._reported = False
+        #: A client closes when it is garbage collected, so each of its streams keeps it alive.
         self._client = client
-        self._hub, self._connector = hub, hub.connector(core, waiting, route)
+        self._connectors, self._connector = connectors, Connector(connectors, core, waiting, failover)
         # A process that exits leaves its sessions on the server, where the next can adopt them.
         weakref.finalize(self, waiting.soon, self._connector.end).atexit = False
 
-    async def open(self) -> None:
-        """Connect, unless that has begun, and wait for the server's greeting."""
-        core, hub, connector = self.core, self._hub, self._connector
+    async def __aenter__(self) -> Self:
+        await self._open()
+        return self
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def _open(self) -> None:
+        """Connect, unless that has begun, and wait until the server has opened the stream."""
+        core, connectors, connector = self._core, self._connectors, self._connector
         if not (core.opened or core.done):
             try:
-                self.waiting.on_loop(lambda: hub.connect(connector))
-                await self.waiting.until(lambda: core.opened or core.done)
+                self._waiting.on_loop(lambda: connectors.add(connector))
+                await self._waiting.until(lambda: core.opened or core.done)
             except BaseException:
-                self.abort()
+                self._abort()
                 raise
         if core.opened is None and core.error is not None:
-            raise self.reporting(core.error)
+            raise self._report(core.error)
 
-    def change(self, change: Callable[[], None]) -> None:
-        """Have the event loop change the core."""
+    def _change(self, change: Callable[[], None]) -> None:
+        """Have the event loop change the core, and wait until it has."""
 
         def apply() -> None:
-            if not self.core.done:
+            if not self._core.done:
                 change()
                 self._connector.flush()
 
-        if not self.core.done:
-            self.waiting.call(apply)
+        if not self._core.done:
+            self._waiting.call(apply)
 
-    def abort(self) -> None:
-        # After a fork, the stream is the parent's to end.
-        if not self.waiting.forked:
-            self.change(lambda: self.core.abort(errors.Cancelled("the session was aborted")))
+    def _abort(self) -> None:
+        # After a fork, only the parent process may end the stream.
+        if not self._waiting.forked:
+            self._change(lambda: self._core.abort(errors.Cancelled("the session was aborted")))
 
-    async def wait_until_finished(self) -> None:
-        await self.waiting.until(lambda: self._connector.finished)
-
-    def reporting(self, error: errors.Error) -> errors.Error:
-        """The error, to be raised. The end of a `with` block does not raise it again."""
-        self.reported |= error is self.core.error
+    def _report(self, error: errors.Error) -> errors.Error:
+        """Return the error for the caller to raise, so that leaving a `with` block will not raise it too."""
+        self._reported |= error is self._core.error
         return error.with_traceback(None)

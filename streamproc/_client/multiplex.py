@@ -10,16 +10,17 @@ from streamproc._protocol import multiplex, wire
 from streamproc._protocol.multiplex import BATCH_BYTES, CONNECTION, ENTRY_BYTES
 from streamproc._websocket import Listener
 
-#: With all the streams in one list, client, gateway and worker would take turns, and two would idle.
+#: The streams' messages are sent in about this many lists. In a single list they would all move together,
+#: and only one of client, gateway and worker would have work at a time.
 _GROUPS = 4
 #: Fewer messages than this are not worth a write of their own.
 _MIN_GROUP = 8
 
 
 class ClientMultiplexer:
-    """A `Listener` to its socket, which it ends once its last channel has left.
+    """It is its socket's `Listener`, and closes the socket when the last channel has left.
 
-    `soon` runs a function on the next turn of the loop. `on_answer` hears whether the server shares.
+    `soon` runs a function on the loop's next pass. `on_answer` is told whether the server has greeted it.
     """
 
     def __init__(
@@ -54,7 +55,7 @@ class ClientMultiplexer:
         return self._socket.signs_of_life() if self._socket else 0
 
     def ping(self) -> None:
-        """One ping speaks for all."""
+        """All channels share one ping: no other is sent until something arrives."""
         if self._socket is not None and self._pinged_at != self._socket.signs_of_life():
             self._pinged_at = self._socket.signs_of_life()
             self._socket.ping()
@@ -132,18 +133,18 @@ class ClientMultiplexer:
 
 
 class ClientChannel:
-    """One stream's `Channel` on a line."""
+    """One stream's `Channel` on a shared connection."""
 
     shared = True
 
-    def __init__(self, line: ClientMultiplexer, target: Target) -> None:
+    def __init__(self, multiplexer: ClientMultiplexer, target: Target) -> None:
         self.listener: Listener | None = None
-        self.signs_of_life, self.ping = line.signs_of_life, line.ping
-        self._line, self._target = line, target
-        #: Given with its first message.
+        self.signs_of_life, self.ping = multiplexer.signs_of_life, multiplexer.ping
+        self._multiplexer, self._target = multiplexer, target
+        #: None until the channel's first message is sent.
         self._number: int | None = None
         self._credit = 0
-        #: What waits for credit.
+        #: Messages that wait for credit.
         self._queue: deque[bytes] = deque()
         self._closing = self._ended = False
 
@@ -157,11 +158,11 @@ class ClientChannel:
             return
         if self._number is None:
             join = multiplex.Join(self._target.handler, self._target.stream_id, data)
-            self._number, credit = self._line.join(self, join)
+            self._number, credit = self._multiplexer.join(self, join)
             self._credit = credit - len(data) - ENTRY_BYTES
         elif self._credit > 0:
             self._credit -= len(data) + ENTRY_BYTES
-            self._line.add(self._number, data, len(data))
+            self._multiplexer.add(self._number, data, len(data))
         else:
             self._queue.append(data)
 
@@ -178,25 +179,25 @@ class ClientChannel:
                 self.close()
 
     def close(self) -> None:
-        """Leave behind what has been sent. The listener hears once the server has let the stream go."""
+        """Leave after the queued messages. The listener is told once the server has confirmed that."""
         if self._closing or self._ended:
             return
         self._closing = True
         if self._number is None:
             self.end()
         elif not self._queue:
-            self._line.add(self._number, multiplex.Leave(clean=True), 0)
+            self._multiplexer.add(self._number, multiplex.Leave(clean=True), 0)
 
     def abort(self) -> None:
         if self._number is not None and not self._ended:
-            self._line.add(self._number, multiplex.Leave(), 0)
-            self._line.flush()
+            self._multiplexer.add(self._number, multiplex.Leave(), 0)
+            self._multiplexer.flush()
         self.end()
 
     def end(self) -> None:
         self._ended = True
         self._queue.clear()
-        self._line.remove(self, self._number)
+        self._multiplexer.remove(self, self._number)
         listener, self.listener = self.listener, None
         if listener is not None:
             listener.on_closed(False)

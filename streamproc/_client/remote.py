@@ -61,7 +61,7 @@ class _DirectChannel(WebSocket):
 
     def on_handshake(self, event: http11.Request | http11.Response) -> None:
         if isinstance(event, http11.Response) and not self.answered.done():
-            self.set_reading(False)  # until there is a listener
+            self.set_reading(False)  # until `start` gives it a listener
             self.answered.set_result(event)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -69,16 +69,17 @@ class _DirectChannel(WebSocket):
         super().connection_lost(exc)
         if not self.answered.done():
             self.answered.set_exception(ConnectionError("it closed the connection without an answer"))
-            self.answered.exception()  # nobody may be waiting any more
+            self.answered.exception()  # or asyncio logs it if the dial was given up
 
 
-class _Multiplexed:
-    """A shared connection, from when it is dialled."""
+class _SharedConnection:
+    """A multiplexer with the dial of its socket, so that streams can join while that is under way."""
 
     def __init__(self, dial: Coroutine[Any, Any, _DirectChannel]) -> None:
         self.loop = asyncio.get_running_loop()
-        self.line = ClientMultiplexer(self.loop.call_soon, self._answer)
-        #: The streams that have been on it. One that comes back has been refused, or met silence.
+        self.multiplexer = ClientMultiplexer(self.loop.call_soon, self._answer)
+        #: The streams that have used this connection. A stream that dials again was refused or got no
+        #: answer here, so it is given a new connection.
         self.targets: weakref.WeakSet[Target] = weakref.WeakSet()
         self.shares: asyncio.Future[bool] = self.loop.create_future()
         self._dialling = self.loop.create_task(dial)
@@ -86,11 +87,11 @@ class _Multiplexed:
 
     def _dialled(self, dialling: asyncio.Task[_DirectChannel]) -> None:
         if dialling.cancelled() or dialling.exception() is not None:
-            self.line.on_closed(False)
-        elif self.line.closed:
+            self.multiplexer.on_closed(False)
+        elif self.multiplexer.closed:
             dialling.result().abort()
         else:
-            self.line.connect(dialling.result())
+            self.multiplexer.connect(dialling.result())
 
     def _answer(self, shares: bool) -> None:
         self._dialling.cancel()
@@ -98,6 +99,8 @@ class _Multiplexed:
 
 
 class Remote:
+    """The `Endpoint` of one URL."""
+
     def __init__(self, url: str, api_key: str | None, ssl: SSLContext | None) -> None:
         try:
             parts = urlsplit(url if "://" in url else f"ws://{url}")
@@ -113,7 +116,7 @@ class Remote:
         self._ssl = (ssl or create_default_context()) if secure else None
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self._dials = asyncio.Semaphore(_MAX_DIALS)
-        self._sharing: _Multiplexed | None = None
+        self._shared: _SharedConnection | None = None
         self._unshared_until = 0.0
 
     async def start(self) -> None:
@@ -121,7 +124,7 @@ class Remote:
 
     async def dial(self, target: Target, share: bool) -> Channel:
         name = f"{quote(target.handler, safe='')}/{quote(target.stream_id, safe='')}"
-        # A name that is far too long is refused on a connection of its own, where it cuts no other stream.
+        # An overlong name would end a shared connection for all its streams, so it is sent on its own.
         fits = max(len(target.handler), len(target.stream_id)) <= MAX_NAME_LENGTH
         share = share and fits and time.monotonic() >= self._unshared_until
         if share and (channel := await self._share(target)) is not None:
@@ -134,15 +137,15 @@ class Remote:
         return socket
 
     async def _share(self, target: Target) -> Channel | None:
-        """None if that fails in any way: a connection of its own then either works, or shows why not."""
-        sharing, loop = self._sharing, asyncio.get_running_loop()
-        if sharing is None or sharing.line.closed or target in sharing.targets or sharing.loop is not loop:
-            sharing = self._sharing = _Multiplexed(self._connect("/v1/shared"))
-        sharing.targets.add(target)
-        channel, shares = sharing.line.channel(target), False
+        """A channel on the shared connection, or None on any failure. A direct dial then names the cause."""
+        shared, loop = self._shared, asyncio.get_running_loop()
+        if shared is None or shared.multiplexer.closed or target in shared.targets or shared.loop is not loop:
+            shared = self._shared = _SharedConnection(self._connect("/v1/shared"))
+        shared.targets.add(target)
+        channel, shares = shared.multiplexer.channel(target), False
         try:
             async with asyncio.timeout(_DIAL_SECONDS):
-                shares = await asyncio.shield(sharing.shares)
+                shares = await asyncio.shield(shared.shares)
         except TimeoutError:
             pass
         finally:
@@ -241,6 +244,6 @@ class Remote:
 
 
 def remotes(urls: str | Sequence[str], api_key: str | None, ssl: SSLContext | None) -> list[Remote]:
-    """From a list of URLs, or a text with commas between them."""
+    """An endpoint for each URL in a list, or in a text with commas between them."""
     listed = [url.strip() for url in (urls.split(",") if isinstance(urls, str) else urls)]
     return [Remote(url, api_key, ssl) for url in dict.fromkeys(filter(None, listed)) or [""]]

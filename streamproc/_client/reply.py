@@ -1,4 +1,4 @@
-"""What the event loop leaves for the user's code to pick up, on whatever thread that runs."""
+"""Answers that the event loop writes and the user's code reads, possibly on another thread."""
 
 import contextlib
 from collections import deque
@@ -14,13 +14,13 @@ T = TypeVar("T")
 
 #: The `seq` of a frame that the event loop has not taken yet.
 UNNUMBERED = -1
-#: What holding an item costs beyond its data.
+#: The memory that a queued item takes beyond its data.
 _ITEM_BYTES = 256
 
 
 @dataclass(frozen=True, slots=True)
 class Partial:
-    """A provisional output. One with a higher `attempt` voids those before it, and a cut can leave gaps."""
+    """A provisional output. A higher `attempt` voids the earlier ones. A reconnection can leave gaps."""
 
     index: int
     attempt: int
@@ -41,19 +41,19 @@ class Outcome:
 
 
 def oldest(queue: deque[T]) -> T | None:
-    """Safe while another thread takes from the queue."""
+    """The queue's first item, or None. This is safe while another thread takes from the queue."""
     try:
         return queue[0]
     except IndexError:
         return None
 
 
-class Backlog(Generic[T]):
-    """The newest items that fit in `max_bytes`, and at least one. The loop adds, and any thread takes."""
+class NewestItems(Generic[T]):
+    """A queue that drops its oldest items to stay within `max_bytes`. The loop adds; any thread takes."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
-        #: Each item with the bytes added before it, so that taking one has no total to update.
+        #: Each item with the total of the bytes added before it, so that `take` needs no lock.
         self._items: deque[tuple[int, T]] = deque()
         self._added = 0
 
@@ -85,7 +85,7 @@ class Reply(msgspec.Struct, eq=False):
     done: bool = False
     value: Any = None
     error: errors.Error | None = None
-    partials: Backlog[Partial] | None = None
+    partials: NewestItems[Partial] | None = None
 
     def fail(self, error: errors.Error) -> None:
         self.error = error

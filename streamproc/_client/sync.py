@@ -1,20 +1,128 @@
-"""The sync client: an async one, with its I/O on a thread of its own."""
+"""The sync API. It runs the async API's coroutines on the caller's thread, and the I/O on another."""
 
 import asyncio
 import os
 import threading
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from ssl import SSLContext
 from typing import Any, Self, TypeVar
 
-from streamproc._client.blocking import Session, Watch
 from streamproc._client.client import DEFAULT_URL, AsyncClient, Mode, OnLost, connect_async
-from streamproc._client.hub import Hub
-from streamproc._client.waiting import ThreadWaiting, run
+from streamproc._client.connector import Connectors
+from streamproc._client.reply import Outcome, Partial
+from streamproc._client.session import AsyncFuture, AsyncSession, SessionProperties
+from streamproc._client.waiting import ThreadWaiting, run, run_each
+from streamproc._client.watch import AsyncWatch, WatchProperties
 from streamproc._runtime import new_event_loop
 from streamproc.errors import Error
 
 T = TypeVar("T")
+
+
+class Future:
+    """One frame's answer to come."""
+
+    __slots__ = ("_future",)
+
+    def __init__(self, future: AsyncFuture) -> None:
+        self._future = future
+
+    @property
+    def seq(self) -> int | None:
+        """None once a live session has dropped the frame without sending it."""
+        return self._future.seq
+
+    def done(self) -> bool:
+        return self._future.done()
+
+    def cancel(self) -> None:
+        """Ask the server to give the frame up. The outcome says whether it did."""
+        self._future.cancel()
+
+    def result(self, timeout: float | None = None) -> Any:
+        """Raise the frame's error, or TimeoutError, which ends only this wait and not the frame."""
+        return run(self._future.result(timeout))
+
+    def partials(self) -> Iterator[Partial]:
+        """The frame's partial outputs, until it has its outcome."""
+        return run_each(self._future.partials())
+
+
+class Session(SessionProperties):
+    """One stream. Made by a client's `session`; any thread may use it."""
+
+    def __init__(self, session: AsyncSession) -> None:
+        self._session, self._core, self.id = session, session._core, session.id
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        run(self._session.__aexit__(kind))
+
+    def submit(self, frame: Any, *, timeout: float | None = None, keep: bool = False) -> Future:
+        """Send one frame, waiting first for room in the window unless the session is live.
+
+        The server gives it up `timeout` seconds after it arrives. With `keep`, live mode never drops it.
+        """
+        return Future(run(self._session.submit(frame, timeout=timeout, keep=keep)))
+
+    def send(self, frame: Any, *, timeout: float | None = None, keep: bool = False) -> None:
+        """Like `submit`, for an answer that is read from `results`."""
+        run(self._session.send(frame, timeout=timeout, keep=keep))
+
+    def results(self) -> Iterator[Any]:
+        """The results of what was given to `send`, in order, then the final result unless it is None."""
+        return run_each(self._session.results())
+
+    def map(self, frames: Iterable[Any], *, timeout: float | None = None) -> Iterator[Any]:
+        """Each frame's result, in order. Raises a frame's error, and skips drops."""
+        return run_each(self._session.map(frames, timeout=timeout))
+
+    def outcomes(self, frames: Iterable[Any], *, timeout: float | None = None) -> Iterator[Outcome]:
+        """Each frame with its answer, in order. Raises only when the source or the whole session fails."""
+        return run_each(self._session.outcomes(frames, timeout=timeout))
+
+    def end(self) -> None:
+        """Say that no more frames will come, without waiting."""
+        run(self._session.end())
+
+    def close(self) -> Any:
+        """Finish the frames that were sent, and return the final result."""
+        return run(self._session.close())
+
+    def detach(self, timeout: float | None = None) -> None:
+        """Finish the frames that were sent, and leave the stream on the server for a client to adopt.
+
+        Frames that are unanswered after `timeout` seconds fail here, and may still be applied there.
+        """
+        run(self._session.detach(timeout))
+
+
+class Watch(WatchProperties):
+    """The outcomes of somebody else's stream, from now until it closes. Made by a client's `watch`."""
+
+    def __init__(self, watch: AsyncWatch) -> None:
+        self._watch, self._core, self.id = watch, watch._core, watch.id
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Outcome:
+        try:
+            return run(self._watch.__anext__())
+        except StopAsyncIteration:
+            raise StopIteration from None
+
+    def close(self) -> None:
+        """Stop watching, from any thread. The stream goes on."""
+        run(self._watch.close())
 
 
 class _Background:
@@ -24,7 +132,7 @@ class _Background:
         self.client, self.pid = client, os.getpid()
         self._loop = new_event_loop()
         self.thread = threading.Thread(
-            target=_serve, args=(client._hub_on(self._loop),), name="streamproc-io", daemon=True
+            target=_run_loop, args=(client._connectors_on(self._loop),), name="streamproc-io", daemon=True
         )
         self.thread.start()
 
@@ -44,13 +152,13 @@ class _Background:
     def close(self, abort: bool) -> None:
         client = self.client
         client._closed = True
-        self.waiting().soon(lambda: client._hub_on(self._loop).close(abort))
+        self.waiting().soon(lambda: client._connectors_on(self._loop).close(abort))
         self.thread.join()
 
 
-def _serve(hub: Hub) -> None:
-    with asyncio.Runner(loop_factory=lambda: hub.loop) as runner:
-        runner.run(hub.closed.wait())
+def _run_loop(connectors: Connectors) -> None:
+    with asyncio.Runner(loop_factory=lambda: connectors.loop) as runner:
+        runner.run(connectors.closed.wait())
 
 
 class Client:

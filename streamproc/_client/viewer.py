@@ -7,56 +7,57 @@ from msgspec import Raw
 
 from streamproc import errors
 from streamproc._client.core import unreadable, worth_waiting_for
-from streamproc._client.reply import Backlog, Outcome
+from streamproc._client.reply import NewestItems, Outcome
 from streamproc._protocol import codec, wire
 
-#: Outcomes and frames that are held for a slow reader; the oldest go first.
+#: The most bytes of outcomes and frames that are held for a slow reader. The oldest are dropped first.
 MAX_UNREAD_BYTES = 16 * 2**20
 
 
 class _Unread(NamedTuple):
-    #: Its place among all the outcomes since the viewer began, the missed ones included.
-    place: int
+    #: Its index among all the outcomes since the viewer began, the missed ones included.
+    position: int
     frame: Raw
     outcome: wire.Outcome
 
 
 class ViewerCore:
-    """A `Core`, as `SessionCore` is. It always reads, so what waits for a slow user is the newest."""
+    """A `Core`, as `SessionCore` is. It never stops reading, so a slow user misses the oldest outcomes."""
 
-    # It has a connection of its own, and should notice soon when that dies.
-    large = waiting = True
-    must_move = impatient = False
+    # `large` gives a viewer a connection of its own, and `expects_answer` has it checked often.
+    large = expects_answer = True
+    must_move = prefers_reopen = False
 
-    def __init__(self, doubts: Callable[[errors.Error, bool], bool]) -> None:
+    def __init__(self, asks_again: Callable[[errors.Error, bool], bool]) -> None:
         self.outgoing: list[bytes | wire.Split] = []
         self.opened: wire.StreamOptions | None = None
         self.attached = self.done = False
         self.final: Any = None
         self.error: errors.Error | None = None
         self.refusal: errors.Error | None = None
-        #: Outcomes that the user has missed, up to the last that was taken or, after that, to the end.
+        #: How many outcomes the user has missed, counted up to the last one taken or to the stream's end.
         self.skipped = 0
-        self.unread: Backlog[_Unread] = Backlog(MAX_UNREAD_BYTES)
-        self._doubts = doubts
+        self.unread: NewestItems[_Unread] = NewestItems(MAX_UNREAD_BYTES)
+        self._asks_again = asks_again
         self._frame = wire.NIL
         self._next_seq: int | None = None
-        #: Outcomes made since it began, those of them that are taken or missed, and those missed of late.
-        self._made = self._passed = self._missed = 0
+        #: Counts of outcomes: those the stream has produced since the viewer began, those of them that
+        #: the user has taken or missed, and those the server has skipped since the last one it sent.
+        self._produced = self._consumed = self._missed = 0
 
     @property
-    def resumes(self) -> bool:
+    def can_resume(self) -> bool:
         return self.opened is not None
 
     def take(self) -> Outcome | None:
-        """For the user's thread, which does the decoding."""
+        """The oldest unread outcome, or None. It is decoded here, on the user's thread."""
         done = self.done
         if (unread := self.unread.take()) is None:
             if done:
-                self._pass(self._made + self._missed)
+                self._skip_to(self._produced + self._missed)
             return None
-        skipped = self._pass(unread.place)
-        self._passed += 1
+        skipped = self._skip_to(unread.position)
+        self._consumed += 1
         message, frame, result = unread.outcome, None, None
         seq, error = message.seq or 0, wire.exception(message) if isinstance(message, wire.Failure) else None
         if isinstance(message, wire.Result):
@@ -66,8 +67,8 @@ class ViewerCore:
                 error = unreadable(seq, cause)
         return Outcome(seq, frame, result, error, isinstance(message, wire.FrameDropped), skipped)
 
-    def _pass(self, place: int) -> int:
-        skipped, self._passed = place - self._passed, place
+    def _skip_to(self, position: int) -> int:
+        skipped, self._consumed = position - self._consumed, position
         self.skipped += skipped
         return skipped
 
@@ -101,7 +102,7 @@ class ViewerCore:
                 case wire.Skipped():
                     self._missed += message.count
                 case wire.Failure() if message.seq is None:
-                    self._dismissed(wire.exception(message))
+                    self._on_refusal(wire.exception(message))
                 case wire.Result() | wire.Failure() | wire.FrameDropped():
                     self._add(message, len(data))
                 case wire.Closed():
@@ -115,14 +116,14 @@ class ViewerCore:
     def _add(self, outcome: wire.Outcome, size: int) -> None:
         # Unlike the server's count, a gap in `seq` also covers the time without a connection.
         seq = outcome.seq or 0
-        self._made += self._missed if self._next_seq is None else max(0, seq - self._next_seq)
-        self.unread.add(_Unread(self._made, self._frame, outcome), size + len(self._frame))
-        self._made += 1
+        self._produced += self._missed if self._next_seq is None else max(0, seq - self._next_seq)
+        self.unread.add(_Unread(self._produced, self._frame, outcome), size + len(self._frame))
+        self._produced += 1
         self._next_seq, self._frame, self._missed = seq + 1, wire.NIL, 0
 
-    def _dismissed(self, error: errors.Error) -> None:
+    def _on_refusal(self, error: errors.Error) -> None:
         if (
-            self._doubts(error, self.attached)
+            self._asks_again(error, self.attached)
             or worth_waiting_for(error)
             or (error.retryable and self.opened)
         ):

@@ -2,8 +2,8 @@
 
 With `ThreadWaiting` no coroutine ever suspends: it blocks its thread, and `run` finishes it in one step.
 
-Only the event loop changes a session. A user's thread looks, waits, and hands work over in single steps,
-and holds no lock. So a KeyboardInterrupt, which can strike between any two lines, leaves nothing half done.
+Only the event loop changes a session. A user's thread reads it, waits, and passes work to the loop in one
+atomic step, with no lock. So a KeyboardInterrupt, which can come between any two lines, breaks nothing.
 """
 
 import asyncio
@@ -56,22 +56,22 @@ class TaskWaiting:
                 self._waiters.remove(entry)
 
     def on_loop(self, fn: Callable[[], None]) -> None:
-        """Have the loop run `fn`, behind what it was given before."""
+        """Have the loop run `fn`, after the functions that it was given before."""
         self.check_process()
         fn()
 
     def call(self, fn: Callable[[], None]) -> None:
-        """The same, and return once it has."""
+        """Like `on_loop`, but return only once `fn` has run."""
         self.on_loop(fn)
 
     def soon(self, fn: Callable[[], object]) -> None:
-        """The same from any thread and at any time, as the collector needs."""
+        """Like `on_loop`, but safe on any thread at any time, so that a finalizer may call it."""
         if not self.forked:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 self.loop.call_soon_threadsafe(fn)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> Callable[[], object]:
-        """Start `work` alongside. Returns what interrupts it, where that is possible."""
+        """Run `work` concurrently. Returns a function that cancels it, or for a thread does nothing."""
         return self.loop.create_task(work).cancel
 
     async def iterate(self, frames: Frames) -> AsyncIterator[Any]:
@@ -97,24 +97,24 @@ class ThreadWaiting(TaskWaiting):
         self._sleepers: dict[queue.SimpleQueue[None], Callable[[], object]] = {}
 
     def notify(self) -> None:
-        for bell, ready in self._sleepers.copy().items():
+        for wakeup, ready in self._sleepers.copy().items():
             if ready():
-                bell.put(None)
-                self._sleepers.pop(bell, None)
+                wakeup.put(None)
+                self._sleepers.pop(wakeup, None)
 
     async def until(self, ready: Callable[[], object], timeout: float | None = None) -> None:
         while not ready():
             self.check_process()
-            bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+            wakeup: queue.SimpleQueue[None] = queue.SimpleQueue()
             try:
-                self._sleepers[bell] = ready
-                # It may have become ready, unseen, just before that line.
+                self._sleepers[wakeup] = ready
+                # `notify` may have run just before the line above, and so missed this thread.
                 if not ready():
-                    bell.get(timeout=None if timeout is None else max(0, timeout))
+                    wakeup.get(timeout=None if timeout is None else max(0, timeout))
             except queue.Empty:
                 raise TimeoutError from None
             finally:
-                self._sleepers.pop(bell, None)
+                self._sleepers.pop(wakeup, None)
 
     def on_loop(self, fn: Callable[[], None]) -> None:
         self.check_process()
@@ -124,14 +124,14 @@ class ThreadWaiting(TaskWaiting):
             raise errors.Error("the client is closed") from None
 
     def call(self, fn: Callable[[], None]) -> None:
-        bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        wakeup: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.check_process()
         self.soon(fn)
-        self.soon(lambda: bell.put(None))
-        # The collector can end a user's `with` block on any thread, the loop's included.
+        self.soon(lambda: wakeup.put(None))
+        # The loop's own thread must not wait. It gets here if garbage collection ends a `with` block.
         while self._thread.is_alive() and self._thread is not threading.current_thread():
             with contextlib.suppress(queue.Empty):
-                return bell.get(timeout=1)
+                return wakeup.get(timeout=1)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> Callable[[], object]:
         threading.Thread(target=run, args=(work,), name="streamproc-feed", daemon=True).start()
@@ -156,7 +156,7 @@ def run(work: Coroutine[Any, Any, T]) -> T:
 
 
 def run_each(items: Any) -> Iterator[Any]:
-    """An async generator over `ThreadWaiting`, as a plain one."""
+    """Turn an async generator over `ThreadWaiting` into a plain one."""
     try:
         while True:
             try:

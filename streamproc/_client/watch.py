@@ -1,21 +1,18 @@
 """A viewer as its user sees it, in the async form. The sync form wraps this."""
 
-from collections.abc import Generator
 from typing import Any, Self
 
-from streamproc._client.handle import Handle
+from streamproc._client.handle import StreamHandle
 from streamproc._client.reply import Outcome
 from streamproc._client.viewer import ViewerCore
 from streamproc._protocol import codec
 
 
-class AsyncWatch:
-    """The outcomes of somebody else's stream, from now until it closes. Made by a client's `watch`."""
+class WatchProperties:
+    """The properties that `AsyncWatch` and `Watch` both have."""
 
-    def __init__(self, stream_id: str, handle: Handle[ViewerCore]) -> None:
-        self.id = stream_id
-        self._handle, self._core = handle, handle.core
-        self._closed = False
+    id: str
+    _core: ViewerCore
 
     @property
     def uid(self) -> str | None:
@@ -23,7 +20,7 @@ class AsyncWatch:
 
     @property
     def options(self) -> dict[str, Any]:
-        """Those that the stream was opened with."""
+        """The options that the stream was opened with."""
         return (self._core.opened and codec.decode(self._core.opened.data)) or {}
 
     @property
@@ -36,12 +33,11 @@ class AsyncWatch:
         """What the handler's `close` returned, once the stream has closed."""
         return self._core.final
 
-    async def __aenter__(self) -> Self:
-        await self._handle.open()
-        return self
 
-    def __await__(self) -> Generator[Any, None, Self]:
-        return self.__aenter__().__await__()
+class AsyncWatch(StreamHandle[ViewerCore], WatchProperties):
+    """The outcomes of somebody else's stream, from now until it closes. Made by a client's `watch`."""
+
+    _closed = False
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
@@ -51,18 +47,18 @@ class AsyncWatch:
 
     async def __anext__(self) -> Outcome:
         core = self._core
-        await self._handle.open()
+        await self._open()
         while True:
-            await self._handle.waiting.until(lambda: core.unread or core.done)
+            await self._waiting.until(lambda: core.unread or core.done)
             done = core.done
             if not self._closed and (outcome := core.take()) is not None:
                 return outcome
             if done and core.error is not None and not self._closed:
-                raise self._handle.reporting(core.error)
+                raise self._report(core.error)
             if done or self._closed:
                 raise StopAsyncIteration
 
     async def close(self) -> None:
         """Stop watching. The stream goes on."""
         self._closed = True
-        self._handle.abort()
+        self._abort()

@@ -10,7 +10,7 @@ from streamproc._client.reply import Reply
 from streamproc._protocol import wire
 from streamproc._protocol.shedding import Shedder
 
-#: Answered frames kept in case the server restarts. Past these, a restart gives `session_lost`.
+#: Limits on the answered frames that are kept to resend. Beyond them, a server restart loses the session.
 MAX_KEPT_FRAMES = 100_000
 MAX_KEPT_BYTES = 256 * 2**20
 
@@ -23,36 +23,36 @@ class Pending(msgspec.Struct, eq=False, gc=False):
 
 
 class SendWindow:
-    """A frame goes from `unsent` to `flying` to `kept`. The limits are those of the server's `opened`."""
+    """A frame goes from `unsent` to `in_flight` to `kept`. The limits are those of the server's `opened`."""
 
     def __init__(self, live: bool) -> None:
-        #: Frames below this have their answer.
+        #: Every frame with a lower `seq` has been answered.
         self.ack = 0
         self.unsent: deque[Pending] = deque()
-        self.flying: deque[Pending] = deque()
+        self.in_flight: deque[Pending] = deque()
         self.kept: deque[wire.Frame] = deque()
-        self._flying_bytes = self._kept_bytes = 0
+        self._in_flight_bytes = self._kept_bytes = 0
         self._shedder: Shedder[Pending] | None = Shedder() if live else None
-        #: Drops that the next frame is to tell of.
+        #: How many dropped frames the next frame will report in its `skipped`.
         self._skipped = 0
 
     @property
     def empty(self) -> bool:
         """Whether every frame has its answer."""
-        return not (self.unsent or self.flying)
+        return not (self.unsent or self.in_flight)
 
     def has_room(self, opened: wire.Opened, size: int, ahead: int) -> bool:
         if self._shedder is not None:
-            # Only `keep` frames can pile up without a limit of their own.
+            # The shedder bounds the frames that it may drop, so this limit is for `keep` frames.
             return len(self.unsent) + ahead - self._shedder.waiting_video <= opened.window
         return not self.unsent and self._fits(opened, size * (1 + ahead), ahead)
 
     def _fits(self, opened: wire.Opened, size: int, ahead: int = 0) -> bool:
-        count = len(self.flying) + ahead
-        return not count or (count < opened.window and self._flying_bytes + size <= opened.window_bytes)
+        count = len(self.in_flight) + ahead
+        return not count or (count < opened.window and self._in_flight_bytes + size <= opened.window_bytes)
 
     def add(self, data: bytes, timeout: float | None, keep: bool, reply: Reply) -> None:
-        reply.seq = self.ack + len(self.flying) + len(self.unsent)
+        reply.seq = self.ack + len(self.in_flight) + len(self.unsent)
         frame = wire.Frame(reply.seq, Raw(data), timeout, keep, self._skipped)
         pending, self._skipped = Pending(frame, reply, len(data)), 0
         self.unsent.append(pending)
@@ -60,40 +60,39 @@ class SendWindow:
             self._drop_unsent(stale, "newer frames took its place before it was sent")
 
     def cancel(self, reply: Reply) -> bool:
-        """Returns whether the server has yet to be told."""
-        for queue in self.flying, self.unsent:
+        """Mark the frame as cancelled. Returns True if it is in flight, so that the server must be told."""
+        for queue in self.in_flight, self.unsent:
             for pending in queue:
                 if pending.reply is reply and not pending.cancelled:
                     pending.cancelled = True
-                    return queue is self.flying
+                    return queue is self.in_flight
         return False
 
-    def launch(self, opened: wire.Opened) -> Pending | None:
-        """The first unsent frame, unless it has to wait."""
+    def next_to_send(self, opened: wire.Opened) -> Pending | None:
+        """Move the first unsent frame into flight and return it, or None if the window is full."""
         if not self._fits(opened, self.unsent[0].size):
             return None
         pending = self.unsent.popleft()
         if self._shedder is not None:
             self._shedder.take(pending)
-        self.flying.append(pending)
-        self._flying_bytes += pending.size
+        self.in_flight.append(pending)
+        self._in_flight_bytes += pending.size
         return pending
 
-    def awaiting(self, seq: int) -> Reply | None:
-        """The reply of that frame, if it is flying."""
-        return self.flying[seq - self.ack].reply if 0 <= seq - self.ack < len(self.flying) else None
+    def reply_in_flight(self, seq: int) -> Reply | None:
+        return self.in_flight[seq - self.ack].reply if 0 <= seq - self.ack < len(self.in_flight) else None
 
-    def land(self, seq: int | None) -> Pending:
-        """The server has answered this frame."""
-        if seq != self.ack or not self.flying:
+    def acknowledge(self, seq: int | None) -> Pending:
+        """Remove the frame that the server has just answered, which must be the oldest in flight."""
+        if seq != self.ack or not self.in_flight:
             raise errors.BadMessage(f"the server answered frame {seq} where {self.ack} was due")
-        pending = self.flying.popleft()
+        pending = self.in_flight.popleft()
         self.ack += 1
-        self._flying_bytes -= pending.size
+        self._in_flight_bytes -= pending.size
         return pending
 
     def keep(self, frame: wire.Frame, durable: int | None) -> None:
-        """Hold an answered frame, and let go of those that the server's store has."""
+        """Keep an answered frame, and drop the frames below `durable`, which the server has stored."""
         kept = self.kept
         kept.append(frame)
         self._kept_bytes += len(frame.data)
@@ -103,29 +102,28 @@ class SendWindow:
             self._kept_bytes -= len(kept.popleft().data)
 
     def start_at(self, seq: int) -> None:
-        """The frames before this one were another client's."""
+        """Number the frames from `seq`, because an adopted session has had the earlier ones."""
         self.ack = seq
         self._renumber()
 
     def start_over(self) -> None:
-        """The session is lost, and the unsent frames are to be the first of a new one."""
-        for pending in self.flying:
+        """Forget a lost session. The unsent frames become the first frames of a new one."""
+        for pending in self.in_flight:
             pending.reply.fail(errors.Dropped("the session was lost before the frame was answered"))
-        self.flying.clear()
+        self.in_flight.clear()
         self.kept.clear()
-        self.ack = self._flying_bytes = self._kept_bytes = 0
+        self.ack = self._in_flight_bytes = self._kept_bytes = 0
         # A new session has not seen the start of the current group of pictures.
         cut = [] if self._shedder is None else self._shedder.cut()
         self._drop_unsent(cut, "the session was lost before the frame was sent")
 
     def fail(self, error: errors.Error) -> None:
-        for pending in (*self.flying, *self.unsent):
+        for pending in (*self.in_flight, *self.unsent):
             pending.reply.fail(error)
         self.clear()
 
     def clear(self) -> None:
-        """The session is over."""
-        for queue in self.flying, self.unsent, self.kept:
+        for queue in self.in_flight, self.unsent, self.kept:
             queue.clear()
 
     def _drop_unsent(self, dropped: list[Pending], reason: str) -> None:
@@ -135,14 +133,14 @@ class SendWindow:
         self._renumber()
 
     def _renumber(self) -> None:
-        """The unsent frames that remain close up, and each is told of the drops just before it."""
+        """Close the gaps that drops left among the unsent frames, and count the drops in `skipped`."""
         queue, self.unsent, skipped = self.unsent, deque(), 0
         for pending in queue:
             skipped += pending.frame.skipped
             if pending.reply.done:
                 skipped += 1
                 continue
-            pending.frame.seq = pending.reply.seq = self.ack + len(self.flying) + len(self.unsent)
+            pending.frame.seq = pending.reply.seq = self.ack + len(self.in_flight) + len(self.unsent)
             pending.frame.skipped, skipped = skipped, 0
             self.unsent.append(pending)
         self._skipped += skipped

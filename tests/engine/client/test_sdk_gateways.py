@@ -64,7 +64,7 @@ def test_new_streams_take_turns_and_are_listed_and_watched_wherever_they_are(ser
 
 def test_second_choices_are_spread_too():
     servers = Endpoints("abc")
-    orders = ["".join(servers.order(Target("handler", "id"), steady=False)) for _ in range(6)]
+    orders = ["".join(servers.order(Target("handler", "id"), by_hash=False)) for _ in range(6)]
     assert sorted(orders) == ["abc", "acb", "bac", "bca", "cab", "cba"]
 
 
