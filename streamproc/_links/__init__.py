@@ -7,31 +7,31 @@ from streamproc._protocol import link
 
 
 class LinkListener(Protocol):
-    """Hears from one link, on the event loop, and never from inside a call to that link."""
+    """Receives one link's events, on the event loop, and never from inside a call to that link."""
 
     def on_report(self, report: link.WorkerReport) -> None:
         """Reports come in order."""
 
     def on_activity(self, activity: link.Activity) -> None:
-        """A few times a second, from a link that can watch its worker."""
+        """Called a few times a second by a link that has a watchdog."""
 
     def on_gone(self, reason: str, running: list[link.Step]) -> None:
         """Called once, and last, with what the worker was running at its end."""
 
 
 class Link(Protocol):
-    """One life of one worker. No method blocks."""
+    """The connection to one worker, from its start to its exit. No method blocks."""
 
-    #: The machine that it runs on, where that can be another.
+    #: The name of the worker's Ray node; None on this machine.
     node: str | None
 
     def send(self, commands: list[link.Command]) -> None: ...
 
     def stop(self) -> None:
-        """Let it release its states and exit."""
+        """Let the worker release its states and exit."""
 
     def kill(self) -> None:
-        """With the processes that it has started."""
+        """Kill the worker, and the processes that it has started."""
 
 
 Launch = Callable[[link.Spec, LinkListener], Link]
@@ -45,5 +45,5 @@ class Placement(NamedTuple):
     devices: list[str]
     #: Shared out among all the workers; None leaves their thread counts alone.
     cores: int | None = None
-    #: Memory for a large frame, from which workers can read it in place.
+    #: Allocates memory for a large frame, where workers can read it without a copy.
     allocate: Callable[[int], memoryview] | None = None

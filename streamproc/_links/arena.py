@@ -42,12 +42,12 @@ class Arena:
         os.ftruncate(self.fd, size)
         self._memory = mmap.mmap(self.fd, size)
         self._address = np.frombuffer(self._memory, np.uint8).ctypes.data
-        #: Free blocks with their pages, by size, the latest size last.
+        #: The offsets of free blocks that still have their pages, by size. The size freed last comes last.
         self._warm: dict[int, list[int]] = {}
         self._warm_bytes = 0
         #: Free space without pages, as starts and ends in order. Neighbours are merged.
         self._cold = [(0, size)]
-        #: A block can be freed by the collector at any moment, or on another thread.
+        #: Freed blocks wait here, since the garbage collector can free one at any moment, on any thread.
         self._freed: deque[tuple[int, int]] = deque()
         self._changing = threading.Lock()
 
@@ -88,7 +88,7 @@ class Arena:
             self._changing.release()
 
     def _cool_down_to(self, warm_bytes: int) -> None:
-        # The size that was freed longest ago gives way, or cameras that have left would hold all the room.
+        # Release the size that was freed longest ago first, or sizes that nobody sends any more would stay.
         while self._warm_bytes > warm_bytes:
             size, blocks = next(iter(self._warm.items()))
             if blocks:

@@ -27,7 +27,7 @@ from streamproc._worker.runner import Runner
 from streamproc.handler import Handler
 
 _READ_BYTES = 2**20
-#: How long a background call waits for the interpreter each time that it needs it, in place of 5 ms.
+#: How long a background call waits for the GIL each time that it needs it, in place of Python's 5 ms.
 _SWITCH_SECONDS = 0.0002
 
 
@@ -39,19 +39,19 @@ class ServerPipe:
             self._shared = mmap.mmap(arena_fd, 0, access=mmap.ACCESS_READ)
             os.close(arena_fd)
         self._returned: deque[int] = deque()
-        # `select` takes only low numbers, and unlike `poll` it can wait for less than a millisecond.
+        # `dup` gives the low descriptor that `select` needs. `poll` cannot wait for less than a millisecond.
         self._socket = socket.socket(fileno=os.dup(fd))
         os.close(fd)
         self._fd = self._socket.fileno()
         self._sending = threading.Lock()
-        self._bell, self._ring = os.pipe()
-        os.set_blocking(self._ring, False)
+        self._wake_reader, self._wake_writer = os.pipe()
+        os.set_blocking(self._wake_writer, False)
         # A handler's forked child must not keep the socket open after the worker has died.
         os.register_at_fork(after_in_child=lambda: os.dup2(os.open(os.devnull, os.O_RDWR), self._fd))
-        threading.Thread(target=self._watch, name="watch", daemon=True).start()
+        threading.Thread(target=self._exit_with_server, name="server-exit", daemon=True).start()
 
-    def _watch(self) -> None:
-        """Nobody reads the socket while a handler loads or a model runs."""
+    def _exit_with_server(self) -> None:
+        """This needs its own thread, since nothing reads the socket while a handler loads or a model runs."""
         hung_up = select.poll()
         hung_up.register(self._socket, select.POLLHUP)
         hung_up.poll()
@@ -59,15 +59,15 @@ class ServerPipe:
 
     def wake(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            os.write(self._ring, b"!")
+            os.write(self._wake_writer, b"!")
 
     def receive(self, seconds: float | None) -> list[Message]:
-        ready, _, _ = select.select((self._fd, self._bell), (), (), seconds and min(seconds, 3600))
-        if self._bell in ready:
-            os.read(self._bell, 4096)
+        ready, _, _ = select.select((self._fd, self._wake_reader), (), (), seconds and min(seconds, 3600))
+        if self._wake_reader in ready:
+            os.read(self._wake_reader, 4096)
         if self._fd not in ready:
             return []
-        return [self._commands(message) if message else None for message in self.read()]
+        return list(map(self._commands, self.read()))
 
     def read(self) -> list[memoryview]:
         """The messages that have begun to arrive; at least one."""
@@ -85,12 +85,14 @@ class ServerPipe:
         return messages
 
     def _read(self, size: int, flags: int) -> bytes:
-        with contextlib.suppress(OSError):
-            if data := self._socket.recv(size, flags):
-                return data
-        _exit(None)
+        try:
+            return self._socket.recv(size, flags) or _exit(None)
+        except OSError:
+            _exit(None)
 
-    def _commands(self, message: memoryview) -> list[link.Command]:
+    def _commands(self, message: memoryview) -> Message:
+        if not message:
+            return None
         commands: list[link.Command] = link.decode_commands(message)
         for command in commands:
             if type(command) is link.RunFrame and command.loan is not None:
@@ -110,7 +112,7 @@ class ServerPipe:
 
 
 def _exit(status: int | None) -> NoReturn:
-    """None says that the server is gone, so that the handler's child processes are ours to end."""
+    """A status of None means that the server is gone, so the handler's child processes are killed too."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError, RuntimeError):
             stream.flush()
@@ -120,8 +122,8 @@ def _exit(status: int | None) -> NoReturn:
     os._exit(status or 0)
 
 
-def _settle(handler: Handler) -> None:
-    # Libraries and the model stay for good, and each collection that walked them would stall the streams.
+def _tune_interpreter(handler: Handler) -> None:
+    # Libraries and the model are never freed, and a garbage collection that walked them would stall streams.
     gc.collect()
     gc.freeze()
     if has_background_calls(handler):
@@ -133,15 +135,15 @@ def main() -> None:
     faulthandler.register(SHOW_STACKS, chain=True)
     keep_large_buffers()
     take_turns()
-    # Last, so that a handler's module is found there but shadows no library.
+    # The working folder comes last, so that a handler's module is found there but shadows no library.
     sys.path.append(os.getcwd())
-    socket_fd, board_fd, *arena_fd = map(int, sys.argv[1:])
-    channel, board = ServerPipe(socket_fd, *arena_fd), ActivityTable(mmap.mmap(board_fd, 0))
-    os.close(board_fd)
+    socket_fd, table_fd, *arena_fd = map(int, sys.argv[1:])
+    server, table = ServerPipe(socket_fd, *arena_fd), ActivityTable(mmap.mmap(table_fd, 0))
+    os.close(table_fd)
     # Nothing follows the spec until the worker has said that it is ready.
-    runner = Runner(link.decode_spec(channel.read()[0]), channel, channel.send, board)
+    runner = Runner(link.decode_spec(server.read()[0]), server, server.send, table)
     try:
-        runner.run(on_loaded=_settle)
+        runner.run(on_loaded=_tune_interpreter)
     except BaseException:
         traceback.print_exc()
         _exit(1)

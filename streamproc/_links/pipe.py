@@ -1,4 +1,4 @@
-"""How a worker process is reached, here or on a Ray node. A message is a length and msgpack."""
+"""The framing on a worker process's socket, here or on a Ray node. A message is a length and msgpack."""
 
 import struct
 from collections.abc import Iterator
@@ -16,8 +16,8 @@ def framed(message: link.Spec | list[link.Command] | link.WorkerReport) -> bytes
     return LENGTH.pack(len(data)) + data
 
 
-class Reports:
-    """Cuts what a worker writes into its reports."""
+class ReportReader:
+    """Splits the bytes from a worker into reports."""
 
     def __init__(self) -> None:
         self._received = bytearray()

@@ -7,7 +7,7 @@ from typing import cast
 
 from streamproc._links import LinkListener, Placement, arena, pipe
 from streamproc._links.spawn import WorkerProcess
-from streamproc._links.watchdog import LOOK_SECONDS
+from streamproc._links.watchdog import POLL_SECONDS
 from streamproc._protocol import link
 from streamproc._protocol.framing import LARGE_BYTES
 
@@ -24,18 +24,18 @@ def placement(devices: list[str], cores: int) -> Placement:
 class ProcessLink(asyncio.Protocol):
     node: str | None = None
 
-    def __init__(self, shared: arena.Arena | None, spec: link.Spec, owner: LinkListener) -> None:
-        self._owner = owner
+    def __init__(self, shared: arena.Arena | None, spec: link.Spec, listener: LinkListener) -> None:
+        self._listener = listener
         self._transport: asyncio.Transport | None = None
-        self._reports = pipe.Reports()
+        self._reports = pipe.ReportReader()
         self._unsent = [pipe.framed(spec)]
         self._arena = shared
-        #: Kept alive here, so that a block is not reused while the worker may still read it.
+        #: The frames that the worker reads from the arena. Holding them keeps their blocks from being reused.
         self._loans: dict[int, memoryview] = {}
         self._loan_numbers = itertools.count()
         self._process = WorkerProcess(spec, fds=[shared.fd] if shared else [])
         self._loop = loop = asyncio.get_running_loop()
-        self._looker = loop.call_later(LOOK_SECONDS, self._look)
+        self._poll_timer = loop.call_later(POLL_SECONDS, self._poll)
         self._task: asyncio.Task[object] = loop.create_task(
             loop.create_unix_connection(lambda: self, sock=self._process.socket)
         )
@@ -58,12 +58,12 @@ class ProcessLink(asyncio.Protocol):
     def kill(self) -> None:
         self._process.kill()
 
-    def _look(self) -> None:
-        self._looker = self._loop.call_later(LOOK_SECONDS, self._look)
-        if not self._process.sentenced:
-            self._owner.on_activity(self._process.look())
+    def _poll(self) -> None:
+        self._poll_timer = self._loop.call_later(POLL_SECONDS, self._poll)
+        if not self._process.must_be_killed:
+            self._listener.on_activity(self._process.poll())
         elif self._transport is not None:
-            self._transport.abort()  # it has had its time to say where it hung
+            self._transport.abort()  # the worker has had one poll's time to print its stacks
 
     def _write(self, *parts: bytes) -> None:
         if self._transport is None:
@@ -80,13 +80,13 @@ class ProcessLink(asyncio.Protocol):
         for report in self._reports.feed(data):
             for number in report.returned:
                 del self._loans[number]
-            self._owner.on_report(report)
+            self._listener.on_report(report)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._looker.cancel()
+        self._poll_timer.cancel()
         self._task = self._loop.create_task(self._reap())
 
     async def _reap(self) -> None:
         reason, running = await asyncio.to_thread(self._process.reap, _EXIT_SECONDS)
         self._loans.clear()
-        self._owner.on_gone(reason, running)
+        self._listener.on_gone(reason, running)

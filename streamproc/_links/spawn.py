@@ -1,4 +1,4 @@
-"""A worker process from outside, here or on a Ray node: its start, its watch and its end."""
+"""Starts a worker process, polls its watchdog and ends it, on this machine or on a Ray node."""
 
 import contextlib
 import fcntl
@@ -18,7 +18,7 @@ from streamproc._links.watchdog import Watchdog, running_on
 from streamproc._protocol import link
 from streamproc._worker import activity_table
 
-#: The worker prints where each of its threads is, and ends.
+#: On this signal the worker prints the stack of each of its threads, and exits.
 SHOW_STACKS = signal.SIGUSR2
 #: A process that is stuck in the kernel outlasts a kill. It will never run again, so it is left behind.
 _REAP_SECONDS = 2.0
@@ -27,7 +27,7 @@ _NO_SPINNING = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}
 
 
 class WorkerProcess:
-    """It waits for its spec on `socket`. It and the processes that it starts end when this process does."""
+    """The worker waits for its spec on `socket`. It and its children end when this process does."""
 
     def __init__(
         self, spec: link.Spec, *, env: Mapping[str, str] = {}, fds: Sequence[int] = (), cwd: str | None = None
@@ -42,7 +42,9 @@ class WorkerProcess:
             ours.callback(os.close, self._lifeline)
             file = theirs.enter_context(_nameless_file())
             file.truncate(activity_table.BYTES)
-            self._board = activity_table.ActivityTable(mmap.mmap(file.fileno(), activity_table.BYTES))
+            self._activity_table = activity_table.ActivityTable(
+                mmap.mmap(file.fileno(), activity_table.BYTES)
+            )
             named = [far_socket.fileno(), file.fileno(), *fds]
             # Never a fork, which CUDA does not survive. A session of its own keeps the terminal's Ctrl-C
             # from it, and makes it and its children one group that can be killed together.
@@ -56,30 +58,30 @@ class WorkerProcess:
             )
             _kill_on_hang_up(far_lifeline, self._process.pid)
             ours.pop_all()
-        self._watch = Watchdog(self._board, self._process.pid, spec)
-        #: Why the watch is ending it.
-        self._sentence: str | None = None
+        self._watchdog = Watchdog(self._activity_table, self._process.pid, spec)
+        #: Set once the watchdog has found that the worker must be killed.
+        self._kill_reason: str | None = None
         self._reaped = False
 
     @property
-    def sentenced(self) -> bool:
-        return self._sentence is not None
+    def must_be_killed(self) -> bool:
+        return self._kill_reason is not None
 
-    def look(self) -> link.Activity:
-        """Call every `LOOK_SECONDS`. Once it is `sentenced`, `reap` it."""
-        activity = self._watch.look()
-        if self._sentence is None and (reason := self._watch.reason_to_kill(activity)):
-            self._sentence = reason
+    def poll(self) -> link.Activity:
+        """Call every `POLL_SECONDS`. Once `must_be_killed` is true, call `reap`."""
+        activity = self._watchdog.poll()
+        if self._kill_reason is None and (reason := self._watchdog.reason_to_kill(activity)):
+            self._kill_reason = reason
             self._process.send_signal(SHOW_STACKS)
         return activity
 
     def kill(self) -> None:
-        if not self._reaped:  # after that, its number may be another's
+        if not self._reaped:  # afterwards, its ID may belong to another process
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
 
     def reap(self, seconds: float) -> tuple[str, list[link.Step]]:
-        """Give it this long to exit by itself, and end it. Blocks. Returns why it ended, and what it ran."""
+        """Wait `seconds` for the worker to exit, then kill it. Returns why it ended and what was running."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(seconds)
         self.kill()
@@ -87,19 +89,19 @@ class WorkerProcess:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_REAP_SECONDS)
         os.close(self._lifeline)
-        return self._sentence or _exit_reason(self._process.returncode), running_on(self._board)
+        return self._kill_reason or _exit_reason(self._process.returncode), running_on(self._activity_table)
 
 
 def _nameless_file() -> BinaryIO:
     if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("streamproc-board"), "r+b")
+        return open(os.memfd_create("streamproc-activity"), "r+b")
     return tempfile.TemporaryFile()
 
 
 def _kill_on_hang_up(pipe: int, group: int) -> None:
     """Have the kernel kill the group when the pipe's other end closes, as it does when this process dies.
 
-    The worker sees its socket close too, but not while a model call holds the interpreter.
+    The worker sees its socket close too, but not while a model call holds the GIL.
     """
     if sys.platform == "linux":
         fcntl.fcntl(pipe, fcntl.F_SETOWN, -group)

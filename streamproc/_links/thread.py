@@ -21,13 +21,13 @@ _REPORTS_IN_FLIGHT = 64
 class ThreadLink:
     node: str | None = None
 
-    def __init__(self, spec: link.Spec, owner: LinkListener) -> None:
+    def __init__(self, spec: link.Spec, listener: LinkListener) -> None:
         self._loop = asyncio.get_running_loop()
-        self._owner: LinkListener | None = owner
+        self._listener: LinkListener | None = listener
         self._mailbox = Mailbox()
-        self._board = ActivityTable()
+        self._activity_table = ActivityTable()
         self._room = threading.Semaphore(_REPORTS_IN_FLIGHT)
-        self._runner = Runner(spec, self._mailbox, self._send_report, self._board)
+        self._runner = Runner(spec, self._mailbox, self._send_report, self._activity_table)
         threading.Thread(target=self._run, name=f"streamproc-{spec.name}", daemon=True).start()
 
     def send(self, commands: list[link.Command]) -> None:
@@ -62,10 +62,10 @@ class ThreadLink:
 
     def _report(self, report: link.WorkerReport) -> None:
         self._room.release()
-        if self._owner is not None:
-            self._owner.on_report(report)
+        if self._listener is not None:
+            self._listener.on_report(report)
 
     def _gone(self, reason: str) -> None:
-        owner, self._owner = self._owner, None
-        if owner is not None:
-            owner.on_gone(reason, running_on(self._board))
+        listener, self._listener = self._listener, None
+        if listener is not None:
+            listener.on_gone(reason, running_on(self._activity_table))

@@ -6,49 +6,49 @@ from pathlib import Path
 from streamproc._protocol import link
 from streamproc._worker.activity_table import ActivityTable
 
-#: Time is counted in looks, not by the clock: a stall of the watcher's is no fault of the worker's.
-LOOK_SECONDS = 0.25
-#: A healthy worker's idle loop can stand still for part of this.
+#: Time is counted in polls and not by the clock, so that a stall of this process is not blamed on a worker.
+POLL_SECONDS = 0.25
+#: The least time without progress that counts as a stall, since an idle loop writes its row only rarely.
 LEAST_STILL_SECONDS = 2.0
 
 
-def running_on(board: ActivityTable) -> list[link.Step]:
-    return [link.Step(kind, key, seq) for _, kind, key, seq in board.read() if kind != link.IDLE]
+def running_on(activity_table: ActivityTable) -> list[link.Step]:
+    return [link.Step(kind, key, seq) for _, kind, key, seq in activity_table.read() if kind != link.IDLE]
 
 
 class Watchdog:
-    def __init__(self, board: ActivityTable, pid: int, spec: link.Spec) -> None:
-        self._board, self._pid, self._spec = board, pid, spec
-        #: By row: how often it had been written at the last look, and for how long it has been the same.
+    def __init__(self, activity_table: ActivityTable, pid: int, spec: link.Spec) -> None:
+        self._activity_table, self._pid, self._spec = activity_table, pid, spec
+        #: For each row, its count of writes at the last poll, and how long it has been unchanged.
         self._rows: dict[int, tuple[int, float]] = {}
         self._cpu_time = b""
         self._frozen_seconds = self._stalled_seconds = 0.0
 
-    def look(self) -> link.Activity:
-        """Call every `LOOK_SECONDS`."""
-        steps, loop_is_still, loop_is_held = [], False, False
-        stopped, rows = self._is_stopped(), list(self._board.read())
-        # Spare threads slow each other down, which is no fault of any one frame's.
+    def poll(self) -> link.Activity:
+        """Call every `POLL_SECONDS`."""
+        steps, loop_is_still, loop_is_in_handler = [], False, False
+        stopped, rows = self._is_stopped(), list(self._activity_table.read())
+        # With more `decode` threads than cores, each is charged only its share of the time.
         cores = self._spec.threads or os.cpu_count() or 1
         decode_share = cores / max(cores, sum(kind == link.DECODE for _, kind, _, _ in rows))
         for number, (writes, kind, key, seq) in enumerate(rows):
             earlier_writes, seconds = self._rows.get(number, (0, 0.0))
             if writes != earlier_writes:
                 seconds = 0.0
-            # A call that holds the loop may hold the interpreter too, and then no other thread can move.
-            elif not (stopped or loop_is_held):
-                seconds += LOOK_SECONDS * (decode_share if kind == link.DECODE else 1)
+            # A call on the loop may hold the GIL, so the other threads are not charged for that time.
+            elif not (stopped or loop_is_in_handler):
+                seconds += POLL_SECONDS * (decode_share if kind == link.DECODE else 1)
             self._rows[number] = writes, seconds
             if number == 0:
                 loop_is_still = writes == earlier_writes
-                loop_is_held = loop_is_still and kind != link.IDLE
+                loop_is_in_handler = loop_is_still and kind != link.IDLE
             if kind != link.IDLE:
                 steps.append(link.Step(kind, key, seq, seconds))
-        stalled = loop_is_still and not (loop_is_held or stopped)
-        # A model may keep the GIL for long. Decoding and saving have no such excuse.
+        stalled = loop_is_still and not (loop_is_in_handler or stopped)
+        # A model call may hold the GIL for long, but `decode` or a snapshot that does so counts as frozen.
         frozen = stopped or (stalled and all(step.kind in (link.DECODE, link.SNAPSHOT) for step in steps))
-        self._stalled_seconds = self._stalled_seconds + LOOK_SECONDS if stalled else 0.0
-        self._frozen_seconds = self._frozen_seconds + LOOK_SECONDS if frozen else 0.0
+        self._stalled_seconds = self._stalled_seconds + POLL_SECONDS if stalled else 0.0
+        self._frozen_seconds = self._frozen_seconds + POLL_SECONDS if frozen else 0.0
         return link.Activity(steps, self._frozen_seconds, self._stalled_seconds)
 
     def reason_to_kill(self, activity: link.Activity) -> str | None:
@@ -64,12 +64,12 @@ class Watchdog:
         return None
 
     def _is_stopped(self) -> bool:
-        """By a signal or a debugger, or stuck in the kernel. Only Linux says."""
+        """Whether a signal or a debugger stopped the worker, or it is stuck in the kernel. Linux only."""
         try:
             fields = Path(f"/proc/{self._pid}/stat").read_bytes().rpartition(b")")[2].split()
         except OSError:
             return False
         earlier, self._cpu_time = self._cpu_time, b" ".join(fields[11:13])
-        # Loading may well wait long for a disk.
+        # While the handler loads there are no rows yet, and a long wait for the disk is normal.
         stuck = fields[:1] == [b"D"] and self._cpu_time == earlier and bool(self._rows)
         return stuck or fields[:1] in ([b"T"], [b"t"])

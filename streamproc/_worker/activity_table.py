@@ -1,7 +1,7 @@
 """What each thread of a worker is running, and for whom, in memory that another process can read.
 
-The reader needs no help from the worker. It can tell what hangs while the interpreter is held or the
-process is stopped, and what was running when it died.
+The reader needs no help from the worker. So it can tell what hangs even while a call holds the GIL or the
+process is stopped, and what was running when the worker died.
 """
 
 import itertools
@@ -12,7 +12,7 @@ from streamproc._protocol.link import IDLE
 
 #: More than a worker has threads.
 _ROWS = 4096
-#: How often the row has been written, and a `link.Step`'s kind, key and `seq`.
+#: A row holds a count of the writes to it, and a `link.Step`'s kind, key and `seq`.
 _FIELDS = 4
 BYTES = _ROWS * _FIELDS * 8
 
@@ -20,7 +20,7 @@ Memory = mmap.mmap | bytearray
 
 
 class ActivityRow:
-    """One thread's. Only that thread writes it."""
+    """The row of one thread. Only that thread writes it."""
 
     __slots__ = ("_fields",)
 
@@ -36,7 +36,7 @@ class ActivityRow:
         fields[1] = kind
 
     def clear(self) -> None:
-        """Never from a `finally`: what brings the worker down has to stay on the board."""
+        """Do not call this in a `finally`: the step that ends the worker must remain in the table."""
         self._fields[0] += 1
         self._fields[1] = IDLE
 
@@ -47,7 +47,7 @@ class ActivityTable:
         self._starts = itertools.count(0, _FIELDS)
 
     def new_row(self) -> ActivityRow:
-        """The first is for the worker's loop, once the handler has loaded."""
+        """The first row is for the worker's loop, which takes it once the handler has loaded."""
         start = next(self._starts)
         return ActivityRow(self._fields[start : start + _FIELDS])
 

@@ -77,7 +77,7 @@ class Parameters:
                     self.defaults[each.name] = each.default
                     if each.name in hints and _checkable(hints[each.name]):
                         self._types[each.name] = hints[each.name]
-                    # An override may well supply what the method behind it requires.
+                    # An override may well supply what the overridden method requires.
                     if each.default is each.empty and depth == 0:
                         self._required.append(each.name)
             if not any(each.kind is each.VAR_KEYWORD for each in every):
@@ -86,7 +86,10 @@ class Parameters:
 
     @contextlib.contextmanager
     def naming_unknown(self, given: Iterable[str], error_type: type[Exception]) -> Iterator[None]:
-        """Around the call, which alone can tell a wrong name: an override may take some out of its `**`."""
+        """Turn the TypeError for an unknown keyword into a clear error.
+
+        Only the call itself can show that a name is wrong, since an override may pop names from its `**`.
+        """
         try:
             yield
         except TypeError as error:
@@ -119,7 +122,7 @@ class Parameters:
 def by_stage(
     given: Mapping[Any, Any], known: Mapping[str, Collection[str]], catch_all: str | None, kind: str
 ) -> dict[str, dict[Any, Any]]:
-    """Share a chain's options or settings out: `STAGE.NAME`, a map under `STAGE`, or a bare name.
+    """Divide a chain's options or settings by stage: `STAGE.NAME`, a map under `STAGE`, or a bare name.
 
     A bare name goes to the first stage that knows it, or else to `catch_all`, a stage that takes any.
     """
@@ -128,8 +131,8 @@ def by_stage(
         stage, _, name = str(key).partition(".")
         if stage in known and (name or isinstance(value, dict)):
             values = {name: value} if name else value
-        elif (owner := next((each for each in known if key in known[each]), catch_all)) is not None:
-            stage, values = owner, {key: value}
+        elif (taker := next((each for each in known if key in known[each]), catch_all)) is not None:
+            stage, values = taker, {key: value}
         else:
             names = [f"{each}.{name}" for each in known for name in known[each]]
             raise ValueError(

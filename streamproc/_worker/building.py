@@ -76,7 +76,7 @@ class Builder:
             arguments = parameters.bind(arguments, text=True)
         except ValueError as error:
             raise SetupError(str(error)) from None
-        # Before `__init__` so that it can size things by them, and after so that they win.
+        # The overrides are set before `__init__`, which may read them, and again after, in case it set them.
         _override(handler, overrides)
         with parameters.naming_unknown(arguments, SetupError):
             type(handler).__init__(handler, **arguments)

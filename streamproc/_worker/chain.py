@@ -17,11 +17,11 @@ States = list[Any]
 
 
 def opener(handler: Handler) -> Callable[[Mapping[Any, Any], bool], Any]:
-    """What makes a stream's state of its options, and of whether they came as text."""
+    """The function that opens a stream, given its options and whether they came as text."""
     return handler.open_stages if isinstance(handler, Chain) else Opener(handler)
 
 
-def link_up(stages: Mapping[str, Handler]) -> "Chain":
+def make_chain(stages: Mapping[str, Handler]) -> "Chain":
     return (_DecodingChain if _decodes(next(iter(stages.values()))) else Chain)(stages)
 
 
@@ -65,7 +65,8 @@ class Chain(Handler):
         except BadFrame as error:
             if not self.recoverable:
                 raise RuntimeError(f"a later stage refused the frame: {error}") from None
-            # Earlier stages have changed their states, and a refusal is rolled back only after an await.
+            # Earlier stages have changed their states. The worker rolls a `BadFrame` back only if the frame
+            # has awaited something, so this await forces the roll-back.
             await stream.run_in_thread(lambda: None)
             raise
         return result
@@ -80,7 +81,7 @@ class Chain(Handler):
         return outputs if len(outputs) > 1 else next(iter(outputs), None)
 
     def release(self, state: States) -> None:
-        # Every stage's, even if one raises.
+        # Every stage is released, even if one raises.
         with contextlib.ExitStack() as releases:
             for stage, own in zip(self._handlers, state, strict=False):
                 releases.callback(stage.release, own)
@@ -129,7 +130,7 @@ class Chain(Handler):
 
 
 class _DecodingChain(Chain):
-    """A class apart, because the worker decodes ahead only for a class that overrides `decode`."""
+    """A class of its own, because the worker decodes ahead only for a class that overrides `decode`."""
 
     def decode(self, data: Any) -> Any:
         return self._handlers[0].decode(data)

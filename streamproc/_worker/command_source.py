@@ -15,10 +15,10 @@ Message = list[link.Command] | None
 
 class CommandSource(Protocol):
     def receive(self, seconds: float | None) -> list[Message]:
-        """What has arrived, waiting at most this long, or until `wake`."""
+        """The messages that have arrived. Waits for one for at most `seconds`, or until `wake`."""
 
     def wake(self) -> None:
-        """Safe on any thread."""
+        """End the wait in `receive`. Any thread may call this."""
 
 
 class Mailbox:
@@ -45,21 +45,22 @@ class Mailbox:
 class ReadAhead:
     """Reads a source on a thread, so that the next frames are decoded while the model runs.
 
-    Within its `with` block, which is for the model call, that thread applies what it reads. Handing
-    over between threads costs as much as a small model's call, so only a handler with `decode` gets one.
+    The worker makes its model call in a `with` block of this, and during that block the thread applies
+    the commands that it reads. Switching threads costs as much as a small model's call, so this is used
+    only for a handler that has `decode`.
     """
 
-    def __init__(self, source: CommandSource, take: Callable[[Message], None]) -> None:
+    def __init__(self, source: CommandSource, apply: Callable[[Message], None]) -> None:
         # Held by the worker's thread, except while a batch runs.
         self._busy = threading.Lock()
         self._busy.acquire()
-        self._take = take
+        self._apply = apply
         self._unread: deque[Message] = deque()
-        self._bell = Mailbox()
+        self._wakeups = Mailbox()
         threading.Thread(target=self._listen, args=(source,), name="link", daemon=True).start()
 
     def wake(self) -> None:
-        self._bell.wake()
+        self._wakeups.wake()
 
     def _listen(self, source: CommandSource) -> None:
         stopping = False
@@ -69,12 +70,12 @@ class ReadAhead:
             self._unread += messages
             if self._busy.acquire(blocking=False):
                 while self._unread:
-                    self._take(self._unread.popleft())
+                    self._apply(self._unread.popleft())
                 self._busy.release()
             self.wake()
 
     def receive(self, seconds: float | None) -> list[Message]:
-        self._bell.receive(seconds)
+        self._wakeups.receive(seconds)
         return [self._unread.popleft() for _ in range(len(self._unread))]
 
     def __enter__(self) -> None:

@@ -14,7 +14,8 @@ from streamproc.handler import Handler
 
 #: For `run_in_thread`, whose work mostly waits.
 _THREADS = 32
-#: Partials and pieces leave once this much has gathered. Sending blocks while the server is behind.
+#: The outbox is sent early if its partials and snapshot pieces reach this size. Sending blocks while the
+#: server is behind, which bounds a worker's memory.
 _OUTBOX_BYTES = 2**20
 _EVENT_BYTES = 256
 _DEFER_SECONDS = 0.05
@@ -35,7 +36,7 @@ class WorkerContext:
         self.handler = handler
         #: Events for the next message.
         self.outbox: list[link.Event] = []
-        #: The loop's row of the board.
+        #: The row of the activity table that the worker's loop writes.
         self.row = row
         self.check_device = check_device
         self.decodes = type(handler).decode is not Handler.decode
@@ -44,7 +45,7 @@ class WorkerContext:
         self.pools: list[Executor] = []
         self._send, self._spec, self._new_pool = send, spec, new_pool
         cores = spec.threads or os.cpu_count() or 1
-        # Apart, so that a snapshot never queues behind a handler's work.
+        # The pools are separate, so that a snapshot never queues behind a handler's work.
         self._pools_by_kind = {
             link.DECODE: self.add_pool("decode", cores),
             link.THREAD: self.add_pool("handler", _THREADS),
@@ -52,9 +53,10 @@ class WorkerContext:
         }
         self._thread = threading.get_ident()
         self._posted_bytes = 0
-        #: Events that go ahead of the next message, whichever thread sends it, and by when one must leave.
+        #: Events that are sent at the front of the next message, whichever thread sends that.
         self._deferred: list[link.Event] = []
-        self._deferred_until = 0.0
+        #: When the deferred events must be sent at the latest; None if there are none.
+        self.flush_at: float | None = None
         self._sending = threading.Lock()
         self._open = opener(handler)
 
@@ -67,7 +69,7 @@ class WorkerContext:
         return work
 
     def post(self, event: link.Event, size: int = 0) -> None:
-        """Add to the outbox, or send at once from a thread that does not own it."""
+        """Add an event to the outbox. Only the loop's thread may use that, so others send at once."""
         if threading.get_ident() != self._thread:
             return self._send_behind_deferred([event])
         self.outbox.append(event)
@@ -81,22 +83,17 @@ class WorkerContext:
             self._send_behind_deferred(events)
 
     def defer(self, now: float) -> None:
-        """Let the outbox wait a little for company. A message wakes the gateway and the client."""
+        """Hold the outbox back briefly, to send fewer messages: each wakes the gateway and the client."""
         with self._sending:
-            if not self._deferred:
-                self._deferred_until = now + _DEFER_SECONDS
+            if self.outbox and not self._deferred:
+                self.flush_at = now + _DEFER_SECONDS
             self._deferred += self.outbox
             self.outbox = []
-
-    @property
-    def flush_at(self) -> float | None:
-        """When deferred events are due."""
-        return self._deferred_until if self._deferred else None
 
     def _send_behind_deferred(self, events: list[link.Event]) -> None:
         with self._sending:
             if self._deferred:
-                events, self._deferred = self._deferred + events, []
+                events, self._deferred, self.flush_at = self._deferred + events, [], None
             if events:
                 self._send(events)
 
@@ -118,7 +115,7 @@ class WorkerContext:
         return self.handler.decode(value) if self.decodes else value
 
     def encode(self, output: Any) -> bytes:
-        """A result or a partial. Raises unless a client can be sent it, and can read it."""
+        """Encode a result or a partial. Raises if it is too large, or if no client could decode it."""
         data = codec.encode(output)
         if len(data) > (limit := self._spec.max_result_bytes):
             raise TooLarge(f"the output has {len(data)} bytes; the limit is {limit} (--max-result-bytes)")

@@ -1,8 +1,9 @@
 """The one rule by which a crowded queue is shared among API keys and their streams.
 
-Queues are first come, first served until they are crowded. Then each entry is ranked by how long it has
-waited, over what it will cost times the number of entries that its key has there. So cheap work passes
-costly work, a key gains nothing by having more streams, and whatever waits long enough gets its turn.
+A queue is first come, first served until it is crowded. Then it is ranked by highest response ratio: an
+entry's waiting time divided by its weight. The weight is the entry's expected cost times the number of
+entries from its space, which is its API key's. So cheap work passes costly work, an API key gains nothing
+by having more streams, and no entry starves.
 """
 
 import math
@@ -12,16 +13,18 @@ from typing import Protocol, TypeVar
 
 #: A queue counts as crowded once an entry has waited this long, and is ranked again this often.
 CROWDED_SECONDS = 0.05
-#: Nothing is free, or a key with many entries of no known cost would lose nothing by their number.
+#: Added to every cost, so that entries of unknown cost still weigh more when a space has many.
 _LEAST_SECONDS = 1e-5
-#: What an entry may take beyond its cost unnoticed, what a key may owe, and the time in which that halves.
-_SLACK_SECONDS, _MOST_DEBT_SECONDS, _DEBT_HALF_LIFE_SECONDS = 0.0005, 0.02, 0.25
+#: An entry may exceed its expected cost by this much without that counting as an overrun.
+_SLACK_SECONDS = 0.0005
+#: A space is demoted while the sum of its overruns, which decays with this half-life, is above the limit.
+_MAX_OVERRUN_SECONDS, _HALF_LIFE_SECONDS = 0.02, 0.25
 
 
 class Waiter(Protocol):
     @property
     def space(self) -> str:
-        """Whose API key."""
+        """The space of the API key that it belongs to."""
 
     @property
     def since(self) -> float:
@@ -35,39 +38,41 @@ class Waiter(Protocol):
 T = TypeVar("T", bound=Waiter)
 
 
-def fair_order(claims: Collection[T], now: float) -> list[T]:
-    crowds = Counter([claim.space for claim in claims])
+def fair_order(entries: Collection[T], now: float) -> list[T]:
+    entries_by_space = Counter([entry.space for entry in entries])
 
-    def rank(claim: T) -> tuple[float, float]:
-        weight = (claim.cost + _LEAST_SECONDS) * crowds[claim.space]
-        # Among those that have yet to wait as long as they weigh, the lightest goes first.
-        return -max(1.0, (now - claim.since) / weight), weight
+    def rank(entry: T) -> tuple[float, float]:
+        weight = (entry.cost + _LEAST_SECONDS) * entries_by_space[entry.space]
+        # Ratios below 1 count as equal, so among entries that have hardly waited the lightest goes first.
+        return -max(1.0, (now - entry.since) / weight), weight
 
-    return sorted(claims, key=rank)
+    return sorted(entries, key=rank)
 
 
-class Debts:
-    """A cost is only a guess. A key whose entries have lately taken longer than that goes behind the others.
+class Overruns:
+    """Ranks a space last while its entries take longer than their expected cost.
 
-    Otherwise each of its streams that was cheap and turns costly would pass them once.
+    Without this, many streams that all turn from cheap to costly would each be served ahead of others once.
     """
 
     def __init__(self) -> None:
-        #: By key, the seconds that it owed, and when.
-        self._debts: dict[str, tuple[float, float]] = {}
+        #: For each space, the sum of its overruns in seconds, and when that was last updated.
+        self._overruns: dict[str, tuple[float, float]] = {}
 
     def note(self, space: str, excess: float, now: float) -> None:
-        """An entry of this key has taken `excess` seconds more than its cost."""
+        """Record that an entry of this space took `excess` seconds more than expected."""
         if excess > _SLACK_SECONDS:
-            self._debts[space] = self._owed(space, now) + excess, now
+            self._overruns[space] = self._recent_overrun(space, now) + excess, now
 
-    def fair_order(self, claims: Collection[T], now: float) -> list[T]:
-        debtors = {space for space in self._debts if self._owed(space, now) > _MOST_DEBT_SECONDS}
-        return sorted(fair_order(claims, now), key=lambda claim: claim.space in debtors)
+    def fair_order(self, entries: Collection[T], now: float) -> list[T]:
+        demoted = {
+            space for space in self._overruns if self._recent_overrun(space, now) > _MAX_OVERRUN_SECONDS
+        }
+        return sorted(fair_order(entries, now), key=lambda entry: entry.space in demoted)
 
-    def _owed(self, space: str, now: float) -> float:
-        seconds, then = self._debts.get(space, (0.0, now))
-        return seconds * math.exp2((then - now) / _DEBT_HALF_LIFE_SECONDS)
+    def _recent_overrun(self, space: str, now: float) -> float:
+        seconds, then = self._overruns.get(space, (0.0, now))
+        return seconds * math.exp2((then - now) / _HALF_LIFE_SECONDS)
 
 
 def next_cost(cost: float, seconds: float) -> float:

@@ -29,7 +29,7 @@ def describe(error: BaseException) -> str:
 
 
 def locate(error: BaseException) -> str:
-    """`describe`, with the line that raised where that is not ours."""
+    """Like `describe`, plus the file and line, unless the error's own message says enough."""
     frames = traceback.extract_tb(error.__traceback__)
     if isinstance(error, Error | ImportError | SyntaxError) or not frames:
         return describe(error)
@@ -37,7 +37,7 @@ def locate(error: BaseException) -> str:
 
 
 def trace(error: BaseException) -> str:
-    """Without the middle of a long message or a long chain of causes."""
+    """The traceback, with the middle cut out of a long message or a long chain of causes."""
     parts = [_shortened(part, _MAX_MESSAGE) for part in traceback.format_exception(error)]
     return _sendable(_shortened("".join(parts), _MAX_TRACE))
 

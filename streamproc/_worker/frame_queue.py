@@ -9,7 +9,7 @@ from streamproc._protocol import link
 from streamproc._protocol.shedding import Shedder
 from streamproc._worker.work_queue import Work
 
-#: Per stream. Decoded frames can be a hundred times the size of those on the wire.
+#: How many of a stream's frames are decoded ahead. Decoding can make a frame a hundred times larger.
 DECODE_AHEAD = 4
 
 
@@ -32,15 +32,16 @@ class FrameQueue:
         self._shedder: Shedder[QueuedFrame] | None = Shedder() if live else None
 
     def add(self, frame: link.RunFrame) -> None:
-        job = QueuedFrame(frame, frame.abort)
-        self.queue.append(job)
-        if job.abort:
+        queued = QueuedFrame(frame, frame.abort)
+        self.queue.append(queued)
+        if queued.abort:
             return
         self.backlog += 1
         # A replayed frame has had its result, so it has to be applied again.
         if self._shedder is not None and frame.backlog is None:
-            # A suspect stays too, or a camera's every frame could crash a worker and none be blamed.
-            for stale in self._shedder.add(job, frame.data, frame.keep or frame.crashes > 0):
+            # A frame that is suspected of a crash is never dropped. Otherwise each frame of a camera could
+            # crash a worker once, and none would ever be blamed.
+            for stale in self._shedder.add(queued, frame.data, frame.keep or frame.crashes > 0):
                 self._abort(stale, "dropped")
         if self._start_decoding is not None:
             self._decode_ahead(self._start_decoding)
@@ -50,38 +51,38 @@ class FrameQueue:
             self._abort(self.queue[index], code)
 
     def take(self) -> QueuedFrame:
-        """From here on the frame is not dropped, or a slow `decode` would never let one through."""
-        job = self.queue.popleft()
+        """Start the next frame. It is no longer dropped, or with a slow `decode` none would ever finish."""
+        queued = self.queue.popleft()
         if self._shedder is not None:
-            self._shedder.take(job)
-        if not job.abort:
+            self._shedder.take(queued)
+        if not queued.abort:
             self.backlog -= 1
-        self._took_suspect = job.frame.crashes > 0
+        self._took_suspect = queued.frame.crashes > 0
         if self._start_decoding is not None:
             self._decode_ahead(self._start_decoding)
-        return job
+        return queued
 
     def clear(self) -> None:
         while self.queue:
             self._abort(self.queue.pop(), "cancelled")
 
-    def _abort(self, job: QueuedFrame, code: str) -> None:
-        if not job.abort:
-            job.abort = code
+    def _abort(self, queued: QueuedFrame, code: str) -> None:
+        if not queued.abort:
+            queued.abort = code
             self.backlog -= 1
-            if job.decoding is not None:
-                job.decoding.cancel()
-                job.decoding = None
+            if queued.decoding is not None:
+                queued.decoding.cancel()
+                queued.decoding = None
 
     def _decode_ahead(self, start: Callable[[link.RunFrame], Work]) -> None:
         room = DECODE_AHEAD
-        for job in self.queue:
-            if job.abort:
+        for queued in self.queue:
+            if queued.abort:
                 continue
-            # A suspect is decoded in its turn, and the frames behind it wait, so that it is found out first.
-            if job.frame.crashes or self._took_suspect:
+            # Nothing is decoded ahead from a suspect frame on, so that a crash in its `decode` points to it.
+            if queued.frame.crashes or self._took_suspect:
                 return
-            if job.decoding is None:
-                job.decoding = start(job.frame)
+            if queued.decoding is None:
+                queued.decoding = start(queued.frame)
             if not (room := room - 1):
                 return

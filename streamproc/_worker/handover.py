@@ -10,7 +10,7 @@ from streamproc.handler import Handler
 
 
 def check_handover(handler: Handler, handover: link.Handover) -> None:
-    """Raise now, while the old worker can still be kept."""
+    """Raise SetupError if it cannot. This runs at start-up, while the old worker can still be kept."""
     if handler.max_streams and handler.max_streams < handover.streams:
         raise SetupError(
             f"it has to hold {handover.streams} streams, and max_streams is {handler.max_streams}"

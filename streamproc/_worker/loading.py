@@ -100,7 +100,7 @@ def _load_chain(stages: Mapping[str, _chain.Stage], spec: Spec, files: dict[Path
         for method in batched_methods(type(built[name])):
             # For metrics, where two stages' methods of one name must stay apart.
             getattr(built[name], method).name = f"{name}.{method}"
-    return chain.link_up(built)
+    return chain.make_chain(built)
 
 
 def _install_hint(target: Any) -> contextlib.AbstractContextManager[None]:
@@ -110,7 +110,7 @@ def _install_hint(target: Any) -> contextlib.AbstractContextManager[None]:
 
 
 def _find(target: Any, files: dict[Path, Any]) -> Any:
-    """`files` are those imported so far. A second import would make classes that the first's pickles lack."""
+    """`files` caches imported files, since importing one again would break the pickling of its classes."""
     if not isinstance(target, str):
         return target
     source, _, name = (target if ":" in target else _registered(target).value).rpartition(":")

@@ -1,6 +1,7 @@
-"""Lets a suspect run with nothing beside it, so that the board shows whose fault the next crash is.
+"""Runs a suspect alone, so that the activity table shows which stream caused the next crash.
 
-Only the board convicts. A trial that cannot get the worker to itself proves nothing, and harms nobody.
+A suspect is a step (an open, a frame or a close) that was running when a worker crashed. The router assigns
+blame from the activity table alone. So if a suspect cannot be isolated, no other stream is wrongly blamed.
 """
 
 from collections.abc import Callable, Mapping
@@ -9,13 +10,13 @@ from streamproc._protocol import link
 from streamproc._worker.task import StreamTask
 from streamproc._worker.work_queue import Executor, Work
 
-#: How long a first trial waits for other work to end, and then keeps the others waiting.
-_FIRST_PATIENCE_SECONDS = 0.25
-#: Between two trials the others run for as long as the first took, up to this.
-_RECESS_SECONDS = 0.05
+#: How long a first isolation waits for other work to end, and then how long it holds other streams back.
+_FIRST_LIMIT_SECONDS = 0.25
+#: After an isolation, the other streams run for as long as it took, up to this, before the next begins.
+_GAP_SECONDS = 0.05
 _POLL_SECONDS = 0.002
-#: How long a suspect waits for a likelier one that has yet to reach its step.
-_DEFERENCE_SECONDS = 5.0
+#: How long a suspect waits for a stream with more crashes to reach its own suspect step.
+_WAIT_FOR_LIKELIER_SECONDS = 5.0
 
 
 class Quarantine:
@@ -24,70 +25,70 @@ class Quarantine:
     def __init__(
         self, tasks: Mapping[int, StreamTask], pools: list[Executor], resume: Callable[[StreamTask], None]
     ) -> None:
-        #: Each with since when.
+        #: The tasks that wait to be isolated, each with the time when it began to wait.
         self.waiting: dict[StreamTask, float] = {}
-        #: While there is one, no other stream's code starts.
-        self.accused: StreamTask | None = None
+        #: While a task is isolated, no other stream's code starts.
+        self.isolated: StreamTask | None = None
         self._tasks, self._pools, self._resume = tasks, pools, resume
         self._held: list[StreamTask] = []
         self._seq = 0
         self._begun = False
         self._since = self._until = self._updated_at = 0.0
 
-    def holds(self, task: StreamTask) -> bool:
-        """Whether its turn has to wait. If so it is resumed later."""
-        if task is self.accused and task.seq == self._seq:
+    def holds_back(self, task: StreamTask) -> bool:
+        """Whether the task must wait for the isolation to end. If so, it is resumed then."""
+        if task is self.isolated and task.seq == self._seq:
             return False
         self._held.append(task)
         return True
 
     def update(self, now: float) -> None:
         self._updated_at = now
-        if self.accused is not None and self._begun and (now >= self._until or self._is_over(self.accused)):
+        if self.isolated is not None and self._begun and (now >= self._until or self._is_over(self.isolated)):
             self._end(now)
-        if self.accused is None and self.waiting and now >= self._until:
-            self._accuse_the_likeliest(now)
-        if self.accused and not self._begun and (now >= self._until or not any(p.busy for p in self._pools)):
-            self._begun, self._until = True, now + _patience(self.accused)
-            self._resume(self.accused)
+        if self.isolated is None and self.waiting and now >= self._until:
+            self._isolate_likeliest(now)
+        if self.isolated and not self._begun and (now >= self._until or not any(p.busy for p in self._pools)):
+            self._begun, self._until = True, now + _time_limit(self.isolated)
+            self._resume(self.isolated)
 
-    def _accuse_the_likeliest(self, now: float) -> None:
-        """The order matters: a suspect that is merely slow outlasts its trial, and spoils the next."""
+    def _isolate_likeliest(self, now: float) -> None:
+        """The order matters: a suspect that is only slow would still be running beside the next one."""
         crashes = {task: task.crashes_ahead for task in self._tasks.values()}
         crashes |= {task: task.crashes for task in self.waiting}
-        patient = now < min(self.waiting.values()) + _DEFERENCE_SECONDS
-        # Among equals the order turns round with each crash, since whoever started last is the likeliest.
+        may_wait = now < min(self.waiting.values()) + _WAIT_FOR_LIKELIER_SECONDS
+        # Ties are broken in the opposite order after each crash, as the last to start is the likeliest cause.
         likeliest = max(
-            crashes if patient else self.waiting,
+            crashes if may_wait else self.waiting,
             key=lambda task: (crashes[task], task.key if crashes[task] % 2 else -task.key),
         )
         if self.waiting.pop(likeliest, None) is None:
-            self._until = now + _RECESS_SECONDS
+            self._until = now + _GAP_SECONDS
             return
-        self.accused, self._begun, self._since = likeliest, False, now
-        self._seq, self._until = likeliest.seq, now + _patience(likeliest)
-        self._admit(self._is_the_accuseds)
+        self.isolated, self._begun, self._since = likeliest, False, now
+        self._seq, self._until = likeliest.seq, now + _time_limit(likeliest)
+        self._admit(self._may_run)
 
     def due_at(self, now: float) -> float | None:
-        if self.accused is None:
+        if self.isolated is None:
             return self._until if self.waiting else None
         if not self._begun:
             return self._updated_at + _POLL_SECONDS
-        return now if self._is_over(self.accused) else self._until
+        return now if self._is_over(self.isolated) else self._until
 
-    def _is_over(self, accused: StreamTask) -> bool:
-        return accused.seq != self._seq or not accused.crashes
+    def _is_over(self, isolated: StreamTask) -> bool:
+        return isolated.seq != self._seq or not isolated.crashes
 
-    def _is_the_accuseds(self, work: Work) -> bool:
-        # A background batch has been let through already, or else is the accused's.
-        accused = self.accused
+    def _may_run(self, work: Work) -> bool:
+        # A background batch was either taken before the isolation, or holds only the isolated task's items.
+        isolated = self.isolated
         return work.kind == link.BATCH or (
-            accused is not None and work.tenant is accused.tenant and work.seq == self._seq
+            isolated is not None and work.tenant is isolated.tenant and work.seq == self._seq
         )
 
     def _end(self, now: float) -> None:
         self._admit(None)
-        self.accused, self._until = None, now + min(now - self._since, _RECESS_SECONDS)
+        self.isolated, self._until = None, now + min(now - self._since, _GAP_SECONDS)
         while self._held:
             self._resume(self._held.pop(0))
 
@@ -96,6 +97,6 @@ class Quarantine:
             pool.admit(admits)
 
 
-def _patience(accused: StreamTask) -> float:
-    """It grows with each crash, so that a frame that takes long to kill a worker is caught in the end."""
-    return _FIRST_PATIENCE_SECONDS * 4.0 ** min(accused.crashes - link.QUARANTINE_CRASHES, 6)
+def _time_limit(isolated: StreamTask) -> float:
+    """The limit grows with each crash, so that a frame that is slow to kill a worker is found too."""
+    return _FIRST_LIMIT_SECONDS * 4.0 ** min(isolated.crashes - link.QUARANTINE_CRASHES, 6)

@@ -18,8 +18,8 @@ from streamproc._worker.work_queue import WorkQueue
 from streamproc._worker.worker import Worker
 from streamproc.handler import Handler
 
-#: An idle loop still turns this often, so that the board shows it to be alive.
-_PULSE_SECONDS = 0.5
+#: An idle loop still takes a step this often, so that the activity table shows it to be alive.
+_HEARTBEAT_SECONDS = 0.5
 
 
 class PoisonedDevice(BaseException):
@@ -34,13 +34,13 @@ class Runner:
         spec: link.Spec,
         source: CommandSource,
         send: Callable[[link.WorkerReport], None],
-        board: ActivityTable,
+        activity_table: ActivityTable,
     ) -> None:
-        self._spec, self._source, self._send_report, self._board = spec, source, send, board
-        self._model_call: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        self._spec, self._source, self._send_report, self._activity_table = spec, source, send, activity_table
+        self._read_ahead: ReadAhead | None = None
         self._pools = contextlib.ExitStack()
         self._stopping = False
-        #: From another thread, for this one to raise.
+        #: An exception from a pool's thread, which the loop raises to end the worker.
         self._fatal: BaseException | None = None
 
     def run(self, on_loaded: Callable[[Handler], None] = lambda handler: None) -> None:
@@ -52,31 +52,32 @@ class Runner:
             return self._send([link.StartFailed(locate(error), trace(error))])
         on_loaded(handler)
         with self._pools:
-            row = self._board.new_row()
-            host = WorkerContext(handler, self._spec, self._send, row, self._new_pool, self._check_device)
-            self._worker = Worker(host, time.monotonic, lambda: self._source.wake())
-            if host.decodes:
-                self._source = self._model_call = ReadAhead(self._source, self._take)
+            row = self._activity_table.new_row()
+            context = WorkerContext(handler, self._spec, self._send, row, self._new_pool, self._check_device)
+            self._worker = Worker(context, time.monotonic, lambda: self._source.wake())
+            if context.decodes:
+                self._source = self._read_ahead = ReadAhead(self._source, self._apply)
             traits = link.Traits(handler.window, handler.max_streams, handler.lossless, handler.recoverable)
             self._send([link.WorkerReady(os.getpid(), traits)])
             while self._worker.tasks or not self._stopping:
                 self._step(self._worker)
 
     def _step(self, worker: Worker) -> None:
-        due, since = worker.seconds_until_due(), time.monotonic()
-        messages = self._source.receive(_PULSE_SECONDS if due is None else min(due, _PULSE_SECONDS))
-        if due != 0:
-            worker.rested(time.monotonic() - since)
+        due = worker.seconds_until_due()
+        messages = self._source.receive(_HEARTBEAT_SECONDS if due is None else min(due, _HEARTBEAT_SECONDS))
         for message in messages:
-            self._take(message)
+            self._apply(message)
         if self._fatal is not None:
             raise self._fatal
         if worker.advance() and (batch := worker.next_batch()):
-            with self._model_call:
+            if self._read_ahead is None:
                 worker.run(batch)
+            else:
+                with self._read_ahead:
+                    worker.run(batch)
             worker.finish(batch)
 
-    def _take(self, message: Message) -> None:
+    def _apply(self, message: Message) -> None:
         if message is None:
             self._stopping = True
             message = [link.Release(key) for key in self._worker.tasks]
@@ -86,7 +87,7 @@ class Runner:
         self._send_report(link.WorkerReport(events, time.process_time()))
 
     def _new_pool(self, name: str, queue: WorkQueue) -> ThreadPool:
-        pool = ThreadPool(self._board, self._check_device, self._fail, name, queue)
+        pool = ThreadPool(self._activity_table, self._check_device, self._fail, name, queue)
         self._pools.callback(pool.close)
         return pool
 
@@ -95,7 +96,7 @@ class Runner:
         self._source.wake()
 
     def _check_device(self) -> None:
-        """After any fault of the handler's, since one on the GPU can leave its context unusable."""
+        """Called after any exception in the handler, since a GPU error can leave CUDA unusable."""
         torch = sys.modules.get("torch")
         if torch is None or not self._spec.device.startswith("cuda"):
             return

@@ -12,7 +12,7 @@ def _has_own_format(handler: Handler) -> bool:
 
 
 def save(handler: Handler, state: Any, put: Callable[[bytes], None]) -> None:
-    """Give `put` each piece of the state's snapshot."""
+    """Take a snapshot of the state, and call `put` with each of its pieces."""
     dump(handler, handler.snapshot(state) if _has_own_format(handler) else state, put)
 
 

@@ -1,4 +1,4 @@
-"""One stream's stay on a worker, from open or restore to release, as one coroutine."""
+"""One assignment of a session to this worker, from open or restore to release, as one coroutine."""
 
 from __future__ import annotations
 
@@ -22,8 +22,8 @@ from streamproc.handler import Stream
 logger = logging.getLogger("streamproc")
 
 _BULK_FRAMES = 16
-#: Checkpointed results are held until they are committed, and each commit has all that are held. So after
-#: this many bytes of them a stream waits for the store.
+#: The router holds checkpointed results until they are committed, and every commit writes all that it
+#: holds. To bound that, a stream waits for the store after this many bytes of them.
 _CHECKPOINTED_BYTES = 2**21
 
 _UNSAVEABLE = (
@@ -37,12 +37,12 @@ class Pause(enum.Enum):
     IDLE = enum.auto()
     #: Until the other streams have had their turn, if the slice is used up.
     SLICE = enum.auto()
-    #: Until it can have the worker to itself.
-    TRIAL = enum.auto()
+    #: Until the quarantine lets the stream run alone.
+    QUARANTINE = enum.auto()
 
 
 # Reading a member off its class takes as long as a function call.
-IDLE, SLICE, TRIAL = Pause
+IDLE, SLICE, QUARANTINE = Pause
 
 
 @types.coroutine
@@ -50,17 +50,17 @@ def _wait(reason: Pause | Work) -> Generator[Pause | Work, Any, Any]:
     return (yield reason)
 
 
-class _Over(Exception):
-    """The stay has ended, and the router has been told why."""
+class _AssignmentEnded(Exception):
+    """The task must release its state and end. The reason is already in the outbox."""
 
 
 class StreamTask:
-    def __init__(self, host: WorkerContext, command: link.OpenStream) -> None:
+    def __init__(self, context: WorkerContext, command: link.OpenStream) -> None:
         self.key, self.space = command.key, command.space
         self.tenant = Tenant(command.key, command.space)
-        self.jobs = FrameQueue(command.live, self._start_decoding if host.decodes else None)
-        self.job: QueuedFrame | None = None
-        #: The step that it is at, and the crashes that this step is suspected of.
+        self.frames = FrameQueue(command.live, self._start_decoding if context.decodes else None)
+        self.current: QueuedFrame | None = None
+        #: The current step (the open, a frame or the close), and how many crashes it is suspected of.
         self.seq = link.OPENING
         self.crashes = 0
         #: The running `process` or `close`, whether it has awaited, and how many batched calls it has made.
@@ -77,28 +77,30 @@ class StreamTask:
         self.coroutine = self._run(command)
 
         self._close_command: link.CloseStream | None = None
-        self._leaving = self._dropped = self._waits_for_store = False
-        self._host = host
-        self._handler = host.handler
+        self._leaving = self._released = self._waits_for_store = False
+        self._context = context
+        self._handler = context.handler
         self._stream = Stream(command.stream_id, command.uid, self._emit, command.live)
         self._position = self._saved_position = command.position
         self._save_at = command.save_at
         self._skipped = command.skipped
         self._log_bytes = self._checkpointed_bytes = 0
-        self._snapshot_size = sum(map(len, command.snapshot)) or host.snapshot_size
+        self._snapshot_size = sum(map(len, command.snapshot)) or context.snapshot_size
         self._partials = 0
 
     @property
     def in_bulk(self) -> bool:
-        """Whether so many frames wait that its client cares for throughput, not for one result's delay."""
-        return self.jobs.backlog >= _BULK_FRAMES and not self._stream.live
+        """Whether so many frames are queued that throughput matters more than one result's delay."""
+        return self.frames.backlog >= _BULK_FRAMES and not self._stream.live
 
     @property
     def interrupted(self) -> bool:
         """Whether the handler's coroutine is to be closed instead of resumed."""
         if self.in_handler is None:
             return False
-        return self._dropped or (self.job is not None and bool(self.job.abort) and self._handler.recoverable)
+        return self._released or (
+            self.current is not None and bool(self.current.abort) and self._handler.recoverable
+        )
 
     def interrupt(self) -> Exception:
         """Close the handler's coroutine, and return what to throw into the task's own."""
@@ -111,20 +113,20 @@ class StreamTask:
 
     @property
     def crashes_ahead(self) -> int:
-        """The most crashes that a step which it has yet to begin is suspected of."""
+        """The highest count of suspected crashes among the steps that have not begun."""
         close = self._close_command
         closing = close.crashes if close is not None and close.seq != self.seq else 0
-        return max([closing, *(job.frame.crashes for job in self.jobs.queue)])
+        return max([closing, *(queued.frame.crashes for queued in self.frames.queue)])
 
     @property
     def will_call_again(self) -> bool:
-        """A guess at whether it will want another batch as soon as it has this one's outputs."""
-        return self.calls > 1 or self.jobs.backlog > 0
+        """A guess at whether the stream will make another batched call as soon as this one returns."""
+        return self.calls > 1 or self.frames.backlog > 0
 
     def receive(self, command: link.Command) -> bool:
         """Returns whether the task should be resumed. Runs none of the handler's code."""
         if type(command) is link.RunFrame:
-            self.jobs.add(command)
+            self.frames.add(command)
             return self.waits_for is IDLE
         if type(command) is link.CancelFrame:
             self._cancel(command)
@@ -135,23 +137,24 @@ class StreamTask:
         elif type(command) is link.Proceed:
             self._waits_for_store = False
         else:
-            self._dropped = True
+            self._released = True
         waited = self.waits_for
         if type(waited) is not Work:
             return waited is IDLE or (type(waited) is Call and self.interrupted)
-        # Any other thread may be using the state, so it is waited for unless it can be kept from starting.
-        if waited.kind == link.DECODE and self.job is not None and (self._dropped or self.job.abort):
+        # `decode` has no access to the state, so it can be abandoned. Other work may be using the state,
+        # so the task waits for it, unless it can be cancelled before it starts.
+        if waited.kind == link.DECODE and self.current is not None and (self._released or self.current.abort):
             waited.cancel()
             return True
         return waited.kind == link.THREAD and self.interrupted and waited.cancel()
 
     def _cancel(self, command: link.CancelFrame) -> None:
-        if self.job is not None and self.job.frame.seq == command.seq:
-            self.job.abort = self.job.abort or command.code
+        if self.current is not None and self.current.frame.seq == command.seq:
+            self.current.abort = self.current.abort or command.code
         else:
-            self.jobs.cancel(command.seq, command.code)
+            self.frames.cancel(command.seq, command.code)
         if command.answered and command.seq == self.seq and self._state_is_in_use():
-            self._host.post(link.StateInUse(self.key))
+            self._context.post(link.StateInUse(self.key))
 
     def _state_is_in_use(self) -> bool:
         waited = self.waits_for
@@ -161,134 +164,136 @@ class StreamTask:
 
     async def _run(self, command: link.OpenStream) -> None:
         if self._begin(link.OPENING, command.crashes):
-            await _wait(TRIAL)
+            await _wait(QUARANTINE)
         try:
             self._stream.state = self._open(command)
-        except _Over:
+        except _AssignmentEnded:
             self.crashes = 0
-            return self._host.outbox.append(link.Released(self.key))
+            return self._context.outbox.append(link.Released(self.key))
         restored = bool(command.snapshot)
         del command
         try:
             if self._handler.recoverable and not restored:
                 await self._save(None, "handler_error")
-            self._host.outbox.append(link.StreamOpened(self.key))
+            self._context.outbox.append(link.StreamOpened(self.key))
             await self._serve()
-        except _Over:
+        except _AssignmentEnded:
             pass
-        self.jobs.clear()
+        self.frames.clear()
         try:
             self._handler.release(self._stream.state)
         except HANDLER_FAULTS:
             logger.exception("release failed for stream %r", self._stream.id)
-            self._host.check_device()
-        # The stream and this task refer to each other, and a state must not wait for the collector.
+            self._context.check_device()
+        # The stream and this task form a cycle, so the state is dropped now and not left to the collector.
         self._stream.state, self.crashes = None, 0
-        # Every stay ends with this, after which the router may give its place to another stream.
-        self._host.outbox.append(link.Released(self.key))
+        # Every assignment ends with this event, after which the router may place another stream here.
+        self._context.outbox.append(link.Released(self.key))
 
     def _begin(self, seq: int, crashes: int) -> bool:
-        """Go on to this step. Returns whether it needs a trial first."""
+        """Make this the current step. Returns whether it has to run in quarantine."""
         self.seq, self.crashes = seq, crashes
-        self._host.row.show(link.TURN, self.key, seq)
+        self._context.row.show(link.TURN, self.key, seq)
         return crashes >= link.QUARANTINE_CRASHES
 
     def _open(self, command: link.OpenStream) -> Any:
         try:
             if command.snapshot:
                 return snapshots.restore(self._handler, command.snapshot)
-            return self._host.open(command)
+            return self._context.open(command)
         except HANDLER_FAULTS as error:
             if isinstance(error, Overloaded):
-                raise self._lose("overloaded", error) from None
+                raise self._report_lost("overloaded", error) from None
             if command.snapshot:
-                raise self._lose("session_lost", error, "the handler cannot read the snapshot: {}") from None
-            raise self._lose(
+                raise self._report_lost(
+                    "session_lost", error, "the handler cannot read the snapshot: {}"
+                ) from None
+            raise self._report_lost(
                 "bad_options" if isinstance(error, BadOptions) else "handler_error", error
             ) from None
 
     async def _serve(self) -> None:
-        while not self._dropped:
+        while not self._released:
             if self.crashes:
                 self.crashes = 0
-                self._host.flush()  # the suspect is cleared, whatever the next step does
+                self._context.flush()  # report that the suspect step passed, before the next one can crash
             if self._leaving:
                 if self._position > self._saved_position:
                     await self._save(None)
                 return
             if self._waits_for_store:
                 await _wait(IDLE)
-            elif self.jobs.queue:
-                self.job = job = self.jobs.take()
-                if self._begin(job.frame.seq, job.frame.crashes):
-                    await _wait(TRIAL)
-                await self._answer(job)
-                del job  # an idle stream must not hold a decoded frame
-                if self.jobs.queue and not self.awaited:
+            elif self.frames.queue:
+                self.current = queued = self.frames.take()
+                if self._begin(queued.frame.seq, queued.frame.crashes):
+                    await _wait(QUARANTINE)
+                await self._answer(queued)
+                del queued  # an idle stream must not hold a decoded frame
+                if self.frames.queue and not self.awaited:
                     await _wait(SLICE)
             elif (close := self._close_command) is not None:
                 if self._begin(close.seq, close.crashes):
-                    await _wait(TRIAL)
+                    await _wait(QUARANTINE)
                 return await self._close(close.seq)
             else:
                 await _wait(IDLE)
 
-    async def _answer(self, job: QueuedFrame) -> None:
-        frame, handler = job.frame, self._handler
+    async def _answer(self, queued: QueuedFrame) -> None:
+        frame, handler = queued.frame, self._handler
         self.awaited, self.calls, self._stream._checkpoint = False, 0, False
-        outcome = await self._apply(job)
-        self.job = None
+        outcome = await self._apply(queued)
+        self.current = None
         self._position = frame.seq + 1
         if type(outcome) is link.FrameDone:
             self._skipped = 0
             self._log_bytes += len(frame.data)
         elif isinstance(outcome, link.FrameFailed) and outcome.spoiled:
-            self._host.outbox.append(outcome)
-            raise _Over
+            self._context.outbox.append(outcome)
+            raise _AssignmentEnded
         else:
-            self._skipped += frame.skipped + (job.abort == "dropped")
+            self._skipped += frame.skipped + (queued.abort == "dropped")
         if handler.recoverable and (
             self._stream._checkpoint
             or self._position == self._save_at
             or self._position - self._saved_position >= handler.snapshot_frames
-            # Saving a state only to free a smaller log would gain nothing.
+            # A snapshot that is larger than the log it replaces would save no memory.
             or (self._log_bytes >= handler.snapshot_bytes and self._log_bytes >= (self._snapshot_size or 0))
             or self.seconds >= handler.snapshot_seconds
         ):
             await self._save(outcome)
         else:
-            self._host.outbox.append(outcome)
+            self._context.outbox.append(outcome)
 
-    async def _apply(self, job: QueuedFrame) -> link.FrameDone | link.FrameFailed:
-        frame, stream, recoverable = job.frame, self._stream, self._handler.recoverable
+    async def _apply(self, queued: QueuedFrame) -> link.FrameDone | link.FrameFailed:
+        frame, stream, recoverable = queued.frame, self._stream, self._handler.recoverable
         started = finished = False
         try:
-            if not (job.abort or self._dropped):
-                if self._host.decodes:
-                    decoding = job.decoding or self._start_decoding(frame)
+            if not (queued.abort or self._released):
+                if self._context.decodes:
+                    decoding = queued.decoding or self._start_decoding(frame)
                     value = decoding.result() if decoding.done() else await _wait(decoding)
                 else:
-                    value = self._host.decode(frame.data)
-            if job.abort or self._dropped:
-                return link.FrameFailed(self.key, frame.seq, job.abort)
+                    value = self._context.decode(frame.data)
+            if queued.abort or self._released:
+                return link.FrameFailed(self.key, frame.seq, queued.abort)
             stream.seq, stream.skipped = frame.seq, self._skipped + frame.skipped
-            stream.backlog = backlog = self.jobs.backlog if frame.backlog is None else frame.backlog
+            stream.backlog = backlog = self.frames.backlog if frame.backlog is None else frame.backlog
             self._partials = 0
             started, self.in_handler = True, self._handler.process(stream, value)
             result = await self.in_handler
             finished = True
-            data = self._host.encode(result) if frame.backlog is None else b""
+            data = self._context.encode(result) if frame.backlog is None else b""
             return link.FrameDone(self.key, frame.seq, data, backlog, stream._checkpoint and recoverable)
         except HANDLER_FAULTS as error:
             if not isinstance(error, Cancelled):
-                self._host.check_device()
+                self._context.check_device()
             if self.interrupted:
-                return link.FrameFailed(self.key, frame.seq, job.abort, spoiled=True)
+                return link.FrameFailed(self.key, frame.seq, queued.abort, spoiled=True)
             if isinstance(error, BadFrame):
                 # A batched method may refuse an item after `process` has touched the state.
                 spoiled = self.awaited and started and recoverable
                 return link.FrameFailed(self.key, frame.seq, "bad_frame", describe(error), spoiled=spoiled)
-            # A result that cannot be sent leaves a whole state, which is kept if it cannot be rolled back.
+            # If only encoding the result failed, the state is intact. It is kept if it cannot be rolled back.
             spoiled = started and (recoverable or not finished)
             if isinstance(error, TooLarge):
                 return link.FrameFailed(self.key, frame.seq, "too_large", describe(error), spoiled=spoiled)
@@ -299,64 +304,70 @@ class StreamTask:
             self.in_handler = None
 
     def _start_decoding(self, frame: link.RunFrame) -> Work:
-        return self._host.start(Work(link.DECODE, self.tenant, frame.seq, self._host.decode, frame.data))
+        return self._context.start(
+            Work(link.DECODE, self.tenant, frame.seq, self._context.decode, frame.data)
+        )
 
     async def _close(self, seq: int) -> None:
         stream = self._stream
         stream.seq, stream.skipped, stream.backlog = seq, self._skipped, 0
         try:
             self.in_handler = self._handler.close(stream)
-            data = self._host.encode(await self.in_handler)
-            self._host.outbox.append(link.StreamClosed(self.key, data))
+            data = self._context.encode(await self.in_handler)
+            self._context.outbox.append(link.StreamClosed(self.key, data))
         except HANDLER_FAULTS as error:
-            if not self._dropped:
-                raise self._lose("handler_error", error) from None
+            if not self._released:
+                raise self._report_lost("handler_error", error) from None
         finally:
             self.in_handler = None
 
     async def _save(self, outcome: link.Event | None, failure: str = "session_lost") -> None:
-        """Take a snapshot. `outcome` leaves in the same message as the `Saved` that makes it count."""
-        host, size = self._host, 0
-        # A large state is saved on a thread, and only its own stream waits.
-        apart = self._snapshot_size is None or self._snapshot_size > _pickles.PIECE_BYTES
+        """Take a snapshot. `outcome` is sent in the same message as `SnapshotTaken`, so the two agree."""
+        context, size = self._context, 0
+        # A state that may be large is saved on a thread, so that only its own stream waits.
+        on_thread = self._snapshot_size is None or self._snapshot_size > _pickles.PIECE_BYTES
 
         def put(piece: bytes) -> None:
             nonlocal size
             size += len(piece)
-            host.post(link.SnapshotPiece(self.key, piece), len(piece))
+            context.post(link.SnapshotPiece(self.key, piece), len(piece))
 
         try:
-            if apart:
-                host.flush()
+            if on_thread:
+                context.flush()
                 arguments = self._handler, self._stream.state, put
                 await _wait(
-                    host.start(Work(link.SNAPSHOT, self.tenant, self.seq, snapshots.save, *arguments))
+                    context.start(Work(link.SNAPSHOT, self.tenant, self.seq, snapshots.save, *arguments))
                 )
             else:
                 snapshots.save(self._handler, self._stream.state, put)
         except HANDLER_FAULTS as error:
-            raise self._lose(failure, error, _UNSAVEABLE) from None
-        self._snapshot_size = host.snapshot_size = size
+            raise self._report_lost(failure, error, _UNSAVEABLE) from None
+        self._snapshot_size = context.snapshot_size = size
         self._saved_position, self._log_bytes, self.seconds = self._position, 0, 0.0
         if outcome is not None:
-            host.outbox.append(outcome)
+            context.outbox.append(outcome)
         if type(outcome) is link.FrameDone and outcome.checkpoint:
             self._checkpointed_bytes += len(outcome.data)
         if self._checkpointed_bytes > _CHECKPOINTED_BYTES:
             self._waits_for_store, self._checkpointed_bytes = True, 0
-        host.outbox.append(link.SnapshotTaken(self.key, self._position, self._skipped, self._waits_for_store))
+        context.outbox.append(
+            link.SnapshotTaken(self.key, self._position, self._skipped, self._waits_for_store)
+        )
 
     def _emit(self, data: Any) -> None:
         if self.interrupted:
             raise Cancelled("nobody waits for this frame any more")  # ends a thread that would emit for ever
-        job = self.job
-        if job is not None and job.frame.backlog is None:
-            partial = link.FramePartial(self.key, job.frame.seq, self._partials, self._host.encode(data))
+        queued = self.current
+        if queued is not None and queued.frame.backlog is None:
+            partial = link.FramePartial(
+                self.key, queued.frame.seq, self._partials, self._context.encode(data)
+            )
             self._partials += 1
-            self._host.post(partial, len(partial.data))
+            self._context.post(partial, len(partial.data))
 
-    def _lose(self, code: str, error: BaseException, wording: str = "{}") -> _Over:
-        self._host.check_device()
+    def _report_lost(self, code: str, error: BaseException, wording: str = "{}") -> _AssignmentEnded:
+        self._context.check_device()
         details = "" if isinstance(error, BadOptions | Overloaded) else trace(error)
-        self._host.outbox.append(link.StreamLost(self.key, code, wording.format(describe(error)), details))
-        return _Over()
+        self._context.outbox.append(link.StreamLost(self.key, code, wording.format(describe(error)), details))
+        return _AssignmentEnded()

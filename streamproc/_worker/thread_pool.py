@@ -1,4 +1,4 @@
-"""The threads of one pool. They are started as needed, and help themselves from its queue."""
+"""The threads of one pool. They are started as needed, and each takes its own work from the queue."""
 
 import threading
 import time
@@ -10,23 +10,28 @@ from streamproc._worker.work_queue import Work, WorkQueue
 
 
 class ThreadPool:
-    """A `Pool`. `on_fatal` is given whatever must end the worker, on the thread that met it."""
+    """An `Executor`. `on_fatal` is called, on a pool's thread, with an exception that must end the worker."""
 
     def __init__(
         self,
-        board: ActivityTable,
+        activity_table: ActivityTable,
         after_failure: Callable[[], None],
         on_fatal: Callable[[BaseException], None],
         name: str,
         queue: WorkQueue,
     ) -> None:
-        self._board, self._after_failure, self._on_fatal, self._name = board, after_failure, on_fatal, name
+        self._activity_table, self._after_failure, self._on_fatal, self._name = (
+            activity_table,
+            after_failure,
+            on_fatal,
+            name,
+        )
         self._queue = queue
         self._lock = threading.Lock()
-        #: The bell of each idle thread. The last to fall idle is woken first, as its caches are warm.
+        #: The lock that each idle thread sleeps on. The newest is woken first, as its caches are warm.
         self._idle: list[threading.Lock] = []
-        #: Whether an idle thread is due to look again, in case running work has become slow.
-        self._watched = False
+        #: Whether an idle thread will check the queue again soon, in case running work has become slow.
+        self._has_poller = False
         self._threads = 0
         self._closed = False
 
@@ -37,7 +42,7 @@ class ThreadPool:
     def submit(self, work: Work) -> None:
         with self._lock:
             self._queue.add(work, time.monotonic())
-            self._call_for_help()
+            self._wake_if_needed()
 
     def admit(self, admits: Callable[[Work], bool] | None) -> None:
         with self._lock:
@@ -51,9 +56,9 @@ class ThreadPool:
             while self._idle:
                 self._idle.pop().release()
 
-    def _call_for_help(self) -> None:
+    def _wake_if_needed(self) -> None:
         queue = self._queue
-        if queue.waiting and not (self._watched and len(queue.running) >= queue.size):
+        if queue.waiting and not (self._has_poller and len(queue.running) >= queue.size):
             self._wake_one()
 
     def _wake_one(self) -> None:
@@ -63,25 +68,25 @@ class ThreadPool:
             self._threads += 1
             name = f"{self._name}-{self._threads}"
             threading.Thread(
-                target=self._serve, args=(self._board.new_row(),), name=name, daemon=True
+                target=self._serve, args=(self._activity_table.new_row(),), name=name, daemon=True
             ).start()
 
     def _serve(self, row: ActivityRow) -> None:
-        bell = threading.Lock()
-        bell.acquire()
+        wakeup = threading.Lock()
+        wakeup.acquire()
         try:
-            while self._run_next(row, bell):
+            while self._run_next(row, wakeup):
                 pass
         except BaseException as error:
             self._on_fatal(error)
 
-    def _run_next(self, row: ActivityRow, bell: threading.Lock) -> bool:
+    def _run_next(self, row: ActivityRow, wakeup: threading.Lock) -> bool:
         with self._lock:
             while (work := self._queue.take(time.monotonic())) is None:
                 if self._closed:
                     return False
-                self._sleep(bell)
-            self._call_for_help()
+                self._sleep(wakeup)
+            self._wake_if_needed()
         work.run(row, self._after_failure, lambda: self._finished(work))
         return True
 
@@ -89,17 +94,17 @@ class ThreadPool:
         with self._lock:
             self._queue.finished(work, time.monotonic())
 
-    def _sleep(self, bell: threading.Lock) -> None:
-        """Gives up the pool's lock meanwhile."""
-        if watches := bool(self._queue.waiting) and not self._watched:
-            self._watched = True
-        self._idle.append(bell)
+    def _sleep(self, wakeup: threading.Lock) -> None:
+        """Wait to be woken, and release the pool's lock meanwhile."""
+        if polls := bool(self._queue.waiting) and not self._has_poller:
+            self._has_poller = True
+        self._idle.append(wakeup)
         self._lock.release()
-        rung = bell.acquire(timeout=CROWDED_SECONDS if watches else -1)
+        woken = wakeup.acquire(timeout=CROWDED_SECONDS if polls else -1)
         self._lock.acquire()
-        if watches:
-            self._watched = False
-        if bell in self._idle:
-            self._idle.remove(bell)
-        elif not rung:
-            bell.acquire()  # it was rung just after the wait ran out
+        if polls:
+            self._has_poller = False
+        if wakeup in self._idle:
+            self._idle.remove(wakeup)
+        elif not woken:
+            wakeup.acquire()  # it was released just after the wait timed out

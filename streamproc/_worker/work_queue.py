@@ -1,4 +1,4 @@
-"""Work for threads, and the choice of which starts next. No threads here: `threads.py` adds them."""
+"""Work for threads, and the choice of which starts next. The threads are in `thread_pool.py`."""
 
 from __future__ import annotations
 
@@ -9,21 +9,21 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from streamproc._worker.activity_table import ActivityRow
-from streamproc._worker.fairness import CROWDED_SECONDS, Debts, next_cost
+from streamproc._worker.fairness import CROWDED_SECONDS, Overruns, next_cost
 from streamproc._worker.faults import HANDLER_FAULTS
 
-#: Work that has run this long may have hung, and is no longer waited for by everybody.
+#: Work that has run this long may have hung, so other streams' work may start on spare threads.
 _SLOW_SECONDS = 0.1
-#: Threads beyond a pool's size: for one key's streams of unknown cost, for one key, and for all.
-_SPARE_FOR_NEWCOMERS, _SPARE_FOR_A_KEY, SPARE = 6, 32, 64
-#: Work that is merely heavy takes memory on each thread. So a key's newcomers get only this many spare ones
-#: until what runs has taken long enough to look hung.
+#: Threads beyond a pool's size: for a space's streams of unknown cost, for one space, and in all.
+_SPARE_FOR_NEW_STREAMS, _SPARE_FOR_A_SPACE, SPARE = 6, 32, 64
+#: Heavy work takes memory on every thread that runs it. So a space's new streams get only this many spare
+#: threads, until its running work has taken so long that it looks hung.
 _FIRST_SPARE, _HUNG_SECONDS = 2, 10.0
 
 
 @dataclass(slots=True, eq=False)
 class Tenant:
-    """The stay on whose behalf work runs."""
+    """The assignment (one session's time on this worker) on whose behalf work runs."""
 
     key: int
     space: str
@@ -40,7 +40,7 @@ class Work(Future[Any]):
         self._call: tuple[Callable[..., Any], tuple[Any, ...]] | None = fn, args
 
     def run(self, row: ActivityRow, after_failure: Callable[[], None], on_end: Callable[[], None]) -> None:
-        """`on_end` comes before the future is done. What no handler may raise comes out, and is fatal."""
+        """Calls `on_end` before the future is done. Only an exception that ends the worker is raised."""
         assert self._call is not None
         (fn, args), self._call = self._call, None  # so that the result does not keep the input alive
         row.show(self.kind, self.tenant.key, self.seq)
@@ -64,7 +64,7 @@ class Executor(Protocol):
     def submit(self, work: Work) -> None: ...
 
     def admit(self, admits: Callable[[Work], bool] | None) -> None:
-        """From now on start only such work, or with None any."""
+        """From now on, start only work for which `admits` is true. None admits all work again."""
 
 
 class WorkQueue:
@@ -76,9 +76,9 @@ class WorkQueue:
         self.running: list[Work] = []
         self.admits: Callable[[Work], bool] | None = None
         self._ranked_at = 0.0
-        #: The guess for a stream that has had no work here yet.
+        #: The time that the latest work took, as the expected cost for a stream that has had none.
         self._latest_cost = 0.0
-        self._debts = Debts()
+        self._overruns = Overruns()
 
     def add(self, work: Work, now: float) -> None:
         work.since = now
@@ -99,14 +99,14 @@ class WorkQueue:
     def finished(self, work: Work, now: float) -> None:
         self.running.remove(work)
         costs, seconds = work.tenant.costs, now - work.started
-        self._debts.note(work.space, seconds - costs.get(work.kind, self._latest_cost), now)
+        self._overruns.note(work.space, seconds - costs.get(work.kind, self._latest_cost), now)
         costs[work.kind], self._latest_cost = next_cost(costs.get(work.kind, 0.0), seconds), seconds
 
     def _rank(self, now: float) -> None:
         wanted = [work for work in self.waiting if not work.cancelled()]
         for work in wanted:
             work.cost = work.tenant.costs.get(work.kind, self._latest_cost)
-        self.waiting, self._ranked_at = deque(self._debts.fair_order(wanted, now)), now
+        self.waiting, self._ranked_at = deque(self._overruns.fair_order(wanted, now)), now
 
     def _choose(self, now: float) -> Work | None:
         running = self.running
@@ -118,20 +118,26 @@ class WorkQueue:
             return self.waiting[0]
         if sum([now - work.started < _SLOW_SECONDS for work in running]) >= self.size:
             return None
-        served, crowds = {work.tenant for work in running}, Counter([work.space for work in running])
-        left_out = (work for work in self.waiting if work.tenant not in served)
-        return next((work for work in left_out if self._may_pass(work, crowds[work.space], now)), None)
+        served, running_by_space = (
+            {work.tenant for work in running},
+            Counter([work.space for work in running]),
+        )
+        unserved = (work for work in self.waiting if work.tenant not in served)
+        return next(
+            (work for work in unserved if self._gets_spare_thread(work, running_by_space[work.space], now)),
+            None,
+        )
 
-    def _may_pass(self, work: Work, crowd: int, now: float) -> bool:
-        """Whether it gets a spare thread, while its key has `crowd` running."""
+    def _gets_spare_thread(self, work: Work, space_running: int, now: float) -> bool:
+        """`space_running` is how many threads are running work of the same space."""
         if (cost := work.tenant.costs.get(work.kind)) is None:
             seconds, recent_limit = _HUNG_SECONDS, self.size + _FIRST_SPARE
-            limit = self.size + max(self.size, _SPARE_FOR_NEWCOMERS)
+            limit = self.size + max(self.size, _SPARE_FOR_NEW_STREAMS)
         else:
-            # It waits for its key's work of about its own length, but not for what takes far longer.
+            # Work waits for its space's work of about the same length, but not for far longer work.
             seconds, recent_limit = max(_SLOW_SECONDS, 4 * cost), self.size
-            limit = self.size + _SPARE_FOR_A_KEY
-        if crowd >= limit:
+            limit = self.size + _SPARE_FOR_A_SPACE
+        if space_running >= limit:
             return False
         recent = [each for each in self.running if each.space == work.space and now - each.started < seconds]
         return len(recent) < recent_limit

@@ -1,5 +1,6 @@
 """Drives the streams' coroutines and turns their awaits into batches. No I/O."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -9,10 +10,9 @@ from streamproc._protocol import link
 from streamproc._worker.batcher import Batch, Batcher, Call, Method
 from streamproc._worker.context import WorkerContext
 from streamproc._worker.faults import FOREIGN_AWAIT, HANDLER_FAULTS
-from streamproc._worker.groups import Groups
 from streamproc._worker.quarantine import Quarantine
 from streamproc._worker.scheduler import Scheduler
-from streamproc._worker.task import IDLE, SLICE, TRIAL, StreamTask
+from streamproc._worker.task import IDLE, QUARANTINE, SLICE, StreamTask
 from streamproc._worker.work_queue import Executor, Tenant, Work
 
 #: Handler code runs for about this long before results leave and commands are read.
@@ -25,18 +25,18 @@ class Worker:
     `receive` runs none of the handler's code, so it may also be called during `run`.
     """
 
-    def __init__(self, host: WorkerContext, clock: Callable[[], float], wake: Callable[[], None]) -> None:
+    def __init__(self, context: WorkerContext, clock: Callable[[], float], wake: Callable[[], None]) -> None:
         self.tasks: dict[int, StreamTask] = {}
-        self._host, self._clock, self._wake = host, clock, wake
+        self._context, self._clock, self._wake = context, clock, wake
         self._batcher: Batcher[StreamTask] = Batcher()
-        self._groups = Groups()
-        self._turns = Scheduler()
-        self._trials = Quarantine(self.tasks, host.pools, self._schedule)
+        self._scheduler = Scheduler()
+        self._quarantine = Quarantine(self.tasks, context.pools, self._schedule)
         #: One thread for each background method.
-        self._lanes: dict[Method, Executor] = {}
+        self._background_pools: dict[Method, Executor] = {}
         #: Appended to by other threads.
         self._work_done: deque[tuple[StreamTask, Work]] = deque()
         self._batches_done: deque[Batch[StreamTask]] = deque()
+        #: How many tasks are awaiting a batched call.
         self._waiting_for_batch = 0
         self._now = self._slice_ends = 0.0
 
@@ -44,110 +44,111 @@ class Worker:
         self._now = self._clock()
         for command in commands:
             if type(command) is link.OpenStream:
-                self.tasks[command.key] = StreamTask(self._host, command)
+                self.tasks[command.key] = StreamTask(self._context, command)
                 self._schedule(self.tasks[command.key])
             elif (task := self.tasks.get(command.key)) is not None and task.receive(command):
-                self._turns.add(task, self._now)
+                self._scheduler.add(task, self._now)
 
     def advance(self) -> bool:
-        """Resume the streams that can go on. False if time ran out before each had its turn."""
-        turns, trials, row = self._turns, self._trials, self._host.row
+        """Resume the streams that can go on. Returns False if the time slice ended first."""
+        scheduler, quarantine, row = self._scheduler, self._quarantine, self._context.row
         self._now = self._clock()
-        self._hear_from_threads()
-        if trials.accused or trials.waiting:
-            trials.update(self._now)
-        if not turns.round:
-            turns.begin_round(self._now)
+        if self._work_done or self._batches_done:
+            self._collect_from_threads()
+        if quarantine.isolated or quarantine.waiting:
+            quarantine.update(self._now)
+        if not scheduler.round:
+            scheduler.begin_round(self._now)
         now = self._now = self._clock()
         self._slice_ends = now + SLICE_SECONDS
-        while task := turns.take(now):
-            if trials.accused and trials.holds(task):
+        while scheduler.round and (task := scheduler.take(now)):
+            if quarantine.isolated and quarantine.holds_back(task):
                 continue
             if task.cost > SLICE_SECONDS:
-                self._host.flush()  # no result waits for a long turn
+                self._context.flush()  # so that finished results do not wait for this long turn
             row.show(link.TURN, task.key, task.seq)
             self._resume(task)
             started = now
             now = self._now = self._clock()
-            turns.spent(task, now - started, now)
-            if turns.round and (now >= self._slice_ends or self._batches_done):
+            scheduler.note_turn(task, now - started, now)
+            if scheduler.round and (now >= self._slice_ends or self._batches_done):
                 break
         row.clear()
-        if self._host.outbox or now >= (self._host.flush_at or now):
-            self._host.flush()
-        if self._lanes and turns.round:
+        if self._context.outbox or now >= (self._context.flush_at or math.inf):
+            self._context.flush()
+        if self._background_pools and scheduler.round:
             self._start_in_background(full_only=True)
-        return not turns.round
+        return not scheduler.round
 
     def next_batch(self) -> Batch[StreamTask] | None:
         """The batch for this thread to run. Those of background methods are started here."""
-        if self._lanes:
+        if not self._waiting_for_batch:
+            return None
+        if self._background_pools:
             self._start_in_background(full_only=False)
-        group = self._groups.size(len(self.tasks))
-        return self._batcher.take(self._now, self._everyone_waits, only=self._trials.accused, group=group)
+        return self._batcher.take(self._now, self._everyone_waits, only=self._quarantine.isolated)
 
     def run(self, batch: Batch[StreamTask]) -> None:
-        self._host.flush()
+        self._context.flush()
         task = batch.sole_owner
-        self._host.row.show(link.BATCH, *((task.key, task.seq) if task else (link.SEVERAL, 0)))
-        batch.run(self._clock, self._host.check_device)
-        self._host.row.clear()
+        self._context.row.show(link.BATCH, *((task.key, task.seq) if task else (link.SEVERAL, 0)))
+        batch.run(self._clock, self._context.check_device)
+        self._context.row.clear()
 
     def finish(self, batch: Batch[StreamTask]) -> None:
         self._batcher.finished(batch)
-        self._host.outbox += batch.ran
-        seconds, now = sum([ran.seconds for ran in batch.ran]), self._clock()
-        if not batch.method.background:
-            self._groups.note_call(seconds, now)
+        self._context.outbox += batch.ran
+        now = self._clock()
         for call in batch.calls:
-            task = call.owner
-            task.seconds += seconds
+            task = call.task
+            task.seconds += batch.seconds
             if not call.missing:
-                self._turns.add(task, now)
+                self._scheduler.add(task, now)
             elif call.error is not None or task.interrupted:
-                # Now, or in the background the rest of its items would start before it has its turn.
+                # Withdraw its other items now, or a background batch could take them before its next turn.
                 self._batcher.withdraw(call)
-                self._turns.add(task, now)
+                self._scheduler.add(task, now)
 
     def seconds_until_due(self) -> float | None:
         """How long there is nothing to do, unless a command arrives or a thread returns."""
-        if self._turns or self._work_done or self._batches_done:
+        if self._scheduler.ready or self._scheduler.round or self._work_done or self._batches_done:
             return 0.0
-        now, trials = self._clock(), self._trials
-        due = self._batcher.due_at(self._everyone_waits, only=trials.accused)
-        for other in trials.due_at(now), self._host.flush_at:
-            if other is not None:
-                due = other if due is None else min(due, other)
-        return None if due is None else max(0.0, due - now)
-
-    def rested(self, seconds: float) -> None:
-        """It has just waited this long for something to do."""
-        self._groups.note_rest(seconds)
+        now, quarantine = self._clock(), self._quarantine
+        times = [self._context.flush_at]
+        if self._waiting_for_batch:
+            times.append(self._batcher.due_at(self._everyone_waits, only=quarantine.isolated))
+        if quarantine.isolated or quarantine.waiting:
+            times.append(quarantine.due_at(now))
+        return min([max(0.0, due - now) for due in times if due is not None], default=None)
 
     @property
     def _everyone_waits(self) -> bool:
         return self._waiting_for_batch == len(self.tasks)
 
     def _schedule(self, task: StreamTask) -> None:
-        self._turns.add(task, self._now)
+        self._scheduler.add(task, self._now)
 
     # Threads
 
-    def _hear_from_threads(self) -> None:
+    def _collect_from_threads(self) -> None:
         while self._work_done:
             task, work = self._work_done.popleft()
             if task.waits_for is work:
                 self._schedule(task)
         while self._batches_done:
             self.finish(batch := self._batches_done.popleft())
-            # The device gets its next batch before any Python runs, unless that would split the streams
-            # into groups that take turns with batches half empty.
-            more_to_come = bool(self._turns.round) or any(call.owner.will_call_again for call in batch.calls)
-            self._start_in_background(full_only=more_to_come)
+            # Start the device's next batch before resuming any stream. If more items are about to come, start
+            # only a full one, or the streams would split into two halves that alternate in small batches.
+            calls_again = any(call.task.will_call_again for call in batch.calls)
+            self._start_in_background(full_only=calls_again or bool(self._scheduler.round))
 
     def _start_in_background(self, full_only: bool) -> None:
         while batch := self._batcher.take(
-            self._now, self._everyone_waits, only=self._trials.accused, background=True, full_only=full_only
+            self._now,
+            self._everyone_waits,
+            only=self._quarantine.isolated,
+            background=True,
+            full_only=full_only,
         ):
             self._start_batch(batch)
 
@@ -158,11 +159,11 @@ class Worker:
 
         task = batch.sole_owner
         tenant, seq = (task.tenant, task.seq) if task else (Tenant(link.SEVERAL, ""), 0)
-        work = Work(link.BATCH, tenant, seq, batch.run, self._clock, self._host.check_device)
+        work = Work(link.BATCH, tenant, seq, batch.run, self._clock, self._context.check_device)
         work.add_done_callback(done)
-        self._lanes[batch.method].submit(work)
+        self._background_pools[batch.method].submit(work)
 
-    def _watch(self, task: StreamTask, work: Work) -> None:
+    def _wait_for_work(self, task: StreamTask, work: Work) -> None:
         def done(work: Any) -> None:
             self._work_done.append((task, work))
             self._wake()
@@ -209,8 +210,8 @@ class Worker:
     def _park(self, task: StreamTask, awaited: Any) -> None:
         if type(awaited) is BatchCall:
             method = awaited.method
-            if method.background and method not in self._lanes:
-                self._lanes[method] = self._host.add_pool(method.name, size=1, spare=0)
+            if method.background and method not in self._background_pools:
+                self._background_pools[method] = self._context.add_pool(method.name, size=1, spare=0)
             task.awaited = True
             task.calls += 1
             task.waits_for = self._batcher.add(
@@ -221,20 +222,20 @@ class Worker:
             task.waits_for = awaited
         elif awaited is SLICE:
             self._schedule(task)
-        elif awaited is TRIAL:
+        elif awaited is QUARANTINE:
             task.waits_for = awaited
-            self._trials.waiting[task] = self._now
+            self._quarantine.waiting[task] = self._now
         elif type(awaited) is ThreadCall:
             task.awaited = True
-            # Either way, the thread's partials cannot overtake what is in the outbox.
-            if task.in_bulk and all(_can_wait(event, task) for event in self._host.outbox):
-                self._host.defer(self._now)
+            # The outbox is deferred or sent first, so that the thread's partials cannot overtake it.
+            if task.in_bulk and all(_can_wait(event, task) for event in self._context.outbox):
+                self._context.defer(self._now)
             else:
-                self._host.flush()
+                self._context.flush()
             work = Work(link.THREAD, task.tenant, task.seq, awaited.fn, *awaited.args)
-            self._watch(task, self._host.start(work))
+            self._wait_for_work(task, self._context.start(work))
         elif type(awaited) is Work:
-            self._watch(task, awaited)
+            self._wait_for_work(task, awaited)
         else:
             raise TypeError(FOREIGN_AWAIT)
 

@@ -61,21 +61,21 @@ def run_trials(spec: link.Spec, trials: list[Trial]) -> list[Findings]:
     except HANDLER_FAULTS as error:
         return [Findings(failure=f"the handler cannot start: {locate(error)}") for _ in trials]
     events: list[link.Event] = []
-    host = WorkerContext(handler, spec, events.extend, ActivityTable().new_row(), _Inline)
+    context = WorkerContext(handler, spec, events.extend, ActivityTable().new_row(), _Inline)
     findings = []
     for trial in trials:
         handler.snapshot_frames = 1 if trial.save_at else sys.maxsize
-        findings.append(_run(host, events, trial))
+        findings.append(_run(context, events, trial))
     return findings
 
 
-def _run(host: WorkerContext, events: list[link.Event], trial: Trial) -> Findings:
+def _run(context: WorkerContext, events: list[link.Event], trial: Trial) -> Findings:
     # The stream under test is key 0. It goes last, so that it is not row 0 of a batch.
     keys = range(trial.neighbours, -1, -1)
     frames, findings = trial.frames, Findings()
     pieces: list[bytes] = []
     skew = 0.0
-    worker = Worker(host, lambda: time.monotonic() + skew, lambda: None)
+    worker = Worker(context, lambda: time.monotonic() + skew, lambda: None)
 
     def settle(commands: list[link.Command]) -> None:
         nonlocal skew

@@ -73,7 +73,7 @@ def test_every_call_gets_its_own_outputs_in_order(script, max_size, max_wait):
 
     def withdraw(call):
         batcher.withdraw(call)
-        queued[:] = [item for item in queued if item.call != call.owner]
+        queued[:] = [item for item in queued if item.call != call.task]
 
     def take():
         due = [

@@ -18,27 +18,29 @@ def cluster(share, **totals):
 
 def test_each_handlers_workers_are_spread_until_the_cluster_is_full():
     pool = cluster({"CPU": 0.1}, head={}, a={"CPU": 0.3}, b={"CPU": 0.3})
-    claims = [pool.claim(handler) for handler in "xyxyzz"]
-    assert set(Counter((claim.handler, claim.node.name) for claim in claims).values()) == {1}
+    reservations = [pool.reserve(handler) for handler in "xyxyzz"]
+    assert set(
+        Counter((reservation.handler, reservation.node.name) for reservation in reservations).values()
+    ) == {1}
     with pytest.raises(SetupError, match=r"0\.1 CPU free.* 3 node\(s\) have 0\.6 CPU.* 6 other"):
-        pool.claim("x")
-    pool.release(claims[0], suspect=False)
-    assert pool.claim("x").node == claims[0].node
+        pool.reserve("x")
+    pool.release(reservations[0], suspect=False)
+    assert pool.reserve("x").node == reservations[0].node
 
 
 def test_a_node_that_lost_an_actor_is_the_last_resort():
     pool = cluster({"CPU": 1}, a={"CPU": 2}, b={"CPU": 2})
-    pool.release(pool.claim("x"), suspect=True)
-    assert [pool.claim("x").node.name for _ in range(3)] == ["b", "b", "a"]
+    pool.release(pool.reserve("x"), suspect=True)
+    assert [pool.reserve("x").node.name for _ in range(3)] == ["b", "b", "a"]
 
 
 def test_a_share_that_others_hold_is_awaited_only_briefly(monkeypatch):
     free = iter([0, 0, 1])
     pool = Nodes({"CPU": 1}, lambda: [Node("a", "a", {"CPU": 2}, {"CPU": next(free, 0)})])
-    assert pool.claim("x").node.name == "a"
+    assert pool.reserve("x").node.name == "a"
     monkeypatch.setattr(nodes, "_RELEASE_SECONDS", 0)
     with pytest.raises(SetupError, match="1 CPU free"):
-        pool.claim("x")
+        pool.reserve("x")
 
 
 @pytest.mark.parametrize(

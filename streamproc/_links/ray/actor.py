@@ -1,7 +1,7 @@
 """The actor. It holds a worker's share of a node, runs the worker as its child, and relays the bytes.
 
-Being a process apart, it shows signs of life while a model call holds the worker's GIL, watches the worker
-for hangs, and passes on what it said and ran just before dying.
+The actor is a separate process from the worker. So it can send heartbeats while a model call holds the
+worker's GIL, run the watchdog, and pass on the last reports and steps of a worker that has died.
 """
 
 import contextlib
@@ -17,24 +17,24 @@ import ray
 from streamproc._links import pipe
 from streamproc._links.ray.sources import Sources, unpack
 from streamproc._links.spawn import WorkerProcess
-from streamproc._links.watchdog import LOOK_SECONDS
+from streamproc._links.watchdog import POLL_SECONDS
 from streamproc._protocol import link
 
 #: The longest that `read` stays silent.
 HEARTBEAT_SECONDS = 0.5
 #: Ray keeps a note of each item of a generator until the generator ends.
 _ITEMS_PER_READ = 1000
-#: A generator runs ahead of its reader. Ending it makes a worker wait for a server that is behind.
+#: Ray lets a generator run ahead of its reader. Ending each one at this size gives back-pressure.
 BYTES_PER_READ = 16 * 2**20
 #: A worker that has closed its socket gets this long to exit by itself, so that we learn its status.
 _EXIT_SECONDS = 0.5
-#: What the worker wrote, how it looks, or why it ended and what it was running.
+#: The worker's bytes, its activity, or the reason for its end with the steps that were running.
 Item = bytes | link.Activity | tuple[str, list[link.Step]]
 
 
 class WorkerActor:
     def start(self, release: str, encoded_spec: bytes, sources: Sources | None, folder: str) -> str | None:
-        """Returns why it cannot, if so."""
+        """Start the worker. Returns None, or the reason why it cannot start."""
         if (ours := importlib.metadata.version("streamproc")) != release:
             return f"it has streamproc {ours}, and the server has {release}"
         spec = link.decode_spec(encoded_spec)
@@ -46,7 +46,7 @@ class WorkerActor:
         # Ray has set CUDA_VISIBLE_DEVICES.
         env = {"OMP_NUM_THREADS": str(spec.threads), "PYTHONUNBUFFERED": "1"}
         self._process = WorkerProcess(spec, env=env, cwd=folder)
-        self._socket, self._look_at = self._process.socket, 0.0
+        self._socket, self._poll_at = self._process.socket, 0.0
         self.write(pipe.framed(spec))
         return None
 
@@ -61,16 +61,16 @@ class WorkerActor:
             for _ in range(_ITEMS_PER_READ):
                 if room <= 0:
                     return
-                seconds = self._look_at - time.monotonic()
+                seconds = self._poll_at - time.monotonic()
                 if seconds <= 0 or not selector.select(seconds):
-                    self._look_at = time.monotonic() + LOOK_SECONDS
-                    yield self._process.look()
+                    self._poll_at = time.monotonic() + POLL_SECONDS
+                    yield self._process.poll()
                 elif size := self._receive(buffer):
                     room -= size
                     yield bytes(buffer[:size])
                 else:
                     break
-                if self._process.sentenced:
+                if self._process.must_be_killed:
                     break
             else:
                 return

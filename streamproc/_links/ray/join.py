@@ -103,8 +103,8 @@ def placement(cpus: float, gpus: float, silence_seconds: float) -> Placement:
 
     nodes = Nodes({"CPU": cpus, "GPU": gpus} if gpus else {"CPU": cpus}, survey)
 
-    def launch(spec: link.Spec, owner: LinkListener) -> Link:
+    def launch(spec: link.Spec, listener: LinkListener) -> Link:
         spec = msgspec.structs.replace(spec, threads=max(1, math.floor(cpus)))
-        return RayLink(nodes, silence_seconds, spec, owner)
+        return RayLink(nodes, silence_seconds, spec, listener)
 
     return Placement(launch, ["cuda:0"] * max(1, count_gpus()) if gpus else ["cpu"])

@@ -26,7 +26,7 @@ from streamproc.errors import SetupError
 
 #: Past this many calls in flight, batches wait and then share a call.
 _MAX_CALLS = 4
-#: For the actor alone. Loading the handler comes after, and has `--start-seconds`.
+#: The limit for starting the actor. Loading the handler comes after that, and has `--start-seconds`.
 _ACTOR_START_SECONDS = 60.0
 _THREAD_END_SECONDS = 2.0
 _THREAD_NAME = "streamproc-ray-link"
@@ -45,22 +45,22 @@ def wait_for_threads() -> None:
 
 
 class RayLink:
-    def __init__(self, nodes: Nodes, silence_seconds: float, spec: link.Spec, owner: LinkListener) -> None:
+    def __init__(self, nodes: Nodes, silence_seconds: float, spec: link.Spec, listener: LinkListener) -> None:
         self.node: str | None = None
         self._nodes = nodes
         self._silence_seconds = silence_seconds
         self._loop = asyncio.get_running_loop()
-        #: None once the worker has been given up. Nothing that it says later is heard.
-        self._owner: LinkListener | None = owner
-        self._claim: Reservation | None = None
+        #: None once the worker has been given up, so that its later reports are ignored.
+        self._listener: LinkListener | None = listener
+        self._reservation: Reservation | None = None
         #: None ends the actor.
         self._unsent: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        self._reports = pipe.Reports()
-        #: As last seen, in case the actor is lost with the worker.
+        self._reports = pipe.ReportReader()
+        #: The steps at the last poll, for the case that the actor is lost together with the worker.
         self._running: list[link.Step] = []
         self._heard = self._started = False
         self._silent_seconds = 0.0
-        self._watcher = self._loop.call_later(HEARTBEAT_SECONDS, self._watch)
+        self._heartbeat_timer = self._loop.call_later(HEARTBEAT_SECONDS, self._check_heartbeat)
         _start_thread(self._run, spec)
 
     # On the event loop
@@ -74,44 +74,44 @@ class RayLink:
     def kill(self) -> None:
         self._loop.call_soon(self._end, "it was killed", False)
 
-    def _on_claim(self, claim: Reservation) -> None:
-        self._claim, self.node = claim, claim.node.name
-        if self._owner is None:
-            self._nodes.release(claim, suspect=False)
+    def _on_reserved(self, reservation: Reservation) -> None:
+        self._reservation, self.node = reservation, reservation.node.name
+        if self._listener is None:
+            self._nodes.release(reservation, suspect=False)
 
     def _on_data(self, data: bytes) -> None:
         for report in self._reports.feed(data):
-            if self._owner is not None:
-                self._owner.on_report(report)
+            if self._listener is not None:
+                self._listener.on_report(report)
 
     def _on_activity(self, activity: link.Activity) -> None:
         self._running = activity.steps
-        if self._owner is not None:
-            self._owner.on_activity(activity)
+        if self._listener is not None:
+            self._listener.on_activity(activity)
 
     def _on_exit(self, reason: str, running: list[link.Step]) -> None:
         self._running = running
         self._end(reason, False)
 
-    def _watch(self) -> None:
-        # Counted in ticks, not by the clock: a stall of ours is no fault of the node's.
+    def _check_heartbeat(self) -> None:
+        # Silence is counted in ticks and not by the clock, so that a stall here is not blamed on the node.
         heard, self._heard = self._heard, False
         self._silent_seconds = 0.0 if heard else self._silent_seconds + HEARTBEAT_SECONDS
-        self._watcher = self._loop.call_later(HEARTBEAT_SECONDS, self._watch)
+        self._heartbeat_timer = self._loop.call_later(HEARTBEAT_SECONDS, self._check_heartbeat)
         if self._started and self._silent_seconds >= self._silence_seconds:
             self._end(f"node {self.node} was silent for {self._silence_seconds:g} s", True)
         elif not self._started and self._silent_seconds >= _ACTOR_START_SECONDS:
             self._end(f"Ray started no actor within {_ACTOR_START_SECONDS:g} s (see `ray status`)", True)
 
     def _end(self, reason: str, suspect_node: bool) -> None:
-        owner, self._owner = self._owner, None
-        if owner is None:
+        listener, self._listener = self._listener, None
+        if listener is None:
             return
-        self._watcher.cancel()
+        self._heartbeat_timer.cancel()
         self._unsent.put(None)
-        if self._claim is not None:
-            self._nodes.release(self._claim, suspect_node)
-        owner.on_gone(reason, self._running)
+        if self._reservation is not None:
+            self._nodes.release(self._reservation, suspect_node)
+        listener.on_gone(reason, self._running)
 
     # On the threads
 
@@ -120,10 +120,10 @@ class RayLink:
             self._loop.call_soon_threadsafe(fn, *arguments)
 
     def _wait_for_loop(self) -> None:
-        """Return once it has taken all that it was handed."""
+        """Return once the event loop has run all that this thread has given it."""
         caught_up = threading.Event()
         self._on_loop(caught_up.set)
-        while not caught_up.wait(HEARTBEAT_SECONDS) and self._owner is not None:
+        while not caught_up.wait(HEARTBEAT_SECONDS) and self._listener is not None:
             pass
 
     def _run(self, spec: link.Spec) -> None:
@@ -137,18 +137,18 @@ class RayLink:
                 )
             file = spec.target.rpartition(":")[0]
             code = sources.collect(Path(file)) if file.endswith(".py") else None
-            claim = self._nodes.claim(spec.name)
-            self._on_loop(self._on_claim, claim)
+            reservation = self._nodes.reserve(spec.name)
+            self._on_loop(self._on_reserved, reservation)
             actor = RelayActor.options(
                 num_cpus=self._nodes.share["CPU"],
                 num_gpus=self._nodes.share.get("GPU", 0),
-                scheduling_strategy=NodeAffinitySchedulingStrategy(claim.node.id, soft=False),
+                scheduling_strategy=NodeAffinitySchedulingStrategy(reservation.node.id, soft=False),
             ).remote()
             release = importlib.metadata.version("streamproc")
             started = actor.start.remote(release, link.encode(spec), code, os.getcwd())
         except Exception as error:
             return self._on_loop(self._end, _cause(error), False)
-        _start_thread(self._read, actor, started, claim.node.name)
+        _start_thread(self._read, actor, started, reservation.node.name)
         try:
             self._write(actor)
         except Exception as error:
@@ -160,8 +160,8 @@ class RayLink:
         calls: deque[Any] = deque()
         while (data := self._unsent.get()) is not None:
             if len(calls) == _MAX_CALLS:
-                # A failed call is left to the reader, which first has the worker's last words to pass on.
-                while not ray.wait([calls[0]], timeout=HEARTBEAT_SECONDS)[0] and self._owner is not None:
+                # The reading thread reports a failure, once it has passed on the worker's last reports.
+                while not ray.wait([calls[0]], timeout=HEARTBEAT_SECONDS)[0] and self._listener is not None:
                     pass
                 calls.popleft()
             parts = [data]
@@ -176,7 +176,7 @@ class RayLink:
             if refusal := ray.get(started):
                 raise SetupError(refusal)
             self._heard = self._started = True
-            while self._owner is not None:
+            while self._listener is not None:
                 for reference in actor.read.options(concurrency_group="read").remote():
                     item = ray.get(reference)
                     self._heard = True

@@ -33,9 +33,9 @@ class Device:
                 return items
 
         self._queue, self._row = deque(), ActivityTable().new_row()
-        host = WorkerContext(Shapes(), link.Spec("", None), self.events.extend, self._row, lambda *_: self)
-        host.snapshot_size = 0
-        self.worker = Worker(host, lambda: self.now, lambda: None)
+        context = WorkerContext(Shapes(), link.Spec("", None), self.events.extend, self._row, lambda *_: self)
+        context.snapshot_size = 0
+        self.worker = Worker(context, lambda: self.now, lambda: None)
         self.worker.receive([opening(key, "heavy") for key in HEAVY] + [opening(LIGHT, "light")])
 
     def submit(self, work):

@@ -24,8 +24,10 @@ class Rig:
     def __init__(self, frames, live=False):
         self.now, self.waiting, self.messages, self.row = 0.0, [], [], ActivityTable().new_row()
         spec = link.Spec("threaded", Threaded, {}, "cpu")
-        self.host = WorkerContext(Threaded(), spec, self.messages.append, self.row, lambda name, size: self)
-        self.worker = Worker(self.host, lambda: self.now, lambda: None)
+        self.context = WorkerContext(
+            Threaded(), spec, self.messages.append, self.row, lambda name, size: self
+        )
+        self.worker = Worker(self.context, lambda: self.now, lambda: None)
         data = memoryview(codec.encode(None))
         self.worker.receive([link.OpenStream(0, "a", "a", codec.encode({}), False, live, [], 0, 0, 0, 0)])
         self.worker.receive([link.RunFrame(0, seq, data, 0, True, "", None, 0) for seq in range(frames)])
@@ -64,5 +66,5 @@ def test_a_partial_from_a_thread_does_not_overtake_them():
     rig = Rig(frames=40)
     rig.finish(2)
     with ThreadPoolExecutor() as thread:
-        thread.submit(rig.host.post, link.FramePartial(0, 2, 0, b""))
+        thread.submit(rig.context.post, link.FramePartial(0, 2, 0, b""))
     assert [type(event) for event in rig.messages[-1]] == [link.FrameDone, link.FrameDone, link.FramePartial]

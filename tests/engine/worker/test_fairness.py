@@ -51,10 +51,10 @@ class Bench:
                 return items
 
         self.shapes = 1
-        host = WorkerContext(
+        context = WorkerContext(
             Spender(), link.Spec("", None), self.messages.append, ActivityTable().new_row(), _Inline
         )
-        self.worker = Worker(host, lambda: self.now, lambda: None)
+        self.worker = Worker(context, lambda: self.now, lambda: None)
 
     def step(self):
         if self.worker.advance() and (batch := self.worker.next_batch()):
@@ -90,7 +90,7 @@ def test_a_light_stream_passes_a_heavy_clients_work(streams, heavy, shapes, ligh
     bench.worker.receive([frame(key, seq, heavy) for key in range(streams) for seq in range(60)])
     waits = [bench.wait_for(bench.LIGHT, seq, {"calls": 3}) for seq in range(1, 40)]
     assert max(waits) < 1
-    assert sum(task.jobs.backlog for task in bench.worker.tasks.values()) > streams
+    assert sum(task.frames.backlog for task in bench.worker.tasks.values()) > streams
 
 
 @pytest.mark.parametrize("keys", [1, 2])

@@ -67,7 +67,7 @@ def test_large_and_small_frames_keep_their_order(server):
 
 
 def test_a_relay_runs_only_so_far_ahead_of_the_server():
-    relay, reports, events, sizes = actor.WorkerActor(), pipe.Reports(), [], []
+    relay, reports, events, sizes = actor.WorkerActor(), pipe.ReportReader(), [], []
     spec = link.Spec("tally", TALLY.partition("=")[2], threads=1)
     assert relay.start(importlib.metadata.version("streamproc"), link.encode(spec), None, ".") is None
     try:
