@@ -10,7 +10,7 @@ from streamproc.handler import Handler
 
 Stage = type[Handler] | str
 
-#: A path may have a + of its own, so only one that follows a whole stage divides.
+#: A path may contain a +, so only a + that follows a complete stage separates two stages.
 _FIRST_STAGE = re.compile(r"(?:([\w-]+)=)?(?:([\w-]+)(?=\+[^+]|$)|(.+?:\w+)(?=\+|$))\+?")
 
 
@@ -67,5 +67,5 @@ def parse(text: str) -> type[Chained] | None:
 
 
 def written(stages: Mapping[str, str]) -> str:
-    """What `parse` reads."""
+    """The chain as the text that `parse` reads."""
     return "+".join(f"{name}={target}" for name, target in stages.items())

@@ -16,7 +16,7 @@ def command(module: str, *arguments: object) -> list[str]:
 
 
 def environment() -> dict[str, str]:
-    """Ours without the secrets, and with the folders that this program has added to its module path."""
+    """This process's environment without the secrets, and with its additions to the module path."""
     inherited = {name: value for name, value in os.environ.items() if name not in SECRETS}
     # Python's own folders are left out, since a handler may start another version of Python.
     own = tuple(os.path.join(prefix, "lib") for prefix in (sys.prefix, sys.base_prefix))

@@ -20,7 +20,7 @@ _VALUES = (str, bytes, int, float, tuple, frozenset, list, dict, set, np.generic
 
 
 class _Owned:
-    """The objects that a handler made for itself, by name. A snapshot refers to these."""
+    """The objects that a handler's `__init__` made. A snapshot holds their names in place of copies."""
 
     def __init__(self, handler: object, device: str) -> None:
         self.device = device

@@ -30,7 +30,7 @@ def keep_large_buffers() -> None:
 
 
 def take_turns() -> None:
-    """On waking, let whatever runs on the core finish its turn, so that frames arrive in larger batches.
+    """Use SCHED_BATCH, under which waking does not preempt another process, so batches grow larger.
 
     The process keeps its share of the processor. A policy that the operator chose is left alone.
     """

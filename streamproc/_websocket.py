@@ -2,7 +2,7 @@
 
 There is no task or queue per connection, it always reads unless told not to, and `send` never waits.
 The library handles the handshake, control frames, fragments and every breach of the protocol. A valid
-frame that is a whole message goes around it, which spares a large one three copies.
+frame that is a whole message bypasses the library, which saves three copies of a large one.
 """
 
 import asyncio
@@ -47,7 +47,7 @@ class WebSocket(asyncio.BufferedProtocol):
         self.listener: Listener | None = None
         self.writable = True
         self.reading = True
-        #: Set by any byte that arrives; cleared by whoever watches for a dead link.
+        #: Set by any byte that arrives; cleared by the check for a dead connection.
         self.heard = False
         #: Where large binary messages are put. The listener then gets that very buffer in place of bytes.
         self.allocate: Callable[[int], memoryview] | None = None
@@ -56,7 +56,7 @@ class WebSocket(asyncio.BufferedProtocol):
         self._masks = framing.masks() if self._is_client else itertools.repeat(b"")
         #: A header that is not whole, or what arrived while not reading.
         self._unread = b""
-        #: What is still to come of the current frame, and where it goes; without a body, to the library.
+        #: How many bytes of the current frame are still to come. They go into `_body`, or else the library.
         self._missing = 0
         self._body: memoryview | None = None
         self._mask = b""
@@ -68,10 +68,10 @@ class WebSocket(asyncio.BufferedProtocol):
         return self._missing > 0 or self._fragments is not None
 
     def on_handshake(self, event: http11.Request | http11.Response) -> None:
-        """For an end whose core does the handshake itself."""
+        """Called with the other end's handshake, if `core` does the handshake."""
 
     def on_too_large(self) -> None:
-        """A message over the limit has begun. There is still time to send one, before the library closes."""
+        """Called when a message over the limit begins. An error can still be sent before the close."""
 
     # Writing
 
@@ -89,10 +89,10 @@ class WebSocket(asyncio.BufferedProtocol):
         """A client's binary message, given in two parts that need not be joined."""
         if self.core.state is not _OPEN or self.transport.is_closing():
             return
-        mask, turn = next(self._masks), len(head) % 4
+        mask, shift = next(self._masks), len(head) % 4
         header = framing.write_header(framing.BINARY, len(head) + len(rest), mask)
         self.transport.write(header + framing.apply_mask(head, mask))
-        mask = mask[turn:] + mask[:turn]
+        mask = mask[shift:] + mask[:shift]
         for at in range(0, len(rest), _PIECE_BYTES):
             if not self.transport.is_closing():
                 self.transport.write(framing.apply_mask(rest[at : at + _PIECE_BYTES], mask))
@@ -137,11 +137,11 @@ class WebSocket(asyncio.BufferedProtocol):
             return
         self.reading = reading
         if reading:
-            asyncio.get_running_loop().call_soon(self._read_on)
+            asyncio.get_running_loop().call_soon(self._resume_reading)
         else:
             self.transport.pause_reading()
 
-    def _read_on(self) -> None:
+    def _resume_reading(self) -> None:
         if self._unread and not self.transport.is_closing():
             self._read(b"")
         if self.reading and not self.transport.is_closing():
@@ -174,7 +174,7 @@ class WebSocket(asyncio.BufferedProtocol):
         self._unread = data[at:]
 
     def _read_outside_frames(self, data: bytes, at: int) -> int:
-        # By lines during the handshake, so that the library takes no byte of a frame that follows it.
+        # The handshake is fed line by line, so that the library takes no byte of a frame that follows it.
         connecting = self.core.state is protocol.State.CONNECTING
         end = (connecting and data.find(b"\n", at) + 1) or len(data)
         self._feed_library(data[at:end])
@@ -195,11 +195,11 @@ class WebSocket(asyncio.BufferedProtocol):
             return at
         if end <= len(data) and length < LARGE_BYTES:
             body = framing.apply_mask(data[start:end], mask) if mask else data[start:end]
-            self._take(body, first == framing.TEXT)
+            self._deliver(body, first == framing.TEXT)
             return end
         self._missing, self._mask, self._text = length, mask, first == framing.TEXT
         allocate = self.allocate if length >= LARGE_BYTES and not self._text else None
-        # Pages that are never written cost nothing, so a length that is only claimed does not either.
+        # Unwritten pages take no memory, so a peer gains nothing by claiming a length that it never sends.
         self._body = allocate(length) if allocate else np.empty(length, np.uint8).data
         return start
 
@@ -222,9 +222,9 @@ class WebSocket(asyncio.BufferedProtocol):
         if self._mask:
             framing.unmask_in_place(body, self._mask)
         as_is = self.allocate and len(body) >= LARGE_BYTES and not self._text
-        self._take(cast(bytes, body) if as_is else bytes(body), self._text)
+        self._deliver(cast(bytes, body) if as_is else bytes(body), self._text)
 
-    def _take(self, message: bytes | bytearray, text: bool) -> None:
+    def _deliver(self, message: bytes | bytearray, text: bool) -> None:
         if text:
             try:
                 message.decode()
@@ -242,9 +242,9 @@ class WebSocket(asyncio.BufferedProtocol):
                 self.on_handshake(event)
             elif event.opcode in frames.DATA_OPCODES:
                 self._add_fragment(event)
-        # Not only when the socket ends: by then the client may be asking for its stream on another.
+        # Report the close now. By the time the socket ends, the client may have reopened its stream.
         if self.core.close_rcvd is not None and not self._is_client:
-            self._tell_of_the_end()
+            self._notify_closed()
 
     def _add_fragment(self, frame: frames.Frame) -> None:
         if frame.opcode is not Opcode.CONT:
@@ -253,9 +253,9 @@ class WebSocket(asyncio.BufferedProtocol):
         message += frame.data
         self._fragments = None if frame.fin else message
         if frame.fin:
-            self._take(message, self._text)
+            self._deliver(message, self._text)
 
-    # Life
+    # Opening and closing
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -263,10 +263,10 @@ class WebSocket(asyncio.BufferedProtocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self.core.receive_eof()
         self._unread, self._body, self._fragments = b"", None, None
-        self._tell_of_the_end()
+        self._notify_closed()
 
-    def _tell_of_the_end(self) -> None:
+    def _notify_closed(self) -> None:
         listener, self.listener = self.listener, None
         if listener is not None:
-            farewell = self.core.close_rcvd
-            listener.on_closed(farewell is not None and farewell.code in frames.OK_CLOSE_CODES)
+            close_frame = self.core.close_rcvd
+            listener.on_closed(close_frame is not None and close_frame.code in frames.OK_CLOSE_CODES)

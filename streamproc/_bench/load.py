@@ -24,7 +24,7 @@ Probe = Callable[[], Awaitable[Mapping[str, float]]]
 
 @dataclass(frozen=True)
 class Measurement:
-    """One window. `wrong` and `errors` cover the warm-up too. A figure with nothing behind it is None."""
+    """One window. `wrong` and `errors` cover the warm-up too. A figure without any data is None."""
 
     streams: int
     #: Frames per second asked of each stream; None in a closed loop.
@@ -96,7 +96,7 @@ class Load:
             seq = 0
             try:
                 while (due := first + seq * period) < self._end:
-                    # Behind schedule, other streams still get a turn. Timers may fire early.
+                    # Sleep even when late, so that other streams run. The loop is for timers that fire early.
                     await asyncio.sleep(max(due - time.perf_counter(), 0))
                     while time.perf_counter() < due:
                         await asyncio.sleep(0.001)

@@ -51,7 +51,7 @@ class GruScript:
         if seq == self._results:
             wanted = reference.projections[min(seq, reference.MEMORY)][place]
         else:
-            # A drop took this stream off the table's path.
+            # After a drop the precomputed values no longer apply, so compute this step.
             wanted = reference.step(place, self._state).dot(reference.direction)
         self._results += 1
         self._state = reply
@@ -93,7 +93,7 @@ class _GruReference:
         return result
 
     def _gates(self, values: Array, side: str) -> Array:
-        # Not BLAS, whose threads spin on the cores that the server needs.
+        # `einsum` avoids BLAS, whose threads spin on the cores that the server needs.
         gates: Array = np.einsum("...i,gi->...g", values, self._weights[f"weight_{side}"])
         return gates + self._weights[f"bias_{side}"]
 

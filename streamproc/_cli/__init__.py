@@ -23,7 +23,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _commands() -> dict[str, EntryPoint]:
-    """Ours come first, so that no plug-in takes the place of one."""
+    """Every command by name. The built-in ones come first, so that no plug-in replaces one."""
     commands = dict(_OWN)
     for point in sorted(importlib.metadata.entry_points(group=_GROUP), key=_ours_first):
         commands.setdefault(point.name, point)
@@ -49,7 +49,7 @@ def _load(point: EntryPoint) -> tuple[Any, argparse.ArgumentParser]:
 
 
 def _overview(commands: dict[str, EntryPoint]) -> argparse.ArgumentParser:
-    """Answers `--help`, `--version` and a line that names no command."""
+    """Answers `--help`, `--version` and a command line that names no command."""
     parser = _Parser("streamproc", description="A model server for streams that have memory.")
     parser.add_argument("--version", action="version", version=importlib.metadata.version("streamproc"))
     listed = parser.add_subparsers(required=True, metavar="COMMAND")

@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
     # Another server's handler need not be installed here.
     name = served.partition("=")[0] if args.server else split_target(served)[0]
 
-    # So that being stopped also stops the server.
+    # Turn SIGTERM into an exit, so that the private server is stopped too.
     signal.signal(signal.SIGTERM, _exit)
     with contextlib.ExitStack() as stack:
         url = args.server or stack.enter_context(own_server(*_serve_arguments(args, name), "--", served))

@@ -75,7 +75,7 @@ def run_jobs(jobs: Sequence[Job], screen: Screen, *, at_once: int | None = None)
 
 
 def _problem(job: Job, error: BaseException) -> str:
-    """The line for a job's error. One that is not about this job alone is raised."""
+    """The line to print for a job's error. An error that would hit every job is raised instead."""
     if isinstance(error, BadOptions | Unauthorized | UnknownHandler | BrokenPipeError):
         raise error
     if isinstance(error, SetupError):

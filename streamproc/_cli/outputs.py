@@ -39,7 +39,7 @@ def prepare_folder(folder: Path, outputs: Iterable[Path], sources: Iterable[str]
 
 
 def _files(paths: Iterable[str | Path]) -> dict[tuple[int, int], str | Path]:
-    """Those that exist, by device and inode, which links and other spellings of a path share."""
+    """The paths that exist, by device and inode, so that links and other spellings of a path match."""
     files = {}
     for path in paths:
         with contextlib.suppress(OSError):

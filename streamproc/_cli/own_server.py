@@ -1,4 +1,4 @@
-"""A `streamproc serve` of a command's or a benchmark's own, on loopback."""
+"""Starts a private `streamproc serve` on loopback, for a command or a benchmark."""
 
 import contextlib
 import os
@@ -45,7 +45,7 @@ def launched(*arguments: str, log: Path | None = None) -> Iterator[tuple[str, su
                 errors.seek(0)
                 lines = errors.read().decode(errors="replace").splitlines() or [silent]
                 raise SetupError(lines[-1].removeprefix("streamproc: "))
-            # Unread, a full pipe would block such a handler.
+            # Keep reading its output, or a handler that prints would block on the full pipe.
             threading.Thread(target=_discard, args=(os.dup(server.stdout.fileno()),), daemon=True).start()
             yield line.split()[-1].decode(), server
         finally:

@@ -38,10 +38,10 @@ class Screen:
         self._warnings = _StatusLines(self.say)
 
     def __enter__(self) -> Self:
-        # Printed past the screen, a source's warning would be erased with the status lines.
+        # Sources' warnings go through the screen, or they would be erased with the status lines.
         _SOURCES_LOG.addHandler(self._warnings)
         self._level = _SOURCES_LOG.level
-        _SOURCES_LOG.setLevel(logging.INFO)  # That a camera is back is news too.
+        _SOURCES_LOG.setLevel(logging.INFO)  # to show that a camera has reconnected
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -108,7 +108,7 @@ class Screen:
 
     def _draw(self) -> None:
         if self._terminal:
-            # Nor could a line that had scrolled away be erased.
+            # A line that scrolled off the screen could not be erased, so only those that fit are shown.
             lines = list(self._statuses.values())[: shutil.get_terminal_size().lines - 1]
             print("".join(f"\x1b[2m{line}\x1b[0m\n" for line in lines), end="", file=sys.stderr, flush=True)
             self._drawn = len(lines)

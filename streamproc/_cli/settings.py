@@ -40,23 +40,24 @@ def add_sources(parser: argparse.ArgumentParser) -> None:
 
 def parse(flags: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
     """A flag beats the environment, which beats the file. `--set` adds up over all three."""
-    # Alone first, so that --help and a mistake on the command line end as they do for any command.
+    # The flags are parsed alone first, so that --help and mistakes behave as in any other command.
     flags.parse_args(argv)
     defaults = vars(flags.parse_args([]))
 
-    class File(configargparse.ConfigFileParser):  # type: ignore[misc]
+    class TomlParser(configargparse.ConfigFileParser):  # type: ignore[misc]
         def parse(self, stream: TextIO) -> dict[str, Any]:
             return _file(stream, defaults)
 
-    parser = _Sources(
+    parser = _LayeredParser(
         parents=[flags],
         add_help=False,
         exit_on_error=False,
         auto_env_var_prefix=_PREFIX,
-        config_file_parser_class=File,
+        config_file_parser_class=TomlParser,
         config_file_open_func=functools.partial(open, encoding="utf-8-sig"),
     )
-    # The library fills only flags, and takes each whole from one source.
+    # ConfigArgParse fills no positional argument, and takes each flag from only one source. So the handlers,
+    # and `--set` from the file and from the environment, go through these hidden flags.
     for stand_in in "--listed-handlers", "--file-set", "--environment-set":
         parser.add_argument(stand_in, action="append", default=[])
     try:
@@ -68,12 +69,12 @@ def parse(flags: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace
     return args
 
 
-class _Sources(configargparse.ArgumentParser):  # type: ignore[misc]
+class _LayeredParser(configargparse.ArgumentParser):  # type: ignore[misc]
     def error(self, message: str) -> NoReturn:
         raise SetupError(message)
 
     def explain(self, error: argparse.ArgumentError) -> str:
-        """argparse blames a flag, which the user never typed."""
+        """Name the variable or the file's key. argparse would name a flag that the user never typed."""
         for source, settings in self.get_source_to_settings_dict().items():
             for key, (action, text) in settings.items():
                 if action and error.argument_name in action.option_strings:

@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _watch(client: streamproc.Client, before: dict[str, Any], seconds: float, as_json: bool) -> NoReturn:
-    """Outlasts a restart of the server."""
+    """Print the status every `seconds`, and keep going through a restart of the server."""
     before_at = time.monotonic()
     text = json.dumps(before) if as_json else table(before)
     while True:

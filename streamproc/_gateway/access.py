@@ -28,12 +28,12 @@ _OPENAI_SUBPROTOCOL = "openai-insecure-api-key."
 _HOST = r"(\[[0-9a-f:.]+\]|[a-z0-9_.-]+)"
 
 
-class Guessing(Refused):
-    """The key is wrong, like too many from that address."""
+class TooManyWrongKeys(Refused):
+    """The key is wrong, and its address has sent too many wrong keys."""
 
 
 class _WrongKeys:
-    """Counts by address, afresh each minute."""
+    """Counts wrong keys by address. The counts restart each minute."""
 
     def __init__(self) -> None:
         self._since = time.monotonic()
@@ -72,7 +72,7 @@ class Access:
         self._checks_host = not self._callers
 
     def listen_on(self, host: str, address: str) -> None:
-        """`address` is what `host` resolved to. Raises rather than leave a network's door open."""
+        """`address` is what `host` resolved to. Raises if other machines could connect without a key."""
         if self._callers or _is_loopback(address):
             self._hosts.add(host.lower())
         elif self._allow_no_keys:
@@ -86,7 +86,7 @@ class Access:
     def check_page(self, request: web.Request) -> str | None:
         """Refuse what a foreign web page could have sent. Returns the origin, if foreign but allowed."""
         host = header(request, "Host").lower()
-        # A page can point its own name at this machine, and is then of the same origin.
+        # The host is checked against DNS rebinding, in which a foreign page points its name at this machine.
         if self._checks_host and host and not self._knows(re.sub(r":\d+$", "", host)):
             reason = f"a server without keys does not answer to the name {host[:100]!r} (--allow-host)"
             raise Refused(HTTPStatus.FORBIDDEN, reason)
@@ -111,7 +111,7 @@ class Access:
         # A right key always passes, or one bad client behind a proxy would lock out all the others.
         if not matches and self._wrong_keys.too_many(request.remote or ""):
             reason = f"the API key is wrong, like over {WRONG_KEYS_PER_MINUTE} from this address in a minute"
-            raise Guessing(HTTPStatus.TOO_MANY_REQUESTS, reason)
+            raise TooManyWrongKeys(HTTPStatus.TOO_MANY_REQUESTS, reason)
         if not matches:
             raise Refused(HTTPStatus.UNAUTHORIZED, "the API key is not one of this server's")
         return matches[0]
@@ -170,7 +170,7 @@ def _digest(key: bytes) -> bytes:
 
 
 def _space(key: str) -> str:
-    """Stored with sessions, so it must never change, and is slow to guess a key from."""
+    """A slow hash, since it is stored with sessions. For the same reason it must never change."""
     return hashlib.pbkdf2_hmac("sha256", key.encode(), b"streamproc space", 20_000, 16).hex()
 
 

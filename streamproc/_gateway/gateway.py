@@ -16,7 +16,7 @@ from streamproc._gateway.http_socket import HttpSocket
 from streamproc._gateway.logs import StreamLog
 from streamproc._gateway.metrics import Metrics
 from streamproc._gateway.protocols.multiplex import MultiplexSocket
-from streamproc._gateway.protocols.peer import StreamSocket
+from streamproc._gateway.protocols.native import StreamSocket
 from streamproc._gateway.protocols.plain import Plain
 from streamproc._gateway.protocols.replies import CONVERTER, JsonConverter
 from streamproc._gateway.protocols.watch import WatchSocket

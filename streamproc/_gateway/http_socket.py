@@ -1,4 +1,4 @@
-"""A connection while it speaks HTTP: aiohttp's, with limits on size and time, and a way to hand it over."""
+"""An HTTP connection: aiohttp's, with limits on size and time, and a hand-over to a websocket."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ from streamproc._gateway.sockets import Sockets
 
 logger = logging.getLogger("streamproc")
 
-# The library's own lines quote a request that it cannot read, keys included.
+# aiohttp logs a request that it cannot read, API keys included.
 _quiet = logging.getLogger("streamproc.aiohttp")
 _quiet.setLevel(logging.CRITICAL)
 
@@ -26,9 +26,9 @@ class HttpSocket(web.RequestHandler):
         super().__init__(server, loop=loop, logger=_quiet, access_log=cast(Any, None), auto_decompress=False)
         self.sockets = sockets
         self._limits = sockets.limits
-        #: Of the request that is being answered.
+        #: The body of the request that is being answered; None between requests.
         self._body: StreamReader | None = None
-        #: Time spent on this request or waiting for one, waiting for a byte, and with a reply unread.
+        #: Three timers: for this request or the wait for one, since the last byte, and with a reply unread.
         self._seconds = self._silent_seconds = self._unread_seconds = 0.0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -41,7 +41,7 @@ class HttpSocket(web.RequestHandler):
         super().connection_lost(exc)
 
     @property
-    def dispensable(self) -> bool:
+    def evictable(self) -> bool:
         return self._body is None or self.sockets.space_of(self) is None
 
     def go_away(self) -> None:
@@ -55,14 +55,14 @@ class HttpSocket(web.RequestHandler):
     def hand_over(self, successor: asyncio.BaseProtocol) -> bytes:
         """Let another protocol have the connection. Returns what has been read past the request."""
         if self._raw.is_closing():
-            # Under TLS, the news of its loss is already on its way to this protocol, and no other.
+            # Under TLS, `connection_lost` is already scheduled for this protocol. A successor would miss it.
             raise ConnectionResetError("the client has left")
         tail = _Tail()
         self.set_parser(cast(Any, tail))
-        # Without a transport, the library lets the connection go and closes nothing.
+        # With no transport, aiohttp forgets the connection without closing it.
         self.transport = None
         self.connection_lost(None)
-        # uvloop chooses how to read when reading starts.
+        # uvloop picks buffered or plain reads for a protocol only when reading starts, so restart it.
         self._raw.pause_reading()
         self._raw.set_protocol(successor)
         successor.connection_made(self._raw)
@@ -76,7 +76,7 @@ class HttpSocket(web.RequestHandler):
         exc: BaseException | None = None,
         message: str | None = None,
     ) -> web.StreamResponse:
-        """For a request that cannot be read, and a route that raised."""
+        """aiohttp calls this for a request that it cannot read, and for a route that raised."""
         client_left = isinstance(exc, ConnectionError) and self._raw.is_closing()
         if status >= 500 and not client_left:
             logger.error("a route failed", exc_info=exc)
@@ -118,7 +118,7 @@ class HttpSocket(web.RequestHandler):
         reason = f"the body is over the limit of {self._limits.max_body_bytes} bytes (--max-body-bytes)"
         return Refused(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, reason)
 
-    def watch(self, seconds: float) -> None:
+    def check_timeouts(self, seconds: float) -> None:
         limits = self._limits
         if self._raw.get_write_buffer_size():
             self._unread_seconds += seconds
@@ -127,16 +127,16 @@ class HttpSocket(web.RequestHandler):
             return
         self._unread_seconds = 0.0
         if self._body is None:
-            self._watch_idle(seconds)
-        # A client cannot be blamed for the time in which the route takes nothing from it.
+            self._check_idle(seconds)
+        # Time in which the route is not reading the body does not count against the client.
         elif not self._body.is_eof() and self._raw.is_reading():
-            self._watch_body(self._body, seconds)
+            self._check_body(self._body, seconds)
 
     def resume_writing(self) -> None:
         super().resume_writing()
         self._unread_seconds = 0.0
 
-    def _watch_idle(self, seconds: float) -> None:
+    def _check_idle(self, seconds: float) -> None:
         self._seconds += seconds
         if (over := self._seconds - self._limits.open_seconds) <= 0:
             return
@@ -146,7 +146,7 @@ class HttpSocket(web.RequestHandler):
             # TLS does not show how much of a reply is still unsent, and only a close waits for that.
             self._raw.close()
 
-    def _watch_body(self, body: StreamReader, seconds: float) -> None:
+    def _check_body(self, body: StreamReader, seconds: float) -> None:
         self._seconds += seconds
         self._silent_seconds += seconds
         if self._seconds > (limit := self._limits.body_seconds):
@@ -159,7 +159,7 @@ class HttpSocket(web.RequestHandler):
 
 
 class _Tail:
-    """Stands in for the library's websocket parser, which is given what came behind the request."""
+    """Stands in for aiohttp's websocket parser, to collect the bytes that followed the request."""
 
     data = b""
 

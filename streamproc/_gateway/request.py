@@ -17,7 +17,7 @@ class Refused(Exception):
 
 
 def header(request: web.Request, name: str) -> str:
-    """Empty if it is absent. Repeats are joined, so that they match nothing that expects one."""
+    """A header's value, or empty text. Repeats are joined, so that they fail any check for one value."""
     return ", ".join(request.headers.getall(name, ()))
 
 
@@ -26,7 +26,7 @@ def subprotocols(request: web.Request) -> list[str]:
 
 
 def check_url(request: web.Request) -> None:
-    """The library would put a replacement in place of bad bytes, and two stream IDs would become one."""
+    """Refuse invalid UTF-8. aiohttp would replace the bad bytes, which could make two stream IDs equal."""
     try:
         unquote(request.raw_path, errors="strict").encode()
     except UnicodeError:

@@ -1,4 +1,4 @@
-"""What a route is, and the way of every request to one: past the rules for pages, hosts and keys."""
+"""Routes, and the checks of origin, host and API key that every request passes on its way to one."""
 
 import asyncio
 import importlib.metadata
@@ -12,7 +12,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from streamproc._engine.engine import Engine
-from streamproc._gateway.access import Access, Guessing
+from streamproc._gateway.access import Access, TooManyWrongKeys
 from streamproc._gateway.http_socket import HttpSocket
 from streamproc._gateway.logs import refusals
 from streamproc._gateway.request import Refused, check_url, refusal
@@ -21,13 +21,13 @@ from streamproc._text import one_line
 
 logger = logging.getLogger("streamproc")
 
-_GUESS_DELAY_SECONDS = 1.0
+_WRONG_KEY_DELAY_SECONDS = 1.0
 
 ENGINE = web.AppKey("engine", Engine)
 ACCESS = web.AppKey("access", Access)
-#: Whose key the request has. Missing on a keyless route.
+#: The caller that the request's API key stands for. Missing on a keyless route.
 CALLER = web.RequestKey("caller", Caller)
-#: The origin of the page that sent it, if that is another than the server's, and allowed.
+#: The origin of the page that sent the request, if that is foreign and allowed.
 FOREIGN_ORIGIN = web.RequestKey("foreign_origin", str)
 
 
@@ -42,7 +42,7 @@ class Route:
     _: KW_ONLY
     #: The name of a handler without which the route answers 404.
     needs: str | None = None
-    #: Puts a refusal, a wrong key's too, in the shape that the route's clients expect.
+    #: Makes the response for a refusal, such as of a wrong key, in the shape that the route's clients expect.
     refusal: Callable[[Refused], web.StreamResponse] = refusal
     #: Lets in requests without a key.
     keyless: bool = False
@@ -55,7 +55,7 @@ def application(engine: Engine, access: Access, own_routes: list[Route]) -> web.
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         return await _answer(request, routes.get(request.match_info.route))
 
-    # `read`, `json` and `post` hold a whole body in memory, so they stop where a message does.
+    # `read`, `json` and `post` hold a whole body in memory, so they get a message's size limit.
     app = web.Application(middlewares=[guard], client_max_size=engine.port.limits.max_message_bytes)
     app[ENGINE], app[ACCESS] = engine, access
     app.on_response_prepare.append(_add_headers)
@@ -90,7 +90,7 @@ async def _answer(request: web.Request, route: Route | None) -> web.StreamRespon
                 request[FOREIGN_ORIGIN] = origin
                 if request.method == "OPTIONS":
                     return _preflight()
-            # Before the route is looked at, so that a stranger learns nothing of what is served.
+            # The key is checked first, so that a client without one cannot learn which routes exist.
             if route is None or not route.keyless:
                 await identify(request)
             if route is None:
@@ -98,7 +98,8 @@ async def _answer(request: web.Request, route: Route | None) -> web.StreamRespon
             if route.needs and route.needs not in request.app[ENGINE].router.pools:
                 raise Refused(HTTPStatus.NOT_FOUND, f"{route.path} needs a handler named {route.needs!r}")
             socket.check_length(request)
-            # A websocket is told in its own protocol, and `/healthz` and `/metrics` matter most when full.
+            # Only requests with a body meet the connection limit here. A websocket is refused in its own
+            # protocol, and `/healthz` and `/metrics` must answer when the server is full.
             if request.body_exists and (reason := socket.sockets.refusal(socket)):
                 raise Refused(HTTPStatus.SERVICE_UNAVAILABLE, reason)
             return await route.answer(request)
@@ -112,11 +113,11 @@ async def _answer(request: web.Request, route: Route | None) -> web.StreamRespon
 
 
 async def identify(request: web.Request) -> Caller:
-    """Whose key the request has. Its connection counts as that key's from now on."""
+    """Check the request's API key. From now on its connection counts towards that key's share."""
     try:
         caller = request[CALLER] = request.app[ACCESS].identify(request)
-    except Guessing:
-        await asyncio.sleep(_GUESS_DELAY_SECONDS)
+    except TooManyWrongKeys:
+        await asyncio.sleep(_WRONG_KEY_DELAY_SECONDS)
         raise
     socket = cast(HttpSocket, request.protocol)
     socket.sockets.assign(socket, caller.space)
@@ -138,7 +139,7 @@ def _refuse(request: web.Request, route: Route | None, refused: Refused) -> web.
 
 
 def log_refusal(request: web.Request, refused: Refused) -> None:
-    # Never the URL or a header: a client may have put its key anywhere.
+    # The URL and the headers are never logged: a client may have put its key anywhere.
     refusals.log(f"refused {request.remote or 'a client'} with {refused.status.value}: {refused}")
 
 

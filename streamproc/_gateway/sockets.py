@@ -9,23 +9,23 @@ from typing import Protocol
 
 from streamproc._router.limits import Limits
 
-#: Past the connection limit, this many more are let in to be told why.
+#: This many connections beyond the limit are accepted, so that they can be told why they are refused.
 _SPARE_CONNECTIONS = 64
-#: Kept for the store, the log and a worker that is starting, so that no crowd of clients can stop a restart.
+#: File descriptors kept for the store, the log and a starting worker, so that clients cannot use them up.
 _RESERVED_DESCRIPTORS = 64
 _DESCRIPTORS_PER_WORKER = 3
 
 
 class Socket(Protocol):
     @property
-    def dispensable(self) -> bool:
+    def evictable(self) -> bool:
         """Whether cutting it interrupts neither a stream nor a request."""
 
-    def watch(self, seconds: float) -> None:
-        """This much more time has passed."""
+    def check_timeouts(self, seconds: float) -> None:
+        """Called every `seconds`, to close the socket if a time limit has passed."""
 
     def go_away(self) -> None:
-        """The server is stopping."""
+        """Close gracefully, because the server is stopping."""
 
     def abort(self) -> None: ...
 
@@ -33,7 +33,7 @@ class Socket(Protocol):
 class Sockets:
     def __init__(self, limits: Limits, count_workers: Callable[[], int]) -> None:
         self.limits = limits
-        #: The key's space of each, or None for a stranger's.
+        #: Each socket with its API key's space, or with None if it has shown no valid key.
         self._open: dict[Socket, str | None] = {}
         #: Each space's sockets, oldest first.
         self._by_space: dict[str | None, dict[Socket, None]] = {}
@@ -52,7 +52,9 @@ class Sockets:
 
     def add(self, socket: Socket, space: str | None = None) -> None:
         self._put(socket, space)
-        if len(self._open) > self._limit + _SPARE_CONNECTIONS and not self._evict(than=0, sparing=socket):
+        if len(self._open) > self._limit + _SPARE_CONNECTIONS and not self._evict(
+            more_than=0, except_for=socket
+        ):
             self._cut(socket)
 
     def assign(self, socket: Socket, space: str) -> None:
@@ -68,10 +70,10 @@ class Sockets:
             del self._by_space[self._open.pop(socket)][socket]
 
     def refusal(self, socket: Socket) -> str | None:
-        """Why this one may not stay, if so. A key that holds more than its own key does has to give way."""
+        """Why the socket must be refused, or None. A space with more sockets than its own loses one first."""
         if len(self._open) <= self._limit or socket not in self._open:
             return None
-        if self._evict(than=len(self._by_space[self._open[socket]]), sparing=socket):
+        if self._evict(more_than=len(self._by_space[self._open[socket]]), except_for=socket):
             return None
         by_flag = self._limit == self.limits.max_connections
         cause = "--max-connections" if by_flag else f"ulimit -n is {self._descriptors}"
@@ -81,11 +83,11 @@ class Sockets:
         self._open[socket] = space
         self._by_space.setdefault(space, {})[socket] = None
 
-    def _evict(self, than: int, sparing: Socket) -> bool:
-        """Cut a dispensable socket of whoever holds the most, if that is more `than` this many."""
+    def _evict(self, more_than: int, except_for: Socket) -> bool:
+        """Cut an evictable socket of the space with the most sockets, if it has `more_than` this many."""
         for held in sorted(self._by_space.values(), key=len, reverse=True):
-            victim = next((each for each in held if each is not sparing and each.dispensable), None)
-            if victim is not None and len(held) > than:
+            victim = next((each for each in held if each is not except_for and each.evictable), None)
+            if victim is not None and len(held) > more_than:
                 self._cut(victim)
                 return True
         return False
@@ -98,9 +100,9 @@ class Sockets:
         limits = self.limits
         seconds = min(1.0, limits.keepalive_seconds / 4, limits.open_seconds / 4, limits.body_seconds / 4)
         self._sweeper = asyncio.get_running_loop().call_later(seconds, self._sweep)
-        # Counted in sweeps, not by the clock: a stall of ours is no fault of the client's.
+        # Time is counted in sweeps and not by the clock, so that a stall here is not blamed on clients.
         for socket in list(self._open):
-            socket.watch(seconds)
+            socket.check_timeouts(seconds)
 
     async def close(self) -> None:
         """Give the last messages a moment to leave."""

@@ -19,7 +19,7 @@ class Certificate:
     def reload(self) -> None:
         """New connections get the files as they are now. Open ones go on."""
         try:
-            # A load that fails halfway would spoil the context in use, so a spare one tries first.
+            # A load that fails halfway would spoil the context in use, so try a spare context first.
             self._load(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
             self._load(self.context)
         except SetupError as error:

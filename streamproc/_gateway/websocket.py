@@ -23,20 +23,20 @@ from streamproc._websocket import Listener, WebSocket
 _quiet = logging.getLogger("streamproc.websockets")
 _quiet.setLevel(logging.WARNING)
 
-#: A ping sent behind a long upload gets no answer for a while, so the upload itself is answered this often.
+#: A client's ping may be queued behind its long upload, so pongs are sent unasked this often during one.
 _UPLOAD_PONG_SECONDS = 0.2
-#: The most that a client with no right key can make the server hold.
-_STRANGER_BYTES = 2**16
-#: The most that a close frame holds.
+#: The largest message that is read from a client without a valid key.
+_UNAUTHORIZED_BYTES = 2**16
+#: The longest reason that a close frame holds.
 _REASON_BYTES = 123
-#: A browser hangs up unless one that it offered is chosen. Beside these, it offers its key.
+#: A browser hangs up unless the server picks one of its subprotocols. The one with its key is never picked.
 _SUBPROTOCOLS = ("streamproc", "token", "bearer", "realtime")
 
 
-class Speaker(Listener, Protocol):
-    """Speaks one protocol on one websocket."""
+class WebSocketProtocol(Listener, Protocol):
+    """The server's side of one application protocol, on one websocket."""
 
-    #: False for a viewer, which gives way when sockets run short.
+    #: False for a viewer, which may be evicted at the connection limit.
     sends_frames: bool = True
 
     @property
@@ -59,19 +59,21 @@ def check_upgrade(request: web.Request) -> None:
 
 
 def upgrade(
-    request: web.Request, speak: Callable[["ClientSocket"], Speaker], headers: Mapping[str, str] | None = None
+    request: web.Request,
+    make_protocol: Callable[["ClientSocket"], WebSocketProtocol],
+    headers: Mapping[str, str] | None = None,
 ) -> web.StreamResponse:
     """Make the request's connection a websocket. The route returns this response, which is never sent."""
     http = cast(HttpSocket, request.protocol)
     socket = ClientSocket(http.sockets, http.sockets.space_of(http), http.sockets.limits.max_message_bytes)
     tail = _accept(request, socket, headers or {})
-    socket.begin(speak(socket), tail)
+    socket.begin(make_protocol(socket), tail)
     return web.Response()
 
 
-def turn_away(request: web.Request, message: bytes, text: bool) -> web.StreamResponse:
-    """Complete the handshake only to say why not, since a browser shows its page nothing of a refused one."""
-    socket = ClientSocket(cast(HttpSocket, request.protocol).sockets, None, _STRANGER_BYTES)
+def refuse_after_upgrade(request: web.Request, message: bytes, text: bool) -> web.StreamResponse:
+    """Complete the handshake, send an error and close. A browser hides why a handshake was refused."""
+    socket = ClientSocket(cast(HttpSocket, request.protocol).sockets, None, _UNAUTHORIZED_BYTES)
     _accept(request, socket, {})
     socket.send(message, text)
     socket.close(reason="unauthorized")
@@ -105,14 +107,14 @@ class ClientSocket(WebSocket):
     def __init__(self, sockets: Sockets, space: str | None, max_message_bytes: int) -> None:
         super().__init__(ServerProtocol(state=State.OPEN, max_size=max_message_bytes, logger=_quiet))
         self._sockets, self._space, self._limits = sockets, space, sockets.limits
-        self._speaker: Speaker | None = None
+        self._protocol: WebSocketProtocol | None = None
         self._silent_seconds = 0.0
         self._pinged = False
         #: Time spent without a stream: before `open`, or closing.
         self._idle_seconds = 0.0
         self._answered_at = 0.0
-        #: The close code for a breach of the websocket protocol, which wins over the speaker's own.
-        self._breach: int | None = None
+        #: Set when the client breaks a websocket limit. It replaces the close code that the protocol gives.
+        self._forced_close_code: int | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -121,42 +123,43 @@ class ClientSocket(WebSocket):
     def connection_lost(self, exc: Exception | None) -> None:
         self._sockets.discard(self)
         super().connection_lost(exc)
-        self._speaker = None
+        self._protocol = None
 
-    def begin(self, speaker: Speaker, already_read: bytes) -> None:
-        self._speaker = self.listener = speaker
+    def begin(self, protocol: WebSocketProtocol, already_read: bytes) -> None:
+        self._protocol = self.listener = protocol
         if reason := self._sockets.refusal(self):
             error = errors.Overloaded(reason)
             error.retry_after = 1.0
-            speaker.fail(error)
+            protocol.fail(error)
         else:
-            speaker.start()
+            protocol.start()
         self._read(already_read)
 
     def close(self, code: int = 1000, reason: str = "") -> None:
         super().close(
-            self._breach or code, reason.encode(errors="replace")[:_REASON_BYTES].decode(errors="ignore")
+            self._forced_close_code or code,
+            reason.encode(errors="replace")[:_REASON_BYTES].decode(errors="ignore"),
         )
 
     @property
-    def dispensable(self) -> bool:
-        return self._speaker is None or not (self._speaker.has_stream and self._speaker.sends_frames)
+    def evictable(self) -> bool:
+        return self._protocol is None or not (self._protocol.has_stream and self._protocol.sends_frames)
 
     def go_away(self) -> None:
         self.close(1001)
 
     def on_too_large(self) -> None:
-        if self._speaker is not None:
-            self._breach = 1009
+        if self._protocol is not None:
+            self._forced_close_code = 1009
             limit = self._limits.max_message_bytes
-            self._speaker.fail(
+            self._protocol.fail(
                 errors.TooLarge(f"a message is over the limit of {limit} bytes (--max-message-bytes)")
             )
 
     def buffer_updated(self, nbytes: int) -> None:
         super().buffer_updated(nbytes)
         if not self.writable:
-            # It sends without reading, so even pongs would pile up.
+            # The client sends without reading. Stop reading too, or even our pongs would pile up.
             self.transport.pause_reading()
         elif self.mid_message and self.core.state is State.OPEN:
             self._answer_upload(time.monotonic())
@@ -172,17 +175,18 @@ class ClientSocket(WebSocket):
         if self.reading and not self.transport.is_closing():
             self.transport.resume_reading()
 
-    def watch(self, seconds: float) -> None:
+    def check_timeouts(self, seconds: float) -> None:
         limits = self._limits
-        if self._speaker is None or not self._speaker.has_stream or self.core.state is not State.OPEN:
-            return self._watch_without_stream(seconds)
+        if self._protocol is None or not self._protocol.has_stream or self.core.state is not State.OPEN:
+            return self._check_without_stream(seconds)
         self._idle_seconds = 0.0
         heard, self.heard = self.heard, False
-        # A client whose pongs we are not reading cannot be blamed for them.
+        # Silence does not count while we are not reading, since the client's pongs cannot arrive.
         if heard or not (self.reading and self.writable):
             self._silent_seconds, self._pinged = 0.0, False
             if not self.reading and self.writable:
-                # It gets no pongs from us either, so this is its sign of life. A dead link fails the write.
+                # We do not answer its pings either, so show it that we are alive. If the connection is
+                # dead, this write fails and closes it.
                 self.ping()
             return
         self._silent_seconds += seconds
@@ -192,13 +196,13 @@ class ClientSocket(WebSocket):
             self._pinged = True
             self.ping()
 
-    def _watch_without_stream(self, seconds: float) -> None:
+    def _check_without_stream(self, seconds: float) -> None:
         limits = self._limits
         self._idle_seconds += seconds
-        if self._speaker is not None and self.core.state is State.OPEN:
+        if self._protocol is not None and self.core.state is State.OPEN:
             if self._idle_seconds > limits.open_seconds:
                 self._idle_seconds = 0.0
-                self._speaker.fail(errors.Idle(f"no open came within {limits.open_seconds:g} s"))
-        # A last result may take long to read.
+                self._protocol.fail(errors.Idle(f"no open came within {limits.open_seconds:g} s"))
+        # A closing socket gets longer while it has unsent data, since a last result may be large.
         elif self._idle_seconds > (limits.open_seconds if self.writable else limits.idle_seconds):
             self.abort()

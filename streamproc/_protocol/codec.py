@@ -15,8 +15,8 @@ from streamproc._protocol.structure import check_structure
 ARRAY_EXT = 1
 _BIN8, _EXT8, _FIXEXT16 = 0xC4, 0xC7, b"\xd8"
 MAX_DIMENSIONS = 32
-#: An empty array costs no bytes whatever its other sides, but a list made from it would, by the sides
-#: before its first 0. There is room for no masks of an 8-megapixel image, whichever axis counts them.
+#: An empty array takes no bytes whatever its shape, but `tolist` makes a list for every index before its
+#: first 0. The limits allow an empty set of masks for an 8-megapixel image, with the 0 on any axis.
 _MAX_EMPTY_ROWS = 2**23
 _MAX_EMPTY_SIDES = 2**32
 #: What msgspec raises for bytes that are not what was asked for.
@@ -127,7 +127,7 @@ def check_readable(value: Any, data: bytes) -> None:
     """Raise if `decode` would refuse the value's encoding, as it does a map whose keys are maps."""
     kind = type(value)
     if kind not in _SCALARS and not (kind is np.ndarray and value.size and value.ndim <= MAX_DIMENSIONS):
-        # With many containers the collector would triple the time, and none of them outlives this call.
+        # Garbage collection would triple the time to decode many containers, which are all freed at once.
         if paused := len(data) > 2**20 and gc.isenabled():
             gc.disable()
         try:

@@ -14,7 +14,7 @@ except ImportError:
 #: The first byte of a frame that is a whole message.
 TEXT, BINARY = 0x81, 0x82
 _MASKED = 0x80
-#: From this size on, a body is worth a call of its own to spare it a copy.
+#: From this size on, avoiding a copy of a body is worth an extra call.
 LARGE_BYTES = 2**16
 _MASKS_DRAWN = 16
 

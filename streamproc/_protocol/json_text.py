@@ -1,6 +1,6 @@
 """Users' values as JSON: arrays become lists, bytes base64, and what is not finite null.
 
-Run as a program, it converts the wire messages on its input, each behind its length.
+Run as a program, it converts the wire messages on its input, each preceded by its length.
 """
 
 import itertools
@@ -33,7 +33,7 @@ def _simplify(value: Any) -> Any:
 
 
 def _count_lists(array: np.ndarray[Any, Any]) -> int:
-    """In its JSON form. An empty one that would have too many has none."""
+    """The number of lists in the array's JSON form. It is 0 for an empty array that would have too many."""
     if array.size:
         return 1 + sum(itertools.accumulate(array.shape[:-1], operator.mul))
     rows = list(itertools.accumulate(array.shape[: array.shape.index(0)], operator.mul))
@@ -44,7 +44,10 @@ encode = msgspec.json.Encoder(enc_hook=_simplify).encode
 
 
 def message(given: wire.ServerMessage | wire.ViewerMessage, max_lists: float = math.inf) -> bytes:
-    """Raises `TooManyLists` before arrays become more than `max_lists`. A byte can cost 31 of them."""
+    """The message as JSON. Raises `TooManyLists` if its arrays would become more than `max_lists` lists.
+
+    Size alone does not bound the work, since one byte in 32 dimensions becomes 32 lists.
+    """
     if not isinstance(given, wire.WithData):
         return encode(given)
 
@@ -66,7 +69,7 @@ def failed(given: wire.WithData, cause: str) -> bytes:
     if isinstance(given, wire.Result | wire.Closed):
         seq = given.seq if isinstance(given, wire.Result) else None
         return encode(wire.error("handler_error", f"the result cannot be sent as JSON: {cause}", seq))
-    # An error would pass for the frame's outcome.
+    # Any other message gets null data, since an error would be taken for the frame's outcome.
     return encode(msgspec.structs.replace(given, data=msgspec.Raw(b"null")))
 
 

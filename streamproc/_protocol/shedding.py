@@ -1,7 +1,7 @@
 """Which waiting frames live mode drops. The SDK and the worker each apply this to their own queue.
 
-An ordinary frame gives way to any newer one. Compressed video cannot, because each picture needs those
-before it, back to a keyframe. So only the end of a group of pictures is ever dropped.
+An ordinary frame is dropped for any newer one. Compressed video cannot be, because each picture needs
+those before it, back to a keyframe. So only the end of a group of pictures is ever dropped.
 """
 
 from collections import deque
@@ -43,7 +43,7 @@ def _as_video(data: bytes | memoryview) -> _VideoFields | None:
 
 
 class Shedder(Generic[T]):
-    """Follows the frames of one queue that may still be dropped."""
+    """Tracks the frames of one queue that may still be dropped."""
 
     def __init__(self) -> None:
         self._ordinary: T | None = None

@@ -118,7 +118,7 @@ def _capture(calls: Sequence[Callable[[], Result]], device: torch.device) -> lis
                         result = call()
                 except RuntimeError:
                     # When a capture fails, torch can leave its stream current and its allocator serving the
-                    # graph's pool. The `with` around this restores the stream, and this the allocator.
+                    # graph's pool. The outer `with` restores the stream, and this call the allocator.
                     with contextlib.suppress(AttributeError, RuntimeError):  # It had stopped by itself.
                         torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
                     raise

@@ -105,7 +105,7 @@ class _Copier:
 class _CudaCopier(_Copier):
     def __init__(self, device: torch.device) -> None:
         self.side = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-        # With its index, since a bare "cuda" means device 0 on a new thread.
+        # The stream's device has an index, whereas a bare "cuda" means device 0 on a new thread.
         super().__init__(self.side.device)
 
     def allocate(self, size: int) -> torch.Tensor:

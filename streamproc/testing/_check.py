@@ -84,7 +84,7 @@ def _first_difference(baseline: Findings, findings: Findings, tolerance: float) 
 
 
 def _target(handler: type[Handler] | str) -> Any:
-    """What a fresh process can load, where there is such a thing."""
+    """The text by which a fresh process can load the handler, or the class itself if there is none."""
     if isinstance(handler, str):
         return split_target(handler)[1]
     if stages := {name: _target(stage) for name, stage in _chain.stages_of(handler).items()}:

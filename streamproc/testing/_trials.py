@@ -33,7 +33,7 @@ class Trial:
 
 @dataclass
 class Findings:
-    #: Encoded, by `seq`; the last is `close`'s.
+    #: The encoded results by `seq`. The last one is from `close`.
     results: dict[int, bytes] = field(default_factory=dict)
     snapshots: dict[int, list[bytes]] = field(default_factory=dict)
     failure: str = ""

@@ -22,7 +22,7 @@ _POLICY = (
 
 
 def routes() -> list[Route]:
-    """One for each file, so that a request's text never becomes a path."""
+    """A route for each file, so that a request's text never becomes a path."""
     root = resources.files(__name__)
     return [
         _route(prefix + each.name, each.read_bytes())
@@ -43,5 +43,5 @@ def _route(name: str, body: bytes) -> Route:
     async def answer(request: web.Request) -> web.Response:
         return web.Response(body=body, headers=headers)
 
-    # The page's relative URLs work from `/` alone.
+    # The page is served only at `/`, since its URLs are relative to that.
     return Route("GET", "/" if name == "index.html" else f"/console/{name}", answer, keyless=True)

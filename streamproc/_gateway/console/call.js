@@ -1,4 +1,4 @@
-// The card for any other handler: frames typed as JSON go down one stream, so its state can be seen at work.
+// The card for any other handler: frames typed as JSON share one stream, so its state shows in the results.
 
 import { setOptions } from "./dom.js";
 import { Log } from "./log.js";

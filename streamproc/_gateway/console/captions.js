@@ -2,7 +2,7 @@
 
 import { button, copyButton, download, element, following, setText } from "./dom.js";
 
-// Only the page forgets older ones: what is copied or saved is whole.
+// The page shows only this many of the latest captions. What is copied or saved has them all.
 const MAX_SHOWN = 500;
 
 export class Captions {
@@ -46,7 +46,7 @@ export class Captions {
     this.#tools.hidden = !this.#segments.length;
   }
 
-  /** What follows is from another session. */
+  /** Call this when the captions that follow are from another session. */
   restart(text) {
     this.#offset = this.#segments.at(-1)?.end ?? 0;
     this.mark(text);
@@ -69,7 +69,7 @@ export function clock(seconds) {
   return `${Math.floor(seconds / 60)}:${String(Math.floor(seconds % 60)).padStart(2, "0")}`;
 }
 
-/** SubRip, in which a blank line would end a cue. */
+/** The captions as SubRip. Blank lines are removed, since one would end a cue. */
 function subtitles(segments) {
   function stamp(seconds) {
     const date = new Date(Math.round(seconds * 1000));

@@ -1,4 +1,4 @@
-// What the cards that follow a stream share: a state that tells the truth, and lines for news and problems.
+// The base of the cards that follow a stream: its current state, and lines for notices and problems.
 
 import { setState, setText } from "./dom.js";
 
@@ -18,12 +18,12 @@ export class Card {
   control = (name) => this.find(`[name=${name}]`);
   problem = (text) => setText(this.find(".problem"), text);
 
-  /** Says what has happened and when, since it stays up. */
+  /** Shows a notice with the time, since it remains on the page. */
   notice(text) {
     setText(this.find(".notice"), text && `${new Date().toLocaleTimeString("en-GB")} · ${text}`);
   }
 
-  /** One of `STATES`. While the link is open, trouble on the server is shown in its place. */
+  /** Shows one of `STATES`. While the stream is connected, trouble on the server is shown instead. */
   enter(phase) {
     if (phase !== this.#phase) [this.#phase, this.#trouble] = [phase, null];
     setState(this.find(".state"), ...(this.#trouble ?? STATES[phase]));
@@ -31,7 +31,7 @@ export class Card {
     this.node.classList.toggle("stalled", isStalled);
   }
 
-  /** Keeps an eye on the stream's worker until `signal` is aborted. `onRow` gets its row of the list. */
+  /** Polls the stream's worker until `signal` is aborted. `onRow` gets the stream's row of /v1/streams. */
   follow(stream, signal, onRow) {
     const { monitor } = this;
     let [worker, run] = [null, monitor.run];

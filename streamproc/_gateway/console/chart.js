@@ -2,7 +2,7 @@
 
 import { element, figure, setText } from "./dom.js";
 
-// A young chart is stretched, so that its first seconds can be read.
+// A chart with few samples is stretched, so that its first seconds can be read.
 const [FEWEST_POINTS, POINTS] = [20, 60];
 const [WIDTH, HEIGHT] = [100, 20];
 
@@ -26,7 +26,7 @@ export class Chart {
     this.node.title = meaning;
   }
 
-  /** Null is a gap: a mean over no frames. */
+  /** A null value leaves a gap, as for a mean over no frames. */
   push(value) {
     const values = (this.#values = [...this.#values, value].slice(-POINTS));
     const peak = Math.max(...values);

@@ -16,15 +16,15 @@ const HINTS = {
 
 export class Editor {
   #stage; #settings; #tools; #counts = {}; #views = new Map();
-  // Those that the stream came with, and those drawn here.
+  // The lines and zones that the stream came with, and those drawn here.
   #given = []; #drawn = []; #givenAs = null;
-  // The one being drawn, and the place of its next point. Both are in fractions of the picture.
+  // The shape being drawn, and the position of its next point. Both are in fractions of the picture.
   #sketch = null; #cursor = [0.5, 0.5];
   #list = element("ul", "counts");
   #hint = Object.assign(element("p", "hint"), { role: "status" });
   #toml = Object.assign(element("pre", "toml"), { tabIndex: 0, ariaLabel: "For the site file" });
 
-  /** `onChange(options)` sends what is drawn to the stream. Without it, that stays a draft.
+  /** `onChange(options)` sends the drawn shapes to the stream. Without it, they remain drafts.
    * `inFractions` is for pictures that are not at their source's size.
    * @param {{camera: string, inFractions?: boolean, onChange?: Function}} settings
    */
@@ -76,7 +76,7 @@ export class Editor {
     const { canvas } = this.#stage;
     if (!sketch) this.#tools[this.#sketch.kind].focus({ preventScroll: true });
     this.#sketch = sketch;
-    // As an application, it gets the arrow keys from a screen reader too.
+    // With the role "application", a screen reader passes the arrow keys on to the editor.
     Object.assign(canvas, { tabIndex: sketch ? 0 : -1, role: sketch ? "application" : "img" });
     canvas.classList.toggle("drawing", Boolean(sketch));
     setText(this.#hint, hint);
@@ -123,7 +123,7 @@ export class Editor {
 
   #finish() {
     const [{ kind }, { size }] = [this.#sketch, this.#stage];
-    // Boxes that are from 0 to 1 themselves have no pixels to round to.
+    // If the boxes are in fractions of the picture, there are no pixels to round the points to.
     const inFractions = this.#settings.inFractions || Math.max(...size) <= 2;
     const round = (value, axis) => (inFractions ? Number(value.toFixed(3)) : Math.round(value * size[axis]));
     const points = this.#sketch.points.map((point) => point.map(round));
@@ -147,7 +147,7 @@ export class Editor {
 
   #render() {
     const places = this.#all;
-    // Of one that was added before this page looked, only the name and the counts are known.
+    // For a shape that was added before this page connected, only the name and the counts are known.
     const unplaced = Object.keys(this.#counts).filter((name) => !places.some((place) => place.name === name));
     const make = (key) => (this.#drawn.includes(key) ? this.#editableItem(key) : fixedItem(key.name ?? key));
     keepViews(this.#list, this.#views, [...places, ...unplaced], make);
@@ -162,7 +162,7 @@ export class Editor {
     const name = element("input");
     Object.assign(name, { value: place.name, maxLength: MAX_NAME, size: 8, ariaLabel: "Name" });
     name.onchange = () => {
-      // A draft may take the name of one that the stream has, to replace it.
+      // A draft may have the name of one of the stream's shapes, and then replaces it.
       const wanted = name.value.trim();
       if (wanted && !this.#drawn.some((other) => other.name === wanted)) place.name = wanted;
       name.value = place.name;

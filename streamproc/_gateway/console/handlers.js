@@ -4,7 +4,7 @@
 import { Chart } from "./chart.js";
 import { element, keepViews, plural, setState, setText, sum } from "./dom.js";
 
-// Samples that a figure spans. With fewer, a slow model's figures would flicker.
+// The number of samples that each figure spans. With fewer, a slow model's figures would flicker.
 const SPAN = 3;
 const LISTED_STREAMS = 12;
 const CHARTS = [

@@ -7,7 +7,7 @@ const MAX_LINES = 200;
 
 export class Log {
   #node; #waiting = []; #request = 0;
-  // Of the frame that is being answered: what names it, its latest partial, and the lines of its partials.
+  // For the frame that is being answered: its label, its latest partial, and the lines of its partials.
   #attempt = null;
 
   constructor(node) { this.#node = node; }
@@ -28,7 +28,7 @@ export class Log {
     this.#add("", text, "mark");
   }
 
-  /** A frame that is run again, after its worker or its server died, takes its earlier partials back. */
+  /** If a frame is run again after a crash, the partials of its earlier attempt are withdrawn. */
   partial(of, { index, attempt, data }) {
     const before = this.#attempt?.of === of ? this.#attempt : null;
     const startsOver = before && (attempt !== before.attempt || index <= before.index);

@@ -12,10 +12,10 @@ import { WatchCard } from "./watch.js";
 const KEY_ITEM = `streamproc.key:${location.pathname}`;
 
 const byId = (id) => document.getElementById(id);
-// Whatever is shown or run under one key ends with this, and the next key gets new cards.
+// Aborted when the API key changes, which ends all that was shown or run with the old key.
 let visit = new AbortController();
 
-/** A browser that blocks storage throws at the first touch. The key then lasts until a reload. */
+/** A browser that blocks storage throws on any access. The key then lasts until a reload. */
 function stored(use) {
   try {
     return use(sessionStorage);
@@ -55,7 +55,7 @@ function askForKey(problem) {
   byId("key").focus();
 }
 
-/** Makes the cards, and returns what shows a status in them. */
+/** Makes the cards, and returns a function that shows a status in them. */
 function mount(monitor, signal) {
   byId("console").replaceChildren(byId("cards").content.cloneNode(true));
   signal.addEventListener("abort", () => byId("console").replaceChildren());
@@ -100,6 +100,6 @@ byId("forget-key").onclick = () => {
   history.replaceState(null, "", location.pathname);
   enter(null);
 };
-// Otherwise the server would keep the streams for a minute, in case of a resume.
+// Abort the page's streams, or the server would keep them in case of a resume.
 addEventListener("pagehide", () => visit.abort());
 addEventListener("pageshow", () => enter(stored((storage) => storage.getItem(KEY_ITEM))));

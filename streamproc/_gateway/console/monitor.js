@@ -8,7 +8,7 @@ const POLL_MS = 1000;
 const [STALL_SECONDS, STALL_FACTOR] = [2, 3];
 
 export class Monitor {
-  /** The latest. */
+  /** The latest status. */
   status = null;
   /** Rises with each restart of the server. */
   run = 0;
@@ -17,7 +17,7 @@ export class Monitor {
   constructor(apiKey, signal) {
     const url = new URL("..", import.meta.url);
     [this.#server, this.#signal] = [new Server(url, apiKey), signal];
-    // A card says that it is reconnecting, and has a button to give up.
+    // The client never gives up, since a card shows that it is reconnecting and has a button to stop.
     this.client = connect(url, { apiKey, reconnectFor: Infinity });
     this.refresh();
   }
@@ -69,7 +69,7 @@ export class Monitor {
   async loss({ code }, run) {
     if (code === "idle") return "The stream was idle for too long";
     if (!["shutting_down", "session_lost", "unknown_stream"].includes(code)) return null;
-    await this.#polling; // it may have begun before the restart
+    await this.#polling; // this poll may have begun before the restart
     await this.refresh();
     if (this.run !== run) return "The server restarted";
     return code === "shutting_down" ? "The server stopped" : "The server lost the stream";

@@ -11,9 +11,9 @@ export class Overlay {
 
   clear() { this.#tracks.clear(); }
 
-  /** Takes the tracks in the picture of this capture `time`, while that of `now` is on screen. */
+  /** Takes the tracks of the picture captured at `time`. The picture captured at `now` is on screen. */
   update(tracks, time, now = null) {
-    // Those from before a jump in time are too old to glide from.
+    // Boxes from before a jump in time are too old to animate from.
     const isRecent = ([, old]) => time >= old.time && time - old.time < MAX_AGE;
     const before = new Map([...this.#tracks].filter(isRecent));
     this.#tracks = new Map();

@@ -11,7 +11,7 @@ const DEVICE_PROBLEMS = {
 export class Panel extends Card {
   #run = null;
 
-  /** `idle` names the controls that give way to the `stop` button while a stream runs. */
+  /** `idle` names the controls that the `stop` button replaces while a stream runs. */
   constructor(node, monitor, signal, idle) {
     super(node, monitor);
     this.idle = idle.map((name) => this.control(name));
@@ -76,7 +76,7 @@ export class Panel extends Card {
     return [session, id];
   }
 
-  /** Shows a frame's error. A drop is none, and what ends the session is for `run` to tell of. */
+  /** Shows a frame's error. Drops are ignored, and `run` reports an error that ends the session. */
   frameFailed({ code, seq, message }) {
     if (code !== "dropped" && (seq !== null || code === "too_large")) this.problem(message);
   }

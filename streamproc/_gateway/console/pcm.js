@@ -7,7 +7,7 @@ class Pcm extends AudioWorkletProcessor {
 
   constructor() {
     super();
-    // Any message asks for the rest. A null says that no more will come.
+    // Any message to the worklet flushes its samples. It then posts null, to say that no more will come.
     this.port.onmessage = () => {
       if (this.#filled) this.#post();
       this.#ended = true;

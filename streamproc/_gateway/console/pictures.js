@@ -1,4 +1,4 @@
-// A watched stream's frames as pictures, each handed over with what belongs to it.
+// A watched stream's frames as pictures, each with its attachment: the result to draw on it.
 // A picture is `{size, draw(pen), close()}`, where `draw` fills `size` as the handler saw it.
 
 import { NDArray } from "./streamproc.js";
@@ -7,7 +7,7 @@ import { Video } from "./video.js";
 // How JPEG, PNG, WebP, BMP, AVIF and TIFF files begin.
 const IMAGE_FILE = /^(\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM....\0\0\0\0|....ftypavi|II\*\0|MM\0\*)/s;
 
-/** `listener.show(picture, attachment)` gets null for a picture that there is not, and `explain` says why. */
+/** `listener.show(picture, attachment)` gets null if there is no picture, and `explain` is told why. */
 export class Pictures {
   #listener; #video; #next = null; #busy = false; #resets = 0; #hasPictures = false;
 
@@ -22,12 +22,12 @@ export class Pictures {
     this.#resets += 1;
   }
 
-  /** Whether the frame has a picture. `worthShowing` says that the attachment is, even without one. */
+  /** Whether the frame has a picture. With `worthShowing`, the attachment is shown even without one. */
   add(frame, attachment, worthShowing) {
     const [isVideo, image] = [Array.isArray(frame?.packets), imageOf(frame)];
     if (isVideo) this.#video.add(frame, attachment);
     else if (image) {
-      this.#next = [image, attachment]; // an older one that still waits is passed over
+      this.#next = [image, attachment]; // replaces an older image that still waits
       if (!this.#busy) this.#decodeAll();
     } else if (worthShowing && !this.#hasPictures && frame?.detections) {
       this.#listener.explain("This stream sends boxes without pictures.");

@@ -6,7 +6,7 @@ import { nested } from "./values.js";
 
 const KINDS = ["lines", "zones"];
 
-/** Whatever a stream's options hold that is a line or a zone. */
+/** The lines and zones in a stream's options. */
 export function fromOptions(options) {
   const isPoint = (point) => Array.isArray(point) && point.length === 2 && point.every(Number.isFinite);
   return KINDS.flatMap((kind) => Object.entries(options[kind] ?? {}).map(([name, points]) => (
@@ -39,7 +39,7 @@ export function onScreen(points, { scale, shown }) {
   return points.map((point) => point.map((value, axis) => value * (inFractions ? shown[axis] : scale)));
 }
 
-/** `points` are on screen. One that the server does not count yet is a `draft`. */
+/** `points` are in screen coordinates. A `draft` is a shape that the server does not count yet. */
 export function drawPlace(pen, { kind, points, label, draft }, [width, height]) {
   pen.save();
   pen.strokeStyle = pen.fillStyle = draft ? "#fff" : "#ffd23f";
@@ -72,7 +72,7 @@ function strokeWithEdge(pen) {
   }
 }
 
-/** It points the way that counts as "in": upwards, for a line from left to right. */
+/** The arrow points the way that counts as "in": upwards, for a line from left to right. */
 function drawArrow(pen, [[x1, y1], [x2, y2]]) {
   pen.save();
   pen.translate((x1 + x2) / 2, (y1 + y2) / 2);

@@ -6,9 +6,9 @@ import { still } from "./pictures.js";
 
 const LONGEST_SIDE = 960;
 const JPEG_QUALITY = 0.8;
-// More of a camera's pictures would only wait in the network's buffers, and arrive stale.
+// A camera's pictures in flight. More would only wait in the network's buffers, and arrive stale.
 const MAX_PENDING = 8;
-// A file waits while this many pictures have no result. They are at least so many seconds of it apart.
+// A file pauses while this many pictures have no result, and its pictures are at least this far apart.
 const [FILE_PENDING, FILE_STEP] = [2, 0.06];
 // Added to the capture time when a file starts over, so that no track is carried across the jump.
 const LOOP_GAP_SECONDS = 60;
@@ -56,7 +56,7 @@ export async function playFile(video, signal, file) {
 
   function send(_session, submit, stage) {
     let [pending, offset, played, sentAt, encoded] = [0, 0, 0, -Infinity, null];
-    // A hidden page is not told of pictures. A pause rejects the `play` before it, which is no fault.
+    // A hidden page gets no picture callbacks. A pause rejects an earlier `play`, which is not an error.
     function pace() {
       if (pending < FILE_PENDING && !document.hidden) video.play().catch(() => {});
       else video.pause();
@@ -70,7 +70,7 @@ export async function playFile(video, signal, file) {
       [sentAt, pending] = [time, pending + 1];
       const canvas = grab(video);
       pace();
-      // In turn, so that the frames keep their order.
+      // Pictures are sent one after another, so that the frames keep their order.
       const image = await (encoded = Promise.resolve(encoded).then(() => jpeg(canvas)));
       const result = await submit(image, time);
       if (signal.aborted) return;

@@ -4,7 +4,7 @@ import { Captions, clock } from "./captions.js";
 import { element, setText } from "./dom.js";
 import { Panel, capture, until } from "./panel.js";
 
-// In chunks of a tenth of a second. A microphone cannot be told to wait, so its queue needs an end.
+// Counted in chunks of a tenth of a second. A microphone cannot be paused, so its queue needs a limit.
 const MAX_PENDING = 1200;
 const BARS = 60;
 
@@ -19,7 +19,7 @@ async function transcribe(panel, captions, signal) {
   const [stop, footer] = [panel.control("stop"), panel.find(".facts")];
   stop.onclick = () => panel.abort();
   const [stream, gone] = await capture(signal, "microphone", { audio: true });
-  // At the device's own rate, which every browser accepts. The handler resamples.
+  // Audio is taken at the device's own rate, which every browser accepts. The handler resamples.
   const context = new AudioContext();
   until(signal, () => {
     context.close();
@@ -58,7 +58,7 @@ async function transcribe(panel, captions, signal) {
   };
   context.createMediaStreamSource(stream).connect(pcm);
 
-  // The words said so far are still finished. A later press gives them up.
+  // The first press of Stop still transcribes what was said. A second press abandons it.
   function finish(problem = "") {
     panel.problem(problem);
     panel.enter("finishing");

@@ -5,7 +5,7 @@ import { Overlay } from "./overlay.js";
 export class Stage {
   /** Draws lines and zones, given a pen and the `fit`. The editor sets it. */
   drawPlaces = () => {};
-  /** Of the picture, in the boxes' pixels; null before the first. */
+  /** The picture's size in the boxes' coordinates; null before the first picture. */
   size = null;
   #overlay = new Overlay(); #picture = null; #time = 0; #request = 0;
 
@@ -39,7 +39,7 @@ export class Stage {
     this.repaint();
   }
 
-  /** Shows a result on its own picture, which the stage will close. Without one, it fits the boxes. */
+  /** Shows a result on its own picture, which the stage will close. Without a picture, it fits the boxes. */
   show(picture, result, time) {
     const tracks = Stage.suits(result) ? result.tracks : [];
     const reach = (axis) => Math.max(this.size?.[axis] ?? 1, ...tracks.map(({ box }) => box[axis + 2]));
@@ -57,7 +57,7 @@ export class Stage {
     this.#describe(tracks);
   }
 
-  /** That video has reached `time`. */
+  /** Call this when the video behind the canvas has reached `time`. */
   advance(time) {
     this.#time = time;
     this.#paint();

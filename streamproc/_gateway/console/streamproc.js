@@ -17,7 +17,7 @@ export { NDArray, StreamprocError };
 export function connect(url = new URL("..", import.meta.url), { apiKey, reconnectFor = 60 } = {}) {
   const servers = new Servers([url].flat(), apiKey);
 
-  /** A `steady` stream is first sought where any client with the same URLs would have opened it. */
+  /** A `steady` stream picks its first server by hash, as any client with the same URLs would. */
   function linkTo(kind, handler, streamId, steady, query = "") {
     if ([".", ".."].includes(streamId)) throw failure("setup", `no URL can carry the ID "${streamId}"`);
     const path = `/v1/${kind}/${encodeURIComponent(handler)}/${encodeURIComponent(streamId)}${query}`;

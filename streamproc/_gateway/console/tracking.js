@@ -10,7 +10,7 @@ export function trackingPanel(node, monitor, visit) {
   const panel = new Panel(node, monitor, visit, ["camera", "pick"]);
   const [picker, well, classes] = [panel.control("file"), panel.find(".stage"), panel.control("classes")];
   const stage = new Stage(panel.find("canvas"), visit);
-  // What is drawn outlasts a stream, and so does the source: a file, or "camera".
+  // The drawn shapes and the source (a file, or "camera") are kept from one stream to the next.
   let [places, source] = [null, null];
   const settings = { camera: "NAME", inFractions: true, onChange: (options) => (places = options) };
   const editor = new Editor(panel.find(".places"), stage, settings);
@@ -22,7 +22,7 @@ export function trackingPanel(node, monitor, visit) {
   panel.control("camera").onclick = () => start("camera");
   panel.control("pick").onclick = () => picker.click();
   panel.control("stop").onclick = () => {
-    if (source === "camera") source = null; // only its button may turn it on again
+    if (source === "camera") source = null; // only the camera's button may turn it on again
     panel.abort();
   };
   classes.onkeydown = (event) => event.key === "Enter" && source && start(source);

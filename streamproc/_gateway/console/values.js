@@ -8,7 +8,7 @@ class Complex {
   constructor(real, imaginary) { this.text = `${real}${imaginary < 0 ? "" : "+"}${imaginary}j`; }
 }
 
-/** Only as much of a large value is looked at as can be shown. */
+/** Reads only as much of a large value as can be shown. */
 export function asText(value) {
   let text = "";
   for (const piece of pieces(value)) {

@@ -9,11 +9,11 @@ const MAX_EARLY = 8;
 
 export class Video {
   #listener; #decoder = null; #codec = null; #group = null; #nextIndex = null;
-  // Why there is no picture, as long as that is more than a wait for a keyframe.
+  // Why there is no picture, unless the reason is only the wait for a keyframe.
   #problem = "";
   // A packet's timestamp is its number, by which each picture finds its group.
   #packets = 0; #groups = [];
-  // Stands in where the picture cannot be shown, so that boxes and lines still can.
+  // Shown in place of a picture that cannot be decoded, so that boxes and lines can still be drawn.
   #blank = null;
 
   /** The listener is that of `Pictures`. */
@@ -37,7 +37,7 @@ export class Video {
           const type = keyframe && !at && this.#packets === this.#group.first ? "key" : "delta";
           this.#decoder.decode(new EncodedVideoChunk({ type, timestamp: this.#packets++, data }));
         });
-        if (end && !this.#group.ended) this.#decoder.flush().catch(() => {}); // `#fail` hears of it
+        if (end && !this.#group.ended) this.#decoder.flush().catch(() => {}); // `#fail` gets the error
         this.#group.ended ||= Boolean(end);
         this.#showPairs();
       }
@@ -111,7 +111,7 @@ class Group {
     if (this.#reordered && !this.#arrived && frame.timestamp !== this.first) return frame.close();
     // Without B-frames a picture's number is its packet's, even if the decoder has dropped another.
     const number = this.#reordered ? this.#arrived++ : frame.timestamp - this.first;
-    if (number < this.#expected && !this.#attachments.has(number)) return frame.close(); // passed over
+    if (number < this.#expected && !this.#attachments.has(number)) return frame.close(); // skipped
     this.#pictures.set(number, upright(frame, this.#view));
     if (this.#pictures.size > MAX_EARLY) this.forget(number - MAX_EARLY + 1);
   }
@@ -139,7 +139,7 @@ function shownSize({ aspect = 1, turns = 0 }, width, height) {
   return turns % 2 ? size.reverse() : size;
 }
 
-/** As a player shows it: stretched, then mirrored, then turned anticlockwise. */
+/** The picture as a player shows it: stretched, then mirrored, then turned anticlockwise. */
 function upright(frame, view) {
   const stored = [frame.visibleRect.width, frame.visibleRect.height];
   const [size, [width, height]] = [shownSize(view, ...stored), shownSize({ aspect: view.aspect }, ...stored)];
@@ -157,7 +157,7 @@ function codecString(codec, packet) {
   const isSet = codec === "hevc" ? (header) => header >> 1 === 33 : (header) => (header & 31) === 7;
   const startsUnit = (at) => packet[at - 1] === 1 && packet[at - 2] === 0 && packet[at - 3] === 0;
   const start = packet.findIndex((header, at) => isSet(header) && startsUnit(at));
-  // A 3 after two zeros is there only to keep them from looking like a start code.
+  // Remove emulation prevention bytes: a 3 that keeps two zeros from looking like a start code.
   const isData = (byte, at, all) => byte !== 3 || all[at - 1] || all[at - 2];
   const set = packet.subarray(start, start + 32).filter(isData);
   const hex = (byte) => byte.toString(16).padStart(2, "0");

@@ -106,7 +106,7 @@ function optionOf(options, name) {
   return options[name] ?? stages.map(ofStage).find((value) => value != null);
 }
 
-/** Goes by the shape of frames and results, not by the handler's name, so that it suits anyone's handler. */
+/** Picks a view by the shape of frames and results, not by the handler's name, so it suits any handler. */
 class Display {
   #card; #stage; #editor; #pictures; #captions; #log; #places; #bgr;
   // "pictures" or "captions", once a result has been one of them.
@@ -173,7 +173,7 @@ class Display {
     const hasBoxes = Stage.suits(result);
     const attachment = { result, time, places: this.#places, bgr: this.#bgr };
     if (!this.#pictures.add(frame, attachment, hasBoxes) && !hasBoxes) return;
-    // A picture alone says nothing of what the handler made of it.
+    // If the result cannot be drawn on the picture, it is also shown as text.
     if (!this.#kind && !hasBoxes) this.#card.control("raw").checked = true;
     this.#become("pictures");
   }

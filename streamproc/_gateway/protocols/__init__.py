@@ -1,1 +1,1 @@
-"""What websockets speak. Handlers' packages add their own protocols by entry point."""
+"""The protocols that run on websockets. Handlers' packages add their own protocols by entry point."""

@@ -21,7 +21,7 @@ logger = logging.getLogger("streamproc")
 class Conversation:
     """Override the `on_` methods, and give `answer` to a route. They run on the gateway's loop: never block.
 
-    The stream ends with the socket. A client that does not read is held up at the handler's window.
+    The stream ends with the socket. A client that does not read is paused at the handler's window.
     """
 
     #: Added to the response to the handshake.
@@ -36,11 +36,11 @@ class Conversation:
         websocket.check_upgrade(request)
         self = cls(request)
 
-        def speak(socket: websocket.ClientSocket) -> _Driver:
+        def make_protocol(socket: websocket.ClientSocket) -> _Driver:
             self.__driver = _Driver(self, request, socket)
             return self.__driver
 
-        return websocket.upgrade(request, speak, self.headers)
+        return websocket.upgrade(request, make_protocol, self.headers)
 
     def on_start(self) -> None:
         """The socket is open."""
@@ -83,7 +83,7 @@ class Conversation:
 
     @property
     def writable(self) -> bool:
-        """False while the client is behind with its reading. Leave out whatever no frame caused."""
+        """False while the client is behind with its reading. Send only answers to frames then."""
         return self.__driver.socket.writable
 
     def send(self, message: Any) -> None:
@@ -95,25 +95,25 @@ class Conversation:
         self.__driver.hang_up(code, reason)
 
 
-class _Driver(websocket.Speaker):
-    """The socket's `Speaker`. It calls the conversation, whose faults end only this socket."""
+class _Driver(websocket.WebSocketProtocol):
+    """Connects a socket to a conversation. An exception in the conversation ends only this socket."""
 
     def __init__(self, conversation: Conversation, request: web.Request, socket: websocket.ClientSocket):
         self.socket = socket
         self._conversation = conversation
         self._port, self._caller = request.app[ENGINE].port, request[CALLER]
-        self._stream: _Stream | None = None
-        self._over = self._paused = False
+        self._stream: _ConversationPeer | None = None
+        self._ended = self._paused = False
 
     @property
-    def stream(self) -> "_Stream":
+    def stream(self) -> "_ConversationPeer":
         if self._stream is None:
             raise RuntimeError("the conversation has not called open")
         return self._stream
 
     def open(self, handler: str, options: Mapping[str, Any], stream_id: str) -> None:
-        self._let_stream_go()
-        self._stream = stream = _Stream(self.socket, self._hear, self._update_reading)
+        self._detach_stream()
+        self._stream = stream = _ConversationPeer(self.socket, self._on_server_message, self._update_reading)
         self._update_reading()
         stream.connection = self._port.connect(
             stream, self._caller, handler, stream_id, options_are_text=True, resumable=False
@@ -121,7 +121,7 @@ class _Driver(websocket.Speaker):
         stream.connection.open(wire.Open(Raw(codec.encode(dict(options))), "lossless"))
 
     def hang_up(self, code: int, reason: str) -> None:
-        self._over = True
+        self._ended = True
         self.socket.close(code, reason)
 
     def pause(self, paused: bool) -> None:
@@ -131,13 +131,13 @@ class _Driver(websocket.Speaker):
     def _update_reading(self) -> None:
         held_up = self._paused or (self._stream is not None and self._stream.full)
         # A socket that is closing has to read the client's answer.
-        self.socket.set_reading(self._over or not held_up)
+        self.socket.set_reading(self._ended or not held_up)
 
-    def _let_stream_go(self) -> None:
+    def _detach_stream(self) -> None:
         if self._stream is not None:
             self._stream.connection.detach(clean=True)
 
-    def _hear(self, stream: "_Stream", message: wire.ServerMessage) -> None:
+    def _on_server_message(self, stream: "_ConversationPeer", message: wire.ServerMessage) -> None:
         if stream is not self._stream:
             return
         conversation = self._conversation
@@ -148,7 +148,7 @@ class _Driver(websocket.Speaker):
             self._call(lambda: take(codec.decode(message.data)))
 
     def _call(self, method: Callable[..., None], *arguments: Any) -> None:
-        if self._over:
+        if self._ended:
             return
         try:
             method(*arguments)
@@ -181,11 +181,11 @@ class _Driver(websocket.Speaker):
             self._stream.connection.deliver()
 
     def on_closed(self, clean: bool) -> None:
-        self._over = True
-        self._let_stream_go()
+        self._ended = True
+        self._detach_stream()
 
 
-class _Stream:
+class _ConversationPeer:
     """The port's `Peer`."""
 
     connection: StreamConnection
@@ -193,10 +193,10 @@ class _Stream:
     def __init__(
         self,
         socket: websocket.ClientSocket,
-        hear: Callable[["_Stream", wire.ServerMessage], None],
+        on_server_message: Callable[["_ConversationPeer", wire.ServerMessage], None],
         full_changed: Callable[[], None],
     ) -> None:
-        self._socket, self._hear, self._full_changed = socket, hear, full_changed
+        self._socket, self._on_server_message, self._full_changed = socket, on_server_message, full_changed
         #: Whether the handler's window has no room.
         self.full = False
 
@@ -205,8 +205,8 @@ class _Stream:
         return self._socket.writable
 
     def send(self, message: wire.ServerMessage) -> None:
-        # Later, so that the conversation is free to call back into the port.
-        asyncio.get_running_loop().call_soon(self._hear, self, message)
+        # Deferred, so that the conversation may call back into the port.
+        asyncio.get_running_loop().call_soon(self._on_server_message, self, message)
 
     def set_reading(self, reading: bool) -> None:
         self.full = not reading

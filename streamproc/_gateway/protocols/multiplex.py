@@ -7,50 +7,50 @@ from aiohttp import web
 from streamproc import errors
 from streamproc._engine.coalesced import Coalesced
 from streamproc._engine.multiplex import ServerMultiplexer
-from streamproc._gateway.protocols.peer import NamedSocket
+from streamproc._gateway.protocols.native import BuiltInProtocol
 from streamproc._gateway.routes import ENGINE, Route
 from streamproc._gateway.websocket import ClientSocket
 from streamproc._protocol import multiplex
 from streamproc._router.record import Caller
 
 
-class MultiplexSocket(NamedSocket):
+class MultiplexSocket(BuiltInProtocol):
     @classmethod
     def route(cls, name: str) -> Route:
-        # A wrong key is refused by HTTP, since there is no stream yet to tell.
+        # A wrong key gets an HTTP error, since there is no stream yet to send an error on.
         return Route("*", f"/v1/{name}", cls.answer)
 
     def __init__(self, request: web.Request, caller: Caller, socket: ClientSocket) -> None:
         port = request.app[ENGINE].port
         self._loop, self._sweep_seconds = asyncio.get_running_loop(), port.limits.open_seconds
-        self._board = ServerMultiplexer(port, caller, socket, Coalesced(self.on_writable))
+        self._multiplexer = ServerMultiplexer(port, caller, socket, Coalesced(self.on_writable))
         self._sweep()
-        # The limit is each stream's own, so a list has room for one such message behind a batch of others.
+        # The size limit is for one stream's message, and a list may hold others in front of that one.
         socket.core.max_message_size = port.limits.max_message_bytes + 4 * multiplex.BATCH_BYTES
 
     def _sweep(self) -> None:
         self._sweeper = self._loop.call_later(self._sweep_seconds, self._sweep)
-        self._board.sweep()
+        self._multiplexer.sweep()
 
     @property
     def has_stream(self) -> bool:
-        return self._board.has_stream
+        return self._multiplexer.has_stream
 
     def start(self) -> None:
-        self._board.greet()
+        self._multiplexer.greet()
 
     def fail(self, error: errors.Error) -> None:
-        self._board.fail(error)
+        self._multiplexer.fail(error)
 
     def on_message(self, data: bytes | bytearray, text: bool) -> None:
         if text:
             self.fail(errors.BadMessage("messages here are binary msgpack, not text"))
         else:
-            self._board.receive(data)
+            self._multiplexer.receive(data)
 
     def on_writable(self) -> None:
-        self._board.flush()
+        self._multiplexer.flush()
 
     def on_closed(self, clean: bool) -> None:
         self._sweeper.cancel()
-        self._board.detach()
+        self._multiplexer.detach()

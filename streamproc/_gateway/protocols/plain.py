@@ -4,7 +4,7 @@ import msgspec
 from aiohttp import web
 
 from streamproc import errors
-from streamproc._gateway.protocols.peer import StreamSocket, server_options
+from streamproc._gateway.protocols.native import StreamSocket, server_options
 from streamproc._gateway.protocols.replies import CONVERTER, JsonReplies
 from streamproc._gateway.request import query
 from streamproc._gateway.routes import ENGINE
@@ -12,7 +12,7 @@ from streamproc._gateway.websocket import ClientSocket
 from streamproc._protocol import codec, wire
 from streamproc._router.record import Caller
 
-#: No worker can decode this, so a message that is no frame gets its `bad_frame` in its turn.
+#: Sent to the worker in place of an invalid message. It fails there, so its `bad_frame` comes in order.
 _UNREADABLE = codec.encode(msgspec.msgpack.Ext(0, b""))
 
 
@@ -60,7 +60,7 @@ class Plain(StreamSocket):
     def send(self, message: wire.ServerMessage) -> None:
         if isinstance(message, wire.Failure | wire.FrameDropped):
             if message.seq is None:
-                # For a client that was sending, and so sees only the close.
+                # A client that is busy sending may see only the close frame, so that has the error too.
                 self._close_reason = f"{message.code}: {message.message}"
             elif fault := self._faults.pop(message.seq, None):
                 message = wire.error("bad_frame", fault, message.seq)

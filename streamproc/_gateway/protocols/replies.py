@@ -13,10 +13,10 @@ from streamproc._engine.coalesced import Coalesced
 from streamproc._gateway.websocket import ClientSocket
 from streamproc._protocol import json_text, wire
 
-#: Up to here a conversion takes a few milliseconds at most.
+#: Within these limits a conversion takes a few milliseconds at most.
 _SMALL_BYTES, _FEW_LISTS = 2**16, 2**13
-#: One API key's small conversions stop after this much of a turn of the loop, and go on in the next.
-_TURN_SECONDS = 0.025
+#: The time that one space's small conversions may take in one pass of the event loop.
+_BUDGET_SECONDS = 0.025
 
 Message = wire.ServerMessage | wire.ViewerMessage
 
@@ -26,14 +26,14 @@ class JsonConverter:
 
     def __init__(self) -> None:
         self._process: asyncio.subprocess.Process | None = None
-        self._turn = asyncio.Lock()
-        #: Each API key has one message in the line for a turn, however many sockets it has.
-        self._lines: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._process_lock = asyncio.Lock()
+        #: These let only one message of each space wait for the process, however many sockets it has.
+        self._space_locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._spent_seconds: dict[str, float] = defaultdict(float)
-        self._start_afresh = Coalesced(self._spent_seconds.clear)
+        self._reset_budgets = Coalesced(self._spent_seconds.clear)
 
     def has_time(self, space: str) -> bool:
-        return self._spent_seconds[space] < _TURN_SECONDS
+        return self._spent_seconds[space] < _BUDGET_SECONDS
 
     def convert_if_small(self, message: Message, space: str) -> bytes | None:
         if isinstance(message, wire.WithData) and len(message.data) > _SMALL_BYTES:
@@ -45,10 +45,10 @@ class JsonConverter:
             return None
         finally:
             self._spent_seconds[space] += time.perf_counter() - started
-            self._start_afresh()
+            self._reset_budgets()
 
     async def convert(self, message: wire.WithData, space: str) -> bytes:
-        async with self._lines[space], self._turn:
+        async with self._space_locks[space], self._process_lock:
             try:
                 return await self._ask(message)
             except (OSError, RuntimeError, asyncio.IncompleteReadError) as error:
@@ -86,13 +86,13 @@ CONVERTER = web.AppKey("converter", JsonConverter)
 
 
 class JsonReplies:
-    """Sends in order. While a message is converted it is not writable, and calls `on_writable` after."""
+    """Sends messages in order. It is not writable during a conversion, and calls `on_writable` after."""
 
     def __init__(
         self, socket: ClientSocket, converter: JsonConverter, space: str, on_writable: Callable[[], None]
     ) -> None:
         self._socket, self._converter, self._space, self._on_writable = socket, converter, space, on_writable
-        #: A close is a reason in place of a message.
+        #: The messages to send. A text stands for closing the socket with that reason.
         self._waiting: deque[Message | str] = deque()
         self._task: asyncio.Task[None] | None = None
 

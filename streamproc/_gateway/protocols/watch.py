@@ -1,10 +1,10 @@
-"""`/v1/watch`: a stream's outcomes for somebody who only looks."""
+"""`/v1/watch`: a stream's outcomes for a viewer."""
 
 from aiohttp import web
 
 from streamproc import errors
 from streamproc._engine.viewer import ViewerConnection
-from streamproc._gateway.protocols.peer import NamedSocket, server_options
+from streamproc._gateway.protocols.native import BuiltInProtocol, server_options
 from streamproc._gateway.protocols.replies import CONVERTER, JsonReplies
 from streamproc._gateway.request import query
 from streamproc._gateway.routes import ENGINE
@@ -16,8 +16,8 @@ _FLAGS = ("_frames", "_partials", "_options", "_binary")
 _TRUTH = {"1": True, "true": True, "0": False, "false": False}
 
 
-class WatchSocket(NamedSocket):
-    """A `Speaker` to its socket, and a `ViewerPeer` to the port."""
+class WatchSocket(BuiltInProtocol):
+    """A `WebSocketProtocol` to its socket, and a `ViewerPeer` to the port."""
 
     sends_frames = False
 
@@ -65,7 +65,7 @@ class WatchSocket(NamedSocket):
         self.close()
 
     def on_message(self, data: bytes | bytearray, text: bool) -> None:
-        # A browser has no other way to ping.
+        # Any message counts as a ping, since a browser cannot send a websocket ping.
         if self.writable:
             self.send(wire.Pong())
 

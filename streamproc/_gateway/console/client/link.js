@@ -1,12 +1,13 @@
-// Keeps a session or a viewer connected: dials, notices a dead link, and dials again.
+// Keeps a session or a viewer connected: dials, notices a dead connection, and dials again.
 
 import { decode, encode } from "../msgpack.js";
 import { failure, unavailable } from "./promises.js";
 import { drop } from "./route.js";
 
-// In seconds. Silence brings a ping, sooner while an answer is due; more silence brings a second link.
+// In seconds: the time between checks, the silence before a ping while an answer is due and while none is,
+// and the wait for a pong before a second connection is dialled.
 const [TICK, QUIET, IDLE_QUIET, ANSWER] = [0.25, 0.5, 5, 1];
-// A link that is only silent gets this long to prove dead, whatever `reconnectFor` says.
+// A connection that is open but silent is not given up sooner than this, whatever `reconnectFor` says.
 const MIN_SILENCE = 40;
 // A balancer may have picked a dead gateway, so even a first dial that fails quickly is tried again.
 const FIRST_TRIES = 3;
@@ -18,7 +19,7 @@ export class Link {
   #route; #reconnectFor; #listener; #ticker;
   #socket = null; #search = null; #downSince = null; #pingedAt = null;
   #everConnected = false; #greeted = false; #tries = 0; #silent = 0; #buffered = 0;
-  // Doubles each time a silent link is replaced, in case the link was only slow.
+  // Multiplies ANSWER. It doubles when a silent connection is replaced, which may have been only slow.
   #patience = 1;
 
   constructor(route, reconnectFor, listener) {
@@ -40,7 +41,7 @@ export class Link {
     this.#route.arrived();
   }
 
-  /** Whether another try may get another answer than this refusal. */
+  /** Whether to dial again rather than accept this refusal. */
   doubts(refusal) { return this.#route.doubts(refusal, this.#greeted); }
 
   /** `afresh` says that there is no session to come back to. */
@@ -131,14 +132,14 @@ export class Link {
   #heard() {
     [this.#silent, this.#pingedAt] = [0, null];
     if (!this.#search) return;
-    this.#stopSeeking(); // the old link spoke first, so it was only slow
+    this.#stopSeeking(); // the old connection answered first, so it was only slow
     this.#downSince = null;
   }
 
-  // Counts ticks, not the clock: a tab that was frozen has not been ignored by the server.
+  // Time is counted in ticks and not by the clock, so that a frozen tab does not blame the server.
   #watch() {
     if (!this.#socket) return;
-    // A ping waits behind a long upload, whose progress is as good as a pong.
+    // A ping would be queued behind a long upload, so the upload's progress counts as a pong.
     if (this.#socket.bufferedAmount < this.#buffered - 16384) this.#heard();
     this.#buffered = this.#socket.bufferedAmount;
     this.#silent += TICK;

@@ -14,7 +14,7 @@ export const failure = (code, message, more) => new StreamprocError({ code, mess
 export const unavailable = (message) => failure("unavailable", message, { retryable: true });
 export const allFailed = (errors) => unavailable([...new Set(errors.map((each) => each.message))].join("; "));
 
-/** A first open waits only for a handler that is loading, or for a fleet's other gateways. */
+/** Whether to retry a stream's first open: only while a handler loads or a gateway shuts down. */
 export function worthWaitingFor(refusal) {
   return ["unavailable", "shutting_down"].includes(refusal.code) && Boolean(refusal.retryAfter);
 }

@@ -1,49 +1,50 @@
-// Which of a client's servers a stream goes to: at first, and after a cut or a refusal.
+// Chooses the server that a stream connects to: at first, and after a cut or a refusal.
 
 import { allFailed, unavailable } from "./promises.js";
 
-// A dial that has had no answer for this long goes on, and the next begins beside it.
+// If a dial has had no answer for this long, the next server is dialled in parallel.
 const PATIENCE_MS = 1000;
-// Dials of one round beyond one for each server, since an address may have several gateways behind it.
+// A round has one dial for each server and this many more, since an address may be a load balancer.
 // Each is given twice as long as the one before, in case the network is only slow.
 const SPARE_DIALS = 3;
-// How often a stream's own address must say that it is gone, for the same reason.
+// How often a stream's home must report it lost, since a load balancer may pick the wrong gateway.
 const LOSSES_TO_BELIEVE = 12;
 
-/** Gateways with a shared store can all resume a session, and without one only its home can.
- * So a route tries any gateway, and believes only the home that a session is gone.
+/** A stream's "home" is the server where it was last open. With a shared store any gateway can resume a
+ * session, and without one only its home can. So every server is tried, but only the home is believed
+ * when it says that the session is gone.
  */
 export class Route {
-  /** The latest word that the stream is gone, as long as it is doubted. */
+  /** The latest error that said the stream is gone, while that is not yet believed. */
   loss = null;
   #order; #path; #lossesAtHome = 0;
-  // Where the stream was last open, and where the latest socket leads.
+  // The home, and the server of the latest socket.
   #home = null; #server = null;
-  // The servers that have had their turn in this round, and those that cannot resume the session.
+  // The servers that have been tried in this round, and those that cannot resume the session.
   #asked = new Set(); #ruledOut = new Set();
 
   constructor(order, path) {
     [this.#order, this.#path] = [order, path];
   }
 
-  /** The stream is open on the latest socket. */
+  /** Makes the latest socket's server the home. */
   arrived() {
     this.startAfresh();
     this.#home = this.#server;
     this.#order = [this.#home, ...this.#order.filter((server) => server !== this.#home)];
   }
 
-  /** The stream has no session to come back to. */
+  /** Forgets the home, because the stream has no session to resume. */
   startAfresh() {
     [this.#home, this.loss, this.#lossesAtHome] = [null, null, 0];
     this.#asked.clear();
     this.#ruledOut.clear();
   }
 
-  /** The latest socket's server has had its turn, so the others come first. */
+  /** Marks the latest socket's server as tried, so that the others come first. */
   passOver() { this.#asked.add(this.#server); }
 
-  /** Whether to ask again before taking the latest socket's refusal for the answer. */
+  /** Notes a refusal on the latest socket. Returns true to dial again, and false to accept it. */
   doubts(error, greeted) {
     const unknown = error.code === "unknown_stream";
     const lost = unknown || error.code === "session_lost";
@@ -55,15 +56,15 @@ export class Route {
     }
     if (lost) this.loss = error;
     if (this.#server !== this.#home) {
-      // A viewer's stream may yet come here, when its sender does.
+      // An unknown stream does not rule the server out, because its sender may still move there.
       if (!error.retryable && !unknown) this.#ruledOut.add(this.#server);
       return true;
     }
     return lost && ++this.#lossesAtHome < LOSSES_TO_BELIEVE;
   }
 
-  /** One round of the servers, which resolves to an open socket.
-   * An `impatient` stream takes a loss for true if its home is not there.
+  /** Tries each server once, and resolves to an open socket.
+   * An `impatient` stream accepts a reported loss if its home cannot be reached.
    */
   async dial(signal, impatient) {
     if (impatient && this.loss && this.#ruledOut.size) {
@@ -104,7 +105,7 @@ export class Route {
         clearTimeout(timer);
         if (turn >= order.length + (dials.size ? spares : 0)) return end(reject, allFailed(errors));
         const server = order[turn++ % order.length];
-        drop(dials.get(server)); // because of that queue, it would hold up its successor
+        drop(dials.get(server)); // an earlier dial to this server would block the new one
         const socket = server.dial(this.#path);
         dials.set(server, socket);
         socket.onopen = () => {

@@ -2,7 +2,8 @@
 
 import { allFailed, failure, unavailable } from "./promises.js";
 
-// In seconds: for an answer, for one that another server could give, and for which a failure counts.
+// In seconds: a request's timeout, the timeout when another server can answer instead, and how long a
+// server that failed is tried last.
 const [PATIENT, HURRIED, SHUN] = [10, 2, 10];
 const PAGE = 1000;
 
@@ -24,7 +25,7 @@ export class Server {
     this.#protocols = ["streamproc", `streamproc.key.${encodedKey}`];
   }
 
-  /** It has failed of late, so it is asked last. */
+  /** Whether it has failed recently, and so is tried last. */
   get shunned() { return performance.now() - this.#failedAt < SHUN * 1000; }
 
   note(answers) { this.#failedAt = answers ? -Infinity : performance.now(); }
@@ -59,7 +60,7 @@ export class Servers {
     this.#turn = Math.floor(Math.random() * urls.length);
   }
 
-  /** Streams take turns. One with a `name` goes where the Python SDK would send it too. */
+  /** The order in which a stream tries them: round-robin, or by the hash of `name` as in the Python SDK. */
   order(name) {
     const first = (name === null ? this.#turn++ : crc32(name)) % this.#all.length;
     return [...this.#all.slice(first), ...this.#all.slice(0, first)];
@@ -78,7 +79,7 @@ export class Servers {
     throw allFailed(errors);
   }
 
-  /** From every server that answers. A session that has moved is listed where its client is. */
+  /** The streams of every server that answers. One that has moved is listed where it is attached. */
   async streams(handler, q) {
     const seconds = this.#all.length > 1 ? HURRIED : PATIENT;
     const answers = await Promise.allSettled(this.#all.map(async (server) => {

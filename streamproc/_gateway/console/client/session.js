@@ -4,7 +4,7 @@ import { Raw, encode } from "../msgpack.js";
 import { StreamprocError, deferred, failure, worthWaitingFor } from "./promises.js";
 import { Shedder } from "./shedding.js";
 
-// Answered frames kept in case the server restarts. Past these, a restart gives `session_lost`.
+// Limits on the answered frames that are kept to resend. Beyond them, a server restart loses the session.
 const MAX_KEPT_FRAMES = 100_000;
 const MAX_KEPT_BYTES = 256 * 2 ** 20;
 // Room for a frame's other fields within the server's message limit.
@@ -20,9 +20,10 @@ export class Session {
   #ending = false; #closeSent = false;
   // Drops that the next frame is to tell of.
   #skipped = 0;
-  // Each may yet reach the server, on a link that was given up, and take the session over.
+  // An `open` on an abandoned connection may arrive late and supersede the current connection.
+  // So this many `superseded` errors are our own doing, and do not end the session.
   #unansweredOpens = 0;
-  // What ended the session before, until a new one is open in its place.
+  // The error that ended the previous session, until a new one is open in its place.
   #loss = null;
   // From the session's first `opened`; a resume does not repeat it.
   #adoption = null;
@@ -107,7 +108,7 @@ export class Session {
 
   get #mayReopen() { return this.#settings.onLost === "reopen" && !this.#ending; }
 
-  /** The frame behind each is told of the drop. */
+  /** Each drop is counted in the `skipped` of the next frame. */
   #dropUnsent(entries, reason) {
     for (const entry of entries) {
       const at = this.#unsent.indexOf(entry);

@@ -1,6 +1,6 @@
 // Which waiting frames live mode drops: the rule of streamproc/_protocol/shedding.py.
-// An ordinary frame gives way to any newer one. Compressed video cannot, because each picture needs those
-// before it, back to a keyframe. So only the end of a group of pictures is ever dropped.
+// An ordinary frame is dropped for any newer one. Compressed video cannot be, because each picture needs
+// those before it, back to a keyframe. So only the end of a group of pictures is ever dropped.
 
 // When a keyframe finds more than this much video waiting, that video is dropped.
 const STALE_SECONDS = 0.8;
@@ -13,7 +13,7 @@ function asVideo(data) {
   return packets !== undefined && typeof keyframe === "boolean" && timed ? { keyframe, time } : null;
 }
 
-/** Follows the frames of one queue that may still be dropped. */
+/** Tracks the frames of one queue that may still be dropped. */
 export class Shedder {
   #ordinary = null; #video = []; #awaitsKeyframe = false;
 

@@ -9,7 +9,7 @@ const MAX_UNREAD_BYTES = 16 * 2 ** 20;
 export class Viewer {
   /** "connecting" at first, then as given to `onState`. */
   state = "connecting";
-  /** The stream's, and the options that it was opened with. */
+  /** The stream's uid, and the options that it was opened with. */
   uid = null; options = {};
   /** How many outcomes have been missed, up to the last that was read. */
   skipped = 0;

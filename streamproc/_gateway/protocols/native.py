@@ -1,4 +1,4 @@
-"""What the server's own protocols share: the URL names a stream, and replies are wire messages."""
+"""The native protocol, and the base that it shares with the server's other protocols."""
 
 from collections.abc import Collection
 
@@ -13,7 +13,7 @@ from streamproc._router.record import Caller
 from streamproc._worker.arguments import unknown
 
 
-class NamedSocket(websocket.Speaker):
+class BuiltInProtocol(websocket.WebSocketProtocol):
     def __init__(self, request: web.Request, caller: Caller, socket: websocket.ClientSocket) -> None: ...
 
     @classmethod
@@ -26,7 +26,7 @@ class NamedSocket(websocket.Speaker):
 
     @classmethod
     async def answer(cls, request: web.Request) -> web.StreamResponse:
-        """Checks the key by itself, so as to refuse a wrong one with a message that a page can read."""
+        """Checks the API key itself, to refuse a wrong one with a websocket message that a page can read."""
         try:
             caller = await identify(request)
         except Refused as refused:
@@ -34,13 +34,15 @@ class NamedSocket(websocket.Speaker):
                 raise
             log_refusal(request, refused)
             error, text = wire.error("unauthorized", str(refused)), cls.speaks_text(request)
-            return websocket.turn_away(request, json_text.encode(error) if text else wire.encode(error), text)
+            return websocket.refuse_after_upgrade(
+                request, json_text.encode(error) if text else wire.encode(error), text
+            )
         websocket.check_upgrade(request)
         return websocket.upgrade(request, lambda socket: cls(request, caller, socket))
 
 
 def server_options(query: list[tuple[str, str]], known: Collection[str], strict: bool) -> dict[str, str]:
-    """All the options of a URL. The server's own begin with `_`, and with `strict` there are no others."""
+    """All the options of a URL. The server's own begin with `_`, and `strict` refuses any others."""
     options: dict[str, str] = {}
     for name, value in query:
         if name in options:
@@ -51,7 +53,7 @@ def server_options(query: list[tuple[str, str]], known: Collection[str], strict:
     return options
 
 
-class StreamSocket(NamedSocket):
+class StreamSocket(BuiltInProtocol):
     """The native protocol: each websocket message is one wire message. To the port it is a `Peer`."""
 
     def __init__(self, request: web.Request, caller: Caller, socket: websocket.ClientSocket) -> None:
