@@ -1,6 +1,7 @@
-"""The handlers whose sessions are in the stored state folders. A change here must still read them."""
+"""The handlers whose sessions are in the recorded stores. A change here must still read them."""
 
 import dataclasses
+import zlib
 
 import numpy as np
 import torch
@@ -48,3 +49,18 @@ class Recurrent(streamproc.Handler):
 
     def release(self, state):
         self.table.remove(state.row)
+
+
+class Ordered(Recurrent):
+    """Its ballast differs from place to place, so that pieces of a snapshot cannot be swapped unnoticed."""
+
+    def open(self, ballast_bytes=1):
+        state = super().open()
+        state.ballast = (np.arange(ballast_bytes) // 50_000).astype(np.uint8)
+        return state
+
+    async def process(self, stream, frame):
+        return await super().process(stream, frame) | {"checksum": zlib.crc32(stream.state.ballast)}
+
+    async def close(self, stream):
+        return stream.state.hidden.tolist()

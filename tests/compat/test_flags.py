@@ -1,4 +1,4 @@
-"""The first release's command lines, variables and files of settings still mean what they did."""
+"""The command lines, variables and files of settings in the last release's docs still work."""
 
 import os
 import socket

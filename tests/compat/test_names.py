@@ -1,4 +1,4 @@
-"""A program that was written against the first release's functions and classes still runs."""
+"""A program that was written from the last release's docs still finds its functions and classes."""
 
 import pkgutil
 
@@ -49,7 +49,8 @@ def test_every_name_is_there_and_takes_the_same_calls():
 
 
 def test_every_name_is_still_exported():
-    assert {name for name in NAMES if "." not in name.partition(":")[2]} <= set(surface.public_names())
+    pairs = [name.split(":") for name in NAMES if "." not in name.partition(":")[2]]
+    assert [name for module, name in pairs if name not in pkgutil.resolve_name(module).__all__] == []
 
 
 @pytest.mark.parametrize(

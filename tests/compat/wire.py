@@ -1,4 +1,4 @@
-"""A client of the first release's wire protocol, built on other libraries than the server's."""
+"""A client of the documented wire protocol, built on other libraries than the server's."""
 
 import msgpack
 from websockets.sync.client import connect
