@@ -28,7 +28,7 @@ simulate: .venv/dev.installed
 # A folder that checks and measures a GPU on a machine with no network.
 gpu-kit: | $(BIN)/python
 	$(PIP) packaging
-	$(BIN)/python benchmarks/gpu_kit/build.py
+	$(BIN)/python benchmarks/gpu/build_kit.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "streamproc needs Python 3.11 or newer: make PYTHON=...")'

@@ -1,4 +1,4 @@
-"""benchmarks/gpu.py reaches into both built-in handlers, and is seldom run. This keeps it working."""
+"""benchmarks/gpu reaches into both built-in handlers, and is seldom run. This keeps it working."""
 
 import subprocess
 import sys

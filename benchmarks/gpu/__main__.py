@@ -23,7 +23,7 @@ import transformers
 
 import streamproc
 import streamproc_speech
-from benchmarks import gpu_models
+from benchmarks.gpu import models
 from benchmarks.speech import random_model
 from streamproc._bench import search, table
 from streamproc._bench.load import Load, Measurement
@@ -33,7 +33,7 @@ from streamproc.commands import own_server
 from streamproc_speech import Speech
 from streamproc_tracking import Tracking
 
-#: Of `gpu_models.disagreement`. Half precision on a CPU scores under 0.1, and swapped inputs over 1.
+#: Of `models.disagreement`. Half precision on a CPU scores under 0.1, and swapped inputs over 1.
 TOLERANCE = 0.3
 BATCH = 32
 CHUNK_SECONDS = 0.1
@@ -113,7 +113,7 @@ def note(text: str) -> None:
 
 
 def check(name: str, wanted: Any, found: Any) -> None:
-    score = gpu_models.disagreement(wanted, found)
+    score = models.disagreement(wanted, found)
     # Written so that NaN fails.
     if not score <= TOLERANCE:
         sys.exit(f"{name} disagrees with the CPU: {score:.3f}, where {TOLERANCE} is allowed")
@@ -132,7 +132,7 @@ def free_device() -> None:
 
 def tracking(folder: Path, args: argparse.Namespace, deadline: float) -> None:
     device, toy = args.device, args.toy
-    model = gpu_models.write_detector(folder / "detector", toy)
+    model = models.write_detector(folder / "detector", toy)
     settings = {
         "model": str(model),
         "runtime": "torch",
@@ -140,18 +140,18 @@ def tracking(folder: Path, args: argparse.Namespace, deadline: float) -> None:
         "min_score": 0,
         "max_boxes": 10,
     }
-    wanted = gpu_models.detections(Tracking("cpu", **settings), batched=False)
+    wanted = models.detections(Tracking("cpu", **settings), batched=False)
     handler = Tracking(device, **settings)
-    check("tracking", wanted, gpu_models.detections(handler, batched=True))
+    check("tracking", wanted, models.detections(handler, batched=True))
     if args.check_only:
         return
     seconds = 1 if toy else 4
-    bare = gpu_models.bare_frames_per_second(handler, BATCH, seconds)
+    bare = models.bare_frames_per_second(handler, BATCH, seconds)
     say(f"the bare model, on resident tensors: {bare:,.0f} frames/s")
     del handler
     free_device()
 
-    video = gpu_models.h264(folder / "camera.mp4", (180, 320) if toy else (1080, 1920))
+    video = models.h264(folder / "camera.mp4", (180, 320) if toy else (1080, 1920))
     every_frame = Live(
         name="tracking",
         settings=settings,
@@ -162,9 +162,7 @@ def tracking(folder: Path, args: argparse.Namespace, deadline: float) -> None:
         warm_up=0.3 if toy else 1,
         seconds=seconds,
     )
-    jpegs = replace(
-        every_frame, script=functools.partial(Unchecked, [gpu_models.jpeg(*gpu_models.pictures(1))])
-    )
+    jpegs = replace(every_frame, script=functools.partial(Unchecked, [models.jpeg(*models.pictures(1))]))
     limit, cameras = 4 if toy else 2048, "1080p H.264 cameras at 30 frames/s, p99 within 200 ms"
     with every_frame.serve(device) as url:
         for live, label in ((jpegs, "720p JPEG"), (every_frame, "1080p H.264")):
@@ -183,8 +181,8 @@ def speech(folder: Path, args: argparse.Namespace, deadline: float) -> None:
     device, toy = args.device, args.toy
     # With the usual 0.02, sounds differ by no more than half precision's rounding.
     model = str(random_model.write(folder / "whisper", "toy" if toy else "base", init_std=0.06))
-    wanted = gpu_models.attention(Speech("cpu", model), batched=False)
-    check("speech", wanted, gpu_models.attention(Speech(device, model, graphs=True), batched=True))
+    wanted = models.attention(Speech("cpu", model), batched=False)
+    check("speech", wanted, models.attention(Speech(device, model, graphs=True), batched=True))
     if args.check_only:
         return
     free_device()

@@ -31,7 +31,7 @@ async def frames_per_cpu_second(url: str, streams: int, clients: int, seconds: f
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.serving.sharing", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.serving.multiplex", description=__doc__)
     parser.add_argument("--streams", type=int, default=512)
     parser.add_argument("--seconds", type=float, default=2.0, help="of each measurement (default: 2)")
     parser.add_argument("--rounds", type=int, default=5, help="the table gives medians (default: 5)")

@@ -1,6 +1,6 @@
 """What a store costs: frames/s with none, SQLite and Postgres, and what 1,000 cameras would ask of it.
 
-STREAMPROC_DATA=... python -m benchmarks.gateways.cost
+STREAMPROC_DATA=... python -m benchmarks.cluster.cost
 """
 
 import argparse

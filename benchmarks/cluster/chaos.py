@@ -1,6 +1,6 @@
 """Kills, freezes and cuts off three gateways, restarts their database, and checks every result.
 
-    python -m benchmarks.gateways.chaos [--frames 1000000] [--rounds 6]
+    python -m benchmarks.cluster.chaos [--frames 1000000] [--rounds 6]
 
 It needs Linux, root, nginx and Postgres, and exits with 1 if a frame was lost, doubled or wrong.
 """
@@ -19,7 +19,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 import streamproc
-from benchmarks.gateways.rig import NETWORKS, Gateway, isolate, start_nginx
+from benchmarks.cluster.rig import NETWORKS, Gateway, isolate, start_nginx
 from benchmarks.postgres import Postgres
 from streamproc._runtime import new_event_loop
 

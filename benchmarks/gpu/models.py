@@ -1,4 +1,4 @@
-"""For benchmarks/gpu.py: the built-in handlers' models with no server around them."""
+"""The built-in handlers' models with no server around them."""
 
 import io
 import time

@@ -26,7 +26,8 @@ TARGET = [
     *("--platform=manylinux_2_28_x86_64", "--platform=manylinux2014_x86_64"),
 ]
 FILES = [
-    *("benchmarks/gpu.py", "benchmarks/gpu_models.py", "benchmarks/speech/random_model.py"),
+    *("benchmarks/gpu/__init__.py", "benchmarks/gpu/__main__.py", "benchmarks/gpu/models.py"),
+    "benchmarks/speech/random_model.py",
     *("tests/conftest.py", "tests/servers.py", "tests/tensors/*.py", "docs/gpu.md", "pyproject.toml"),
 ]
 
