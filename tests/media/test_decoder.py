@@ -164,6 +164,18 @@ def test_skipping_the_deblocking_filter_survives_a_restore(tmp_path, kind):
     assert not np.array_equal(pixels, exact.decode(frames[5]).rgb())
 
 
+@pytest.mark.parametrize("kind", ["camera", "hevc"])
+def test_the_deblocking_filter_comes_on_for_good_where_keyframes_are_far_apart(tmp_path, kind):
+    images = [picture(number % 50) for number in range(90)]
+    frames = list(packets(write(tmp_path / "a.mp4", kind, images, params="crf=35:keyint=80")))
+    rough, exact, same = Decoder(deblock=False), Decoder(), []
+    for number, frame in enumerate(frames):
+        if number in (30, 70):
+            rough = pickle.loads(pickle.dumps(rough))
+        same.append(np.array_equal(rough.decode(frame).rgb(), exact.decode(frame).rgb()))
+    assert not any(same[:60]) and all(same[64:])
+
+
 def test_images_are_decoded_too():
     frames = [{"image": image} for image in (image_file(picture(3)), picture(4), b"junk", np.zeros(3))]
     three, four, junk, flat = numbers(frames)

@@ -17,13 +17,17 @@ if TYPE_CHECKING:
     from av import VideoFrame
 
 _VERSION = 1
+#: Without the deblocking filter, each picture adds to the error of those that it is predicted from. After
+#: two seconds' worth, a shrunken picture is off by a few grey levels. After ten, it is visibly smeared.
+_MAX_PACKETS_UNFILTERED = 64
 
 
 class Decoder:
     """One stream's decoder. It pickles as the packets since the last keyframe, and decodes those again.
 
     A picture of more than `max_pixels` is refused before it is allocated. `deblock=False` decodes faster
-    and leaves blocky edges, which suits pictures that are only looked at much smaller.
+    and leaves blocky edges, which suits pictures that are only looked at much smaller. It holds only while
+    keyframes are close together: at the first long group of pictures, the decoder turns the filter on.
     """
 
     __module__ = "streamproc.media"  # Stored pickles name the class by this module.
@@ -58,6 +62,9 @@ class Decoder:
             self._group, self._transform, self._gop_decoder = group, read.transform, None
         group.add(read)
         self._next = read.index + 1
+        if not self._deblock and len(group.packets) > _MAX_PACKETS_UNFILTERED:
+            # The group is decoded again from its keyframe, so that the errors so far go too.
+            self._deblock, self._gop_decoder = True, None
         try:
             picture = Picture(self._current_picture(group), self._transform, self._scalers)
             check_size(*picture.size, self._max_pixels)
