@@ -6,7 +6,7 @@ from streamproc._cli.outputs import output_names, prepare_folder
 from streamproc._cli.own_server import own_server
 from streamproc._cli.screen import Screen
 from streamproc._extras import needs_extra
-from streamproc._text import shown
+from streamproc._source_names import shown
 
 __all__ = [
     "Job",

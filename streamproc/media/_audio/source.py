@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, BinaryIO, Self, cast
 import numpy as np
 
 from streamproc._extras import needs_extra
-from streamproc._text import shown
+from streamproc._source_names import shown
 from streamproc.errors import BadFrame, SetupError
 from streamproc.media._audio.untrusted import DECODERS, open_untrusted
 from streamproc.media._audio.wav import WavReader

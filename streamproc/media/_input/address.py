@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Self
 
 from streamproc._extras import needs_extra
-from streamproc._text import without_secrets
+from streamproc._source_names import without_secrets
 from streamproc.errors import SetupError
 from streamproc.media._containers import open_input
 
