@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, Self
 
 from streamproc.errors import SetupError
+from streamproc.media._framing import intra_refresh
 from streamproc.media._framing.packetizer import Packetizer
 from streamproc.media._framing.timeline import VideoTimeline
-from streamproc.media._framing.transcoder import JpegTranscoder
-from streamproc.media._input import start_time
+from streamproc.media._framing.transcoder import Frames, JpegTranscoder
+from streamproc.media._input import image_files, start_time
 from streamproc.media._input.address import DEFAULT_FPS, SourceAddress, SourceUnreachable
-from streamproc.media._input.demuxer import InputPacket, PacketRun, VideoDemuxer
-from streamproc.media._input.image_files import SUFFIXES, images_in
+from streamproc.media._input.demuxer import VideoDemuxer
+from streamproc.media._input.image_files import ImageFile
 from streamproc.media._input.live_reader import LiveReader
+from streamproc.media._input.opening import Connection, open_source
+from streamproc.media._input.packet_queue import PacketQueue
+from streamproc.media._input.track import InputPacket, PacketRun
 
 _log = logging.getLogger("streamproc.media")
-
-Frames = Iterator[dict[str, Any]]
 
 #: Longer than nearly every camera's wait for a keyframe.
 _FIRST_PICTURE_SECONDS = 15.0
@@ -45,8 +47,9 @@ def video(
 
     `source` is a video file, an image, a folder of images, a URL (RTSP, HTTP...) or a webcam's number.
     Video is shown as a player would, and sent as JPEG of the given `quality`, or as RGB arrays with None.
-    Image files are sent as they are. `fps` is the rate of a source that has no timestamps, and `track` a
-    number from 0 or a language. `max_fps` leaves frames out, and `max_side` shrinks larger pictures.
+    Image files of one picture are sent as they are. `fps` is the rate of a source that has no timestamps, or
+    at which a snapshot URL is polled. `track` is a number from 0 or a language. `max_fps` leaves frames out,
+    and `max_side` shrinks larger pictures.
 
     A live source that breaks is tried again for `reconnect_for` seconds, which may be `math.inf`. With
     `wait`, so is one that is down at the start. A source that cannot be read raises `SetupError`.
@@ -58,7 +61,7 @@ def video(
         reconnect_for,
         wait,
         transcoder.frames,
-        transcoder.files,
+        transcoder,
         max_fps or math.inf,
     )
 
@@ -83,7 +86,7 @@ def packets(
         reconnect_for,
         wait,
         Packetizer(timeline, transcoder).frames,
-        transcoder.files,
+        transcoder,
     )
 
 
@@ -101,34 +104,35 @@ class VideoSource:
         address: SourceAddress,
         reconnect_for: float,
         wait: bool,
-        from_run: Callable[[PacketRun], Frames],
-        from_files: Callable[[list[Path], float], Frames],
+        from_keyframe: Callable[[PacketRun], Frames],
+        transcoder: JpegTranscoder,
         max_fps: float = math.inf,
     ) -> None:
-        #: The source without its password and query, for messages.
+        #: The source without a URL's secrets, for messages.
         self.name = address.name
         #: The session mode that suits the source: "live" for a camera, "lossless" for a recording.
         self.mode: Literal["live", "lossless"] = "lossless"
         #: When a recording began, in Unix seconds, if its metadata says. None for a live source.
         self.start_time: float | None = None
         self._closed = threading.Event()
-        self._live_reader: LiveReader | None = None
+        self._queue: PacketQueue | None = None
         self._max_fps = max_fps
+        from_run = functools.partial(intra_refresh.frames, transcoder=transcoder, from_keyframe=from_keyframe)
         fps, length = address.fps or DEFAULT_FPS, None
-        if paths := _image_files(address.source):
-            length, self._frames = len(paths), from_files(paths, fps)
-            self.start_time = start_time.of_image(paths[0])
+        opened = image_files.image_files(address.source) or _open(address, wait)
+        if isinstance(opened, list | bytes):
+            files: Sequence[ImageFile] = opened if isinstance(opened, list) else [opened]
+            length, self.start_time = image_files.expected_length(files), start_time.of_image(files[0])
+            fps = image_files.nominal_fps(files, self.name, address.fps)
+            self._frames = transcoder.files(image_files.pictures(files, self.name, address.fps))
+        elif isinstance(opened, VideoDemuxer) and not opened.live:
+            fps, length, self.start_time = opened.track.fps, opened.length, opened.start_time
+            self._frames = _read_recording(opened, from_run)
         else:
-            opened = _open(address, wait)
-            if isinstance(opened, VideoDemuxer):
-                fps, length = opened.track.fps, opened.length
-                self.start_time = opened.start_time
-            if isinstance(opened, VideoDemuxer) and not opened.live:
-                self._frames = _read_recording(opened, from_run)
-            else:
-                self.mode, self._live_reader = "live", LiveReader(address, opened, reconnect_for)
-                self._frames = _read_live(self._live_reader, from_run)
-                weakref.finalize(self, self._live_reader.close)
+            fps = fps if isinstance(opened, SourceUnreachable) else opened.track.fps
+            self.mode, self._queue = "live", LiveReader(address, opened, reconnect_for).queue
+            self._frames = _read_live(self._queue, from_run)
+            weakref.finalize(self, self._queue.close)
         #: The nominal rate. Each frame has its own time.
         self.fps = min(fps, max_fps)
         #: How many frames to expect, where the source says.
@@ -141,35 +145,27 @@ class VideoSource:
         if self._closed.is_set():
             self._frames = iter(())
         frame = next(self._frames)
-        if self._live_reader is not None and self._live_reader.fps:
-            self.fps = min(self._live_reader.fps, self._max_fps)
+        if self._queue is not None and self._queue.fps:
+            self.fps = min(self._queue.fps, self._max_fps)
         return frame
 
     def close(self) -> None:
         """End the frames after the one being read. Safe to call from any thread."""
         self._closed.set()
-        if self._live_reader is not None:
-            self._live_reader.close()
+        if self._queue is not None:
+            self._queue.close()
 
 
-def _image_files(source: str) -> list[Path]:
-    path = Path(source)
-    if source and os.path.isdir(path):
-        return images_in(path)
-    # An AVIF file by itself may be a film, so it is left to FFmpeg.
-    return [path] if path.suffix.lower() in SUFFIXES - {".avif"} and os.path.isfile(path) else []
-
-
-def _open(address: SourceAddress, wait: bool) -> VideoDemuxer | SourceUnreachable:
+def _open(address: SourceAddress, wait: bool) -> Connection | bytes | SourceUnreachable:
     try:
-        return VideoDemuxer(address)
+        return open_source(address)
     except SourceUnreachable as error:
         if not wait:
             raise
         return error
 
 
-def _read_live(reader: LiveReader, from_run: Callable[[PacketRun], Frames]) -> Frames:
+def _read_live(queue: PacketQueue, from_run: Callable[[PacketRun], Frames]) -> Frames:
     """The frames of each run in turn, with a warning if the first packets give no picture."""
     began: float | None = None
     settled = False
@@ -183,8 +179,8 @@ def _read_live(reader: LiveReader, from_run: Callable[[PacketRun], Frames]) -> F
                     _log.warning(_NO_PICTURE, run.track.name, _FIRST_PICTURE_SECONDS)
             yield arrival
 
-    for run in reader.runs():
-        for frame in from_run(PacketRun(run.track, watched(run))):
+    for run in queue.runs():
+        for frame in from_run(PacketRun(run.track, watched(run), run.is_last)):
             settled = True
             yield frame
 

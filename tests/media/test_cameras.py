@@ -13,34 +13,12 @@ import pytest
 
 from streamproc import SetupError
 from streamproc.media import _video, packets, video
-from streamproc.media._input import address, demuxer, live_reader
-from tests.media.cameras import Camera, Mjpeg, Rtsp, rtp
+from streamproc.media._input import address, camera_clock, demuxer, packet_queue
+from tests.media.cameras import Mjpeg, Rtsp, rtp, take
 from tests.media.clips import numbers, picture, write
 
 FIVE = [picture(number) for number in range(5)]
 both = pytest.mark.parametrize("read", [video, packets])
-
-
-@pytest.fixture
-def camera(monkeypatch):
-    # No reader is behind, however busy the machine, unless its test says so.
-    monkeypatch.setattr(live_reader, "STALE_SECONDS", math.inf)
-    started = []
-
-    def start(handler, *visits):
-        started.append(Camera(handler, visits))
-        return started[-1]
-
-    yield start
-    for each in started:
-        each.close()
-
-
-def take(source, count):
-    frames = list(itertools.islice(source, count))
-    source.close()
-    assert list(source) == []
-    return frames
 
 
 def test_an_http_camera_is_live_and_reconnects(camera):
@@ -67,7 +45,7 @@ def test_a_camera_whose_sound_outlasts_its_pictures_counts_as_broken(camera, cli
                 silence.rate, silence.pts = 48000, 2 * 48000
                 sent.mux(sound.encode(silence))
 
-    monkeypatch.setattr(demuxer, "_NO_PICTURE_SECONDS", 0)
+    monkeypatch.setattr(demuxer, "NO_PICTURE_SECONDS", 0)
     with pytest.raises(SetupError, match="has stopped sending pictures"):
         list(packets(f"http://{camera(Hung).address}/live", reconnect_for=0))
 
@@ -84,6 +62,28 @@ def test_an_rtsp_camera_may_come_back_in_mid_group_and_at_another_size(camera, c
     assert np.delete(steps, 29) == pytest.approx(0.04) and steps[29] > 0
 
 
+@both
+@pytest.mark.parametrize("kind", ["camera", "b-frames"])
+@pytest.mark.parametrize("leap", [5, -5, 3 * 3600])
+def test_time_goes_on_evenly_when_a_camera_s_timestamps_leap(camera, clip, read, kind, leap):
+    frames = take(read(f"rtsp://{camera(Rtsp, rtp(clip(kind, 'ts'), leap=(14, leap))).address}/live"), 28)
+    assert numbers(frames) == list(range(28))
+    assert np.diff([frame["time"] for frame in frames]) == pytest.approx(
+        0.04, abs=0.125 * (kind != "camera") + 1e-6
+    )
+
+
+@pytest.mark.parametrize("step", [0.3, -0.3, 13 * 3600])
+def test_the_wall_clock_in_a_camera_s_reports_is_ignored(camera, clip, step):
+    class WithSound(Rtsp):
+        sdp = Rtsp.sdp + b"m=audio 0 RTP/AVP 0\r\n"
+
+    frames = take(
+        packets(f"rtsp://{camera(WithSound, rtp(clip('camera', 'ts'), clock_step=(14, step))).address}/"), 30
+    )
+    assert np.diff([frame["time"] for frame in frames]) == pytest.approx(0.04)
+
+
 @pytest.mark.parametrize("kind", ["b-frames", "open"])
 def test_an_rtsp_camera_with_b_frames(camera, clip, kind):
     frames = take(packets(f"rtsp://{camera(Rtsp, rtp(clip(kind, 'ts'))).address}/live"), 28)
@@ -93,7 +93,8 @@ def test_an_rtsp_camera_with_b_frames(camera, clip, kind):
 
 @both
 def test_a_slow_reader_gets_the_newest_picture(camera, clip, monkeypatch, read):
-    monkeypatch.setattr(live_reader, "STALE_SECONDS", -1)
+    monkeypatch.setattr(packet_queue, "STALE_SECONDS", -1)
+    monkeypatch.setattr(camera_clock, "MAX_HOLD_SECONDS", 0)
     host = camera(Rtsp, rtp(clip("camera", "ts")))
     source = read(f"rtsp://{host.address}/live")
     host.turned_away.wait()
@@ -109,9 +110,7 @@ def test_a_camera_that_sends_no_keyframe_gets_one_warning(
 ):
     # The packets come all at once, and are made to look a second apart.
     seconds = itertools.count(1)
-    monkeypatch.setattr(
-        live_reader, "InputPacket", lambda packet, _, wall: demuxer.InputPacket(packet, next(seconds), wall)
-    )
+    monkeypatch.setattr(camera_clock.CameraClock, "schedule", lambda *_: next(seconds))
     monkeypatch.setattr(_video, "_FIRST_PICTURE_SECONDS", 5)
     source = read(f"rtsp://{camera(Rtsp, rtp(clip('camera', 'ts'), start)).address}/live", reconnect_for=0)
     frames = []
@@ -125,19 +124,6 @@ def test_a_camera_that_stays_away_is_an_error_without_its_password(camera, caplo
     with pytest.raises(SetupError, match=r"cannot read http://127.*/video: .*gave up after 1 s") as caught:
         list(source)
     assert "reconnecting" in caplog.text and "secret" not in str(caught.value) + caplog.text
-
-
-@pytest.mark.parametrize(
-    ("url", "name"),
-    [
-        ("rtsp://me:se/c@r#et@host:554/live", "rtsp://host:554/live"),
-        ("rtsp://me:sec?ret@host/live", "rtsp://..."),
-        ("http://host/video?user=a@b&key=secret", "http://..."),
-        ("rtsp://host/user=me&password=secret&channel=1", "rtsp://host/user=me&password=...&channel=1"),
-    ],
-)
-def test_a_name_has_no_password_however_it_was_typed(url, name):
-    assert address.SourceAddress(url, None, None).name == name
 
 
 def test_a_camera_that_is_down_is_waited_for_only_when_asked(camera):
@@ -161,15 +147,6 @@ def test_closing_wakes_a_waiting_reader(camera):
     host.turned_away.clear()
     threading.Thread(target=lambda: (host.turned_away.wait(), source.close())).start()
     assert list(source) == []
-
-
-@both
-def test_a_recording_over_http_is_lossless_and_ends(camera, clip, read):
-    path = clip("camera", "mkv")
-    host = camera(lambda *args: http.server.SimpleHTTPRequestHandler(*args, directory=path.parent))
-    source = read(f"http://{host.address}/{path.name}")
-    assert source.mode == "lossless"
-    assert numbers(source) == list(range(30))
 
 
 def test_a_macs_webcam_is_asked_for_30_frames_a_second_and_may_say_try_again(camera, clip, monkeypatch):

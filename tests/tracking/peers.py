@@ -34,6 +34,8 @@ class _Streaming(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         camera = self.server
         self.send_response(200 if (up := camera.up.is_set()) else 503)
+        # As many cameras do. Without this, a clip that comes so fast would be taken for a download.
+        self.send_header("Content-Length", 2**31 - 1 if up else 0)
         self.end_headers()
         if not up:
             return camera.refused.release()

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,7 +23,7 @@ if TYPE_CHECKING:
 Pixels = NDArray[np.uint8]
 
 # Pillow reads more formats, but for some of those it starts outside programs.
-FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF")
+_FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "TIFF", "GIF")
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _PROGRESSIVE_FRAME, _SCAN_START = b"\xff\xc2", b"\xff\xda"
 
@@ -36,7 +39,7 @@ def read_image(data: bytes, max_pixels: int = 40_000_000) -> Pixels:
         from PIL import Image, UnidentifiedImageError
 
     try:
-        with _open(data) as image:
+        with open_image(data) as image:
             check_size(*image.size, max_pixels)
             if image.width * image.height > _HUGE_PIXELS:
                 return _HUGE_DECODERS.submit(_decode_file, data, image).result()
@@ -45,7 +48,7 @@ def read_image(data: bytes, max_pixels: int = 40_000_000) -> Pixels:
         raise
     except UnidentifiedImageError:
         raise BadFrame(
-            f"these {len(data)} bytes are not a JPEG, PNG, WebP, AVIF, BMP or TIFF image"
+            f"these {len(data)} bytes are not a JPEG, PNG, WebP, AVIF, BMP, TIFF or GIF image"
         ) from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise BadFrame(f"the image has more pixels than the limit of {max_pixels:,}") from None
@@ -68,22 +71,27 @@ def as_frame(image: Any, max_pixels: int) -> VideoFrame:
     return av.VideoFrame.from_ndarray(np.ascontiguousarray(image), format="rgb24")
 
 
-def _open(data: bytes) -> Image.Image:
-    from PIL import Image
+@contextlib.contextmanager
+def open_image(file: bytes | Path) -> Iterator[Image.Image]:
+    with needs_extra("media"):
+        from PIL import Image
 
-    return Image.open(io.BytesIO(data), formats=FORMATS)
+    # Given a path, Pillow would map an uncompressed TIFF into memory, and garble one that has to be turned.
+    with io.BytesIO(file) if isinstance(file, bytes) else file.open("rb") as opened:
+        yield Image.open(opened, formats=_FORMATS)
 
 
 def _decode_file(data: bytes, image: Image.Image) -> Pixels:
     try:
-        return _decode(image)
+        return upright_rgb(image)
     except OSError:
         if data.startswith(_JPEG_START) and (whole := _decode_unended(data, image)) is not None:
             return whole
         raise
 
 
-def _decode(image: Image.Image) -> Pixels:
+def upright_rgb(image: Image.Image) -> Pixels:
+    """The pixels of an open image, which is turned in place."""
     from PIL import ImageOps
 
     ImageOps.exif_transpose(image, in_place=True)
@@ -106,12 +114,14 @@ def _decode_unended(jpeg: bytes, header: Image.Image) -> Pixels | None:
         if not _has_last_scan(jpeg, len(header.getbands())):
             return None
         end = _JPEG_END  # Without it, the decoder waits for another scan.
-    try:
-        # The decoder reads up to 8 bytes ahead.
-        first, *others = (_decode(_open(jpeg + byte * 8 + end)) for byte in (b"\x00", b"\x55", b"\xe7"))
-    except OSError:
-        return None
-    return first if all(np.array_equal(first, other) for other in others) else None
+    pictures = []
+    for byte in b"\x00", b"\x55", b"\xe7":
+        try:
+            with open_image(jpeg + byte * 8 + end) as image:  # The decoder reads up to 8 bytes ahead.
+                pictures.append(upright_rgb(image))
+        except OSError:
+            return None
+    return pictures[0] if all(np.array_equal(pictures[0], other) for other in pictures[1:]) else None
 
 
 def _has_last_scan(jpeg: bytes, channels: int) -> bool:

@@ -8,7 +8,7 @@ import msgspec
 
 from streamproc.media._decoding.packet_frame import MAX_DELAY, MAX_LEADING, PacketFrame
 from streamproc.media._framing.bitstream import BitstreamParser, CodedPicture
-from streamproc.media._input.demuxer import InputPacket, VideoTrack
+from streamproc.media._input.track import InputPacket, VideoTrack
 
 
 @dataclass(slots=True)
@@ -39,8 +39,6 @@ class AccessUnitReader:
         #: The latest timestamps, in decoding order, and the longest delay that they have called for.
         self._timestamps: deque[float] = deque(maxlen=MAX_DELAY)
         self._delay = 0
-        # Without this flag, FFmpeg gives no picture for an intra-refresh keyframe by itself.
-        track.context.options = {"flags2": "+showall"}
 
     def units(self, arrivals: Iterator[InputPacket]) -> Iterator[AccessUnit]:
         """The access units from the first keyframe that can be decoded."""
@@ -96,11 +94,11 @@ class AccessUnitReader:
             packet = av.Packet(packet.size)
             packet.update(bytes(arrival.packet))
         try:
-            picture = [*track.context.decode(packet), *track.context.decode(None)][0]
+            # With intra refresh, a keyframe's picture is incomplete by itself.
+            with track.showing_incomplete_pictures():
+                picture = [*track.context.decode(packet), *track.context.decode(None)][0]
         except (av.FFmpegError, IndexError):
             return None
-        finally:
-            track.context.flush_buffers()
         if picture.interlaced_frame and track.codec == "h264":
             self.interlaced = arrival
         transform = track.transform(picture)

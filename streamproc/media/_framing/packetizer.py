@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import logging
 from collections.abc import Iterator
-from typing import Any
 
 from streamproc.errors import BadFrame
 from streamproc.media._decoding.gop import TOO_LONG, GopDecoder, GroupOfPictures
@@ -13,8 +12,8 @@ from streamproc.media._decoding.packet_frame import ANY_SIZE, CODECS
 from streamproc.media._framing.access_units import AccessUnitReader
 from streamproc.media._framing.reordering import OutputPicture, sequences
 from streamproc.media._framing.timeline import VideoTimeline
-from streamproc.media._framing.transcoder import JpegTranscoder
-from streamproc.media._input.demuxer import PacketRun, VideoTrack
+from streamproc.media._framing.transcoder import Frames, JpegTranscoder
+from streamproc.media._input.track import PacketRun, VideoTrack
 
 _log = logging.getLogger("streamproc.media")
 
@@ -28,22 +27,22 @@ class Packetizer:
         self._reader: AccessUnitReader | None = None
         self._warned = False
 
-    def frames(self, run: PacketRun) -> Iterator[dict[str, Any]]:
+    def frames(self, run: PacketRun) -> Frames:
         track, arrivals = run.track, run.arrivals
         if track.codec in CODECS:
             if self._reader is None or self._reader.track is not track:
                 self._reader = AccessUnitReader(track)
             reader = self._reader
             if not reader.interlaced:
-                for pictures in sequences(reader.units(arrivals)):
+                for pictures in sequences(reader.units(arrivals), run.is_last):
                     yield from self._send(track, pictures)
                 if not reader.interlaced:
                     return
                 self._warn(track, "it is interlaced")
                 arrivals = itertools.chain([reader.interlaced], arrivals)
-        yield from self._transcoder.frames(PacketRun(track, arrivals))
+        yield from self._transcoder.frames(PacketRun(track, arrivals, run.is_last))
 
-    def _send(self, track: VideoTrack, pictures: Iterator[OutputPicture]) -> Iterator[dict[str, Any]]:
+    def _send(self, track: VideoTrack, pictures: Iterator[OutputPicture]) -> Frames:
         """One sequence's frames. Once a group passes a `Decoder`'s limits, the rest of it goes as JPEGs."""
         group, gop_decoder = None, None
         for timestamp, arrival, frame in pictures:

@@ -7,14 +7,14 @@ holds that picture. So frames are made by counting, and timestamps are only sort
 import heapq
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import msgspec
 
 from streamproc.media._decoding.packet_frame import PacketFrame
 from streamproc.media._framing.access_units import AccessUnit
-from streamproc.media._input.demuxer import InputPacket
+from streamproc.media._input.track import InputPacket
 
 
 class OutputPicture(NamedTuple):
@@ -36,7 +36,6 @@ class ReorderBuffer:
     def __init__(self, first: AccessUnit) -> None:
         assert first.format is not None
         self._format, self._latest = first.format, first.arrival
-        self.live = first.arrival.at is not None
         #: The frame that is being filled.
         self._frame = self._keyframe(None if first.coded.closed else (0, first.coded.recovery))
         self._frame.packets.append(first.coded.data)
@@ -93,7 +92,7 @@ class ReorderBuffer:
         return msgspec.structs.replace(self._format, packets=[], open=open)
 
 
-def sequences(units: Iterator[AccessUnit]) -> Iterator[Iterator[OutputPicture]]:
+def sequences(units: Iterator[AccessUnit], is_last: Callable[[], bool]) -> Iterator[Iterator[OutputPicture]]:
     """Each sequence's pictures, which have to be read before the next sequence is asked for."""
     first = next(units, None)
 
@@ -107,8 +106,7 @@ def sequences(units: Iterator[AccessUnit]) -> Iterator[Iterator[OutputPicture]]:
                 break
             sequence.add(unit)
             yield from sequence.ready()
-        # When a camera's run ends, the pictures still held back are too old to be worth sending.
-        if first is not None or not sequence.live:
+        if first is not None or is_last():
             yield from sequence.end()
 
     while first is not None:

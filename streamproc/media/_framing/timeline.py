@@ -1,6 +1,6 @@
 """The times that a source's frames carry."""
 
-from streamproc.media._input.demuxer import InputPacket, VideoTrack
+from streamproc.media._input.track import InputPacket, VideoTrack
 
 
 class VideoTimeline:

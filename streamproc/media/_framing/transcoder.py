@@ -6,18 +6,22 @@ import contextlib
 import io
 import math
 from collections.abc import Iterator
-from pathlib import Path
+from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
-from streamproc.errors import BadFrame, SetupError
-from streamproc.media._decoding.image import as_frame
+from streamproc.errors import BadFrame
+from streamproc.media._decoding.image import Pixels, as_frame
 from streamproc.media._decoding.packet_frame import ANY_SIZE
 from streamproc.media._decoding.picture import DisplayTransform, Picture, Scalers
 from streamproc.media._framing.timeline import VideoTimeline
-from streamproc.media._input.demuxer import InputPacket, PacketRun
+from streamproc.media._input.track import InputPacket, PacketRun, VideoTrack
 
 if TYPE_CHECKING:
     from av import VideoFrame
+
+Frames = Iterator[dict[str, Any]]
+#: Pictures in display order, each with the packet that brought it out of the decoder.
+Decoded = Iterator[tuple["VideoFrame", InputPacket]]
 
 
 class FrameRateCap:
@@ -50,21 +54,27 @@ class JpegTranscoder:
         self._rate = FrameRateCap(max_fps)
         self._scalers: Scalers = {}
 
-    def frames(self, run: PacketRun) -> Iterator[dict[str, Any]]:
-        track = run.track
-        for frame, arrival in _decode(run):
+    def frames(self, run: PacketRun) -> Frames:
+        return self.encode(run.track, decode(run))
+
+    def encode(self, track: VideoTrack, decoded: Decoded) -> Frames:
+        for frame, arrival in decoded:
             times = self._timeline.tick(track, track.timestamp(frame), arrival)
             if not arrival.late and self._rate.admits(times["time"]):
                 yield {"image": self.image(frame, track.transform(frame)), **times}
 
-    def files(self, paths: list[Path], fps: float) -> Iterator[dict[str, Any]]:
-        for index, path in enumerate(paths):
-            if self._rate.admits(index / fps):
-                try:
-                    data = path.read_bytes()
-                except OSError as error:
-                    raise SetupError(f"cannot read {path}: {error.strerror}") from None
-                yield {"image": self._shrink(data), "time": index / fps}
+    def files(self, pictures: Iterator[tuple[bytes | Pixels, float]]) -> Frames:
+        """The frames of image files. Each picture comes with the seconds for which it is shown."""
+        # A fraction, so that the 30th picture at 30 a second is at 1 exactly.
+        now = Fraction()
+        for picture, seconds in pictures:
+            if self._rate.admits(float(now)):
+                if isinstance(picture, bytes):
+                    image = self._shrink(picture)
+                else:
+                    image = self.image(as_frame(picture, ANY_SIZE), DisplayTransform())
+                yield {"image": image, "time": float(now)}
+            now += Fraction(seconds).limit_denominator()
 
     def _shrink(self, file: bytes) -> Any:
         # A file that cannot be read goes as it is, and the handler says what is wrong with it.
@@ -89,7 +99,7 @@ class JpegTranscoder:
         return jpeg.getvalue()
 
 
-def _decode(run: PacketRun) -> Iterator[tuple[VideoFrame, InputPacket]]:
+def decode(run: PacketRun) -> Decoded:
     import av
 
     context, arrival = run.track.context, None
@@ -99,7 +109,6 @@ def _decode(run: PacketRun) -> Iterator[tuple[VideoFrame, InputPacket]]:
         except av.FFmpegError:  # One damaged packet costs a picture, as it does in a player.
             run.track.report_damage(arrival)
     if arrival is not None:
-        # When a camera's run ends, the pictures still held back are too old to be worth sending.
         with contextlib.suppress(av.FFmpegError):
-            yield from ((frame, arrival) for frame in context.decode(None) if arrival.at is None)
+            yield from ((frame, arrival) for frame in context.decode(None) if run.is_last())
         context.flush_buffers()

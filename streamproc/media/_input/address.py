@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import errno
 import os
+import re
 import sys
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, BinaryIO, Self
 
 from streamproc._extras import needs_extra
-from streamproc._source_names import without_secrets
+from streamproc._source_names import is_host, is_url, without_secrets
 from streamproc.errors import SetupError
 from streamproc.media._containers import open_input
 
@@ -16,7 +18,24 @@ if TYPE_CHECKING:
     from av.container import InputContainer
 
 DEFAULT_FPS = 30.0
+#: A camera's encoder can hang while its sound or metadata go on, so pictures have a time limit of their own.
+NO_PICTURE_SECONDS = 30.0
 _SILENCE_SECONDS = 10.0
+_URL = re.compile(r"\s*([a-zA-Z][a-zA-Z+]*)(://(?:[^/?#]*@)?([^/?#]*).*?)\s*", re.S)
+_NETWORK_OPTIONS = {"analyzeduration": "1000000"}
+_RTSP_OPTIONS = _NETWORK_OPTIONS | {
+    "rtsp_flags": "prefer_tcp",
+    # To align two streams, FFmpeg would take their timestamps from the camera's wall clock, which gets set.
+    "allowed_media_types": "video",
+}
+_HTTP_OPTIONS = _NETWORK_OPTIONS | {
+    # The limit on silence is the socket's, because a read of HLS waits for a whole segment to be filmed.
+    "rw_timeout": f"{_SILENCE_SECONDS * 1e6:.0f}",
+    # Without this, FFmpeg 8.1 asks for the connection to be closed, and still sends its next seek on it.
+    "multiple_requests": "1",
+    # An HLS playlist that has not grown in so many reloads is opened anew: its numbers may have restarted.
+    "m3u8_hold_counters": "8",
+}
 
 
 class SourceUnreachable(SetupError):
@@ -33,51 +52,95 @@ class SourceAddress:
 
     @classmethod
     def of(cls, source: str | int | os.PathLike[str], fps: float | None, track: int | str | None) -> Self:
-        return cls(str(source) if isinstance(source, int) else os.fspath(source), fps, track)
+        text = str(source) if isinstance(source, int) else os.fspath(source)
+        # FFmpeg knows schemes in lower case only, and a pasted URL often has a space or a line end.
+        return cls(url[1].lower() + url[2] if (url := _URL.fullmatch(text)) else text, fps, track)
 
     @property
     def name(self) -> str:
-        """The source without its password and query, for messages."""
+        """The source without a URL's secrets, for messages."""
         return without_secrets(self.source)
 
     @property
     def is_webcam(self) -> bool:
         return _webcam(self.source) is not None
 
-    def open(self) -> InputContainer:
+    @property
+    def is_remote(self) -> bool:
+        return "://" in self.source and not self.source.startswith("file:")
+
+    @property
+    def is_http(self) -> bool:
+        return self.source.startswith(("http://", "https://"))
+
+    def open(self, kind: str | None = None) -> InputContainer:
+        """`kind` is an FFmpeg input format. By default, FFmpeg detects it."""
         with needs_extra("media"):
             import av
 
         # The prefix keeps FFmpeg from reading "12:30.mp4" as a protocol.
-        target, kind, options, timeout = f"file:{self.source}", None, {}, None
+        target, options = f"file:{self.source}", {}
+        timeout: float | tuple[float, float] | None = None
         if webcam := _webcam(self.source):
             target, kind = webcam
             if kind == "avfoundation":
                 # A Mac's camera refuses FFmpeg's default of 29.97.
                 options = {"framerate": f"{self.fps or DEFAULT_FPS:g}"}
-        elif "://" in self.source:
+        elif is_url(self.source):
+            self._check_url()
             target, timeout = self.source, _SILENCE_SECONDS
-            options = {"analyzeduration": "1000000"}
-            if target.startswith("rtsp"):
-                options["rtsp_flags"] = "prefer_tcp"
+            options = _RTSP_OPTIONS if target.startswith("rtsp") else _NETWORK_OPTIONS
+            if self.is_http:
+                options, timeout = _HTTP_OPTIONS, (NO_PICTURE_SECONDS, NO_PICTURE_SECONDS)
         try:
-            return open_input(target, kind, container_options=options, timeout=timeout)
+            return open_input(target, kind, container_options=dict(options), timeout=timeout)
         except (av.FFmpegError, ValueError) as error:
-            failure = SourceUnreachable if webcam or _is_temporary(self.source, error) else SetupError
+            temporary = webcam or (self.is_remote and _is_temporary(self.source, error))
+            failure = SourceUnreachable if temporary else SetupError
             raise failure(f"cannot read {self.name}: {reason_for(error)}") from None
+
+    def download(self, file: BinaryIO, max_bytes: float) -> None:
+        """Write the URL's bytes to the file. FFmpeg fetches them, so logins work as they do for video."""
+        import av
+
+        with self.open("data") as container:
+            try:
+                for packet in container.demux():
+                    file.write(bytes(packet))
+                    if file.tell() > max_bytes:
+                        raise SetupError(f"cannot read {self.name}: it is over {max_bytes:,} bytes long")
+            except (av.FFmpegError, OSError) as error:
+                if not (is_end_of_response(error) and (container.size or 0) <= 0):
+                    raise SetupError(f"cannot read {self.name} to its end: {reason_for(error)}") from None
+        file.seek(0)
+
+    def _check_url(self) -> None:
+        """Refuse a mistyped URL. FFmpeg would take it for a file, or a part of its login for a host."""
+        if (url := _URL.fullmatch(self.source)) is None:
+            raise SetupError(
+                f"cannot read {self.name}: it is neither a file nor a URL such as rtsp://host/path"
+            )
+        if not is_host(url[3]):
+            raise SetupError(
+                f"cannot read {self.name}: its login or host is mistyped. The form is "
+                "user:password@host:port, and in a password, / ? # are written as %2F %3F %23"
+            )
+
+
+def is_end_of_response(error: Exception) -> bool:
+    """Whether this is the error that FFmpeg gives when a server ends an HTTP response by closing it."""
+    return getattr(error, "errno", None) == errno.EIO
 
 
 def _is_temporary(source: str, error: Exception) -> bool:
     """Whether a URL's failure is one that a camera has while it is off or starting."""
     from av import error as errors
 
-    if "://" not in source or source.startswith("file:"):
-        return False
     if isinstance(error, errors.HTTPNotFoundError | errors.InvalidDataError):
         # An RTSP relay has no such path until its camera is back. Over HTTP it is a wrong address.
         return not source.startswith("http")
     final = errors.HTTPUnauthorizedError | errors.HTTPForbiddenError | errors.ProtocolNotFoundError
-    return not isinstance(error, final | ValueError)
+    return not isinstance(error, final | ValueError | NotImplementedError)
 
 
 def _webcam(source: str) -> tuple[str, str] | None:

@@ -1,147 +1,143 @@
-"""A live source, read on a thread of its own so that nothing stale piles up in a socket."""
+"""Reads a live source on a thread of its own, so that nothing piles up in a socket, and reconnects it."""
 
+from __future__ import annotations
+
+import itertools
 import logging
-import threading
 import time
+import zlib
 from collections import deque
-from collections.abc import Iterator
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from streamproc._backoff import Backoff
 from streamproc.errors import SetupError
+from streamproc.media._input import reader_threads
 from streamproc.media._input.address import SourceAddress, SourceUnreachable
-from streamproc.media._input.demuxer import InputPacket, PacketRun, VideoDemuxer, VideoTrack
+from streamproc.media._input.camera_clock import MAX_HOLD_SECONDS, CameraClock
+from streamproc.media._input.opening import Connection, connect
+from streamproc.media._input.packet_queue import PacketQueue
+from streamproc.media._input.snapshots import SnapshotPoller
+from streamproc.media._input.track import InputPacket
+
+if TYPE_CHECKING:
+    from av import Packet
 
 _log = logging.getLogger("streamproc.media")
 
-#: A reader that leaves a packet waiting for longer is behind. Networks deliver in bursts, so it is not 0.
-STALE_SECONDS = 0.25
-#: The queue is normally emptied at a keyframe. This bounds it for a camera that sends none.
-_MAX_WAITING_BYTES = 64 * 2**20
-
-
-class _QueuedPacket(NamedTuple):
-    #: Rises at each reconnect, and wherever packets were dropped.
-    run: int
-    track: VideoTrack
-    arrival: InputPacket
+#: More than the three segments with which FFmpeg joins a playlist.
+_REMEMBERED_PACKETS = 4096
+_Fingerprint = tuple[int | None, int]
 
 
 class LiveReader:
-    """Queues a live source's packets. It tries to connect until `reconnect_for` seconds pass without one."""
+    """Fills `queue`. It tries to connect until `reconnect_for` seconds have passed without a packet."""
 
     def __init__(
-        self, address: SourceAddress, opened: VideoDemuxer | SourceUnreachable, reconnect_for: float
+        self, address: SourceAddress, opened: Connection | SourceUnreachable, reconnect_for: float
     ) -> None:
+        self.queue = PacketQueue()
         self._address, self._reconnect_for = address, reconnect_for
-        #: The nominal rate of the track that is being read.
-        self.fps: float | None = None
-        #: Guards the fields below.
-        self._changed = threading.Condition()
-        self._waiting: deque[_QueuedPacket] = deque()
-        self._bytes = self._run = 0
-        #: How many of the queued packets are still to be marked as late.
-        self._late = 0
-        self._ended = self._closed = False
-        self._error: Exception | None = None
-        threading.Thread(target=self._read, args=(opened,), name="streamproc-camera", daemon=True).start()
+        self._backoff = Backoff(0.05, 2.0)
+        #: The problems that have been logged in this outage.
+        self._logged: set[str] = set()
+        self._last_packet_at = time.monotonic()
+        #: None until the first packet.
+        self._clock: CameraClock | None = None
+        #: The first and the latest packets, to recognise video that a new connection sends again.
+        self._first: _Fingerprint | None = None
+        self._recent: deque[_Fingerprint] = deque(maxlen=_REMEMBERED_PACKETS)
+        #: Whether the last connection may have been a slow download of a recording, and how that one broke.
+        self._off_pace = False
+        self._broken_download: SetupError | None = None
+        reader_threads.start(lambda: self._run(opened))
 
-    def close(self) -> None:
-        with self._changed:
-            self._closed = self._ended = True
-            self._waiting.clear()
-            self._changed.notify_all()
-
-    # The reader's side
-
-    def runs(self) -> Iterator[PacketRun]:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._waiting or self._ended)
-                if not self._waiting:
-                    break
-                first = self._waiting[0]
-            self.fps = first.track.fps
-            yield PacketRun(first.track, self._arrivals(first.run))
-        if self._error is not None and not self._closed:
-            raise self._error
-
-    def _arrivals(self, run: int) -> Iterator[InputPacket]:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._waiting or self._ended or self._run != run)
-                if not self._waiting or self._waiting[0].run != run:
-                    return
-                # Only the packets queued now are marked, so that a reader that is too slow ever to empty
-                # the queue still gets pictures.
-                if not self._late and self._is_stale():
-                    self._late = len(self._waiting)
-                self._late = max(self._late - 1, 0)
-                arrival = self._waiting.popleft().arrival
-                self._bytes -= arrival.packet.size
-                arrival.late = self._late > 0
-            yield arrival
-
-    def _is_stale(self) -> bool:
-        oldest = self._waiting[0].arrival.at if self._waiting else None
-        return oldest is not None and time.monotonic() - oldest > STALE_SECONDS
-
-    # The thread's side
-
-    def _read(self, opened: VideoDemuxer | SourceUnreachable) -> None:
+    def _run(self, opened: Connection | SourceUnreachable) -> None:
         try:
             self._keep_connected(opened)
         except Exception as error:
-            self._error = error
-        with self._changed:
-            self._ended = True
-            self._changed.notify_all()
+            self.queue.end(error)
+        else:
+            self.queue.end(None)
 
-    def _keep_connected(self, opened: VideoDemuxer | SourceUnreachable) -> None:
-        name, seen_at = self._address.name, time.monotonic()
-        demuxer = opened if isinstance(opened, VideoDemuxer) else None
-        backoff, connected = Backoff(0.05, 2.0), demuxer is not None
-        # Each problem is logged once in an outage.
-        told = set() if demuxer else {str(opened)}
-        if demuxer is None:
-            _log.warning("%s; waiting for it", opened)
-        while True:
+    def _keep_connected(self, opened: Connection | SourceUnreachable) -> None:
+        if isinstance(opened, SourceUnreachable):
+            self._log_once(str(opened), "waiting for it")
+        connection = None if isinstance(opened, SourceUnreachable) else opened
+        while connection or not self.queue.wait_until_closed(self._backoff.next()):
+            before, error = self._last_packet_at, None
             try:
-                demuxer = demuxer or VideoDemuxer(self._address)
-                for packet in demuxer.packets():
-                    if not connected:
-                        _log.info("%s is connected", name)
-                        told.clear()
-                        backoff.reset()
-                    seen_at, connected = time.monotonic(), True
-                    if not self._put(demuxer.track, InputPacket(packet, seen_at, time.time())):
-                        return
-                if not demuxer.live:
-                    return  # The source was down at the start, and has turned out to be a recording.
-                problem = f"{name} ended"
-            except SetupError as error:
-                problem = str(error)
-            demuxer, connected = None, False
-            if time.monotonic() - seen_at >= self._reconnect_for:
-                raise SetupError(f"{problem}; gave up after {self._reconnect_for:g} s without a frame")
-            if problem not in told and not self._closed:
-                told.add(problem)
-                _log.warning("%s; reconnecting", problem)
-            with self._changed:
-                self._run += 1
-                self._changed.notify_all()
-                if self._changed.wait_for(lambda: self._closed, backoff.next()):
+                connection = connection or connect(self._address, was_live=self._clock is not None)
+                if self._shows_the_end(connection):
+                    break
+                if not self._read(connection) or not connection.live:
                     return
+            except SetupError as caught:
+                error = caught
+            may_have_finished = False
+            if connection and self._last_packet_at > before:
+                self._off_pace = bool(connection.pace and not connection.pace.kept_real_time)
+                self._broken_download = error if self._off_pace else None
+                # The next connection shows whether a playlist has been closed, or a download is complete.
+                may_have_finished = error is None and (connection.segmented or self._off_pace)
+            connection, problem = None, str(error or f"{self._address.name} ended")
+            if not may_have_finished:
+                if time.monotonic() - self._last_packet_at >= self._reconnect_for:
+                    raise SetupError(f"{problem}; gave up after {self._reconnect_for:g} s without a frame")
+                self._log_once(problem, "reconnecting")
+        if self._broken_download:
+            raise self._broken_download
 
-    def _put(self, track: VideoTrack, arrival: InputPacket) -> bool:
-        """False once the camera has been closed."""
-        with self._changed:
-            if self._closed:
+    def _shows_the_end(self, connection: Connection) -> bool:
+        """Whether a new connection shows that the source has nothing more to give."""
+        if self._clock is None or isinstance(connection, SnapshotPoller):
+            return False
+        if connection.segmented:
+            return not connection.live
+        first = connection.peek() if connection.pace else None
+        if first is None or _fingerprint(first) != self._first:
+            return False
+        if not self._off_pace:
+            _log.warning("%s begins with the same video again; it is taken to be new", self._address.name)
+        return self._off_pace
+
+    def _read(self, connection: Connection) -> bool:
+        """Queue the connection's packets. Returns False if the queue has been closed."""
+        packets = connection.packets()
+        first, repeated = next(packets, None), None
+        while first is not None and connection.segmented and _fingerprint(first) in self._recent:
+            repeated, first = _fingerprint(first), next(packets, None)
+        if first is None:
+            return True
+        # Where the repeats end with the last packet that was queued, the video goes on unbroken.
+        if self._clock is None or repeated is None or repeated != self._recent[-1]:
+            hold = (
+                2 * connection.head_start
+                if connection.live and not connection.segmented
+                else MAX_HOLD_SECONDS
+            )
+            # A download may come at any speed, so over HTTP the speed says nothing of the camera's clock.
+            self._clock = CameraClock(connection.track, time.monotonic(), hold, not self._address.is_http)
+            self._first = _fingerprint(first)
+        if self._logged:
+            _log.info("%s is connected", self._address.name)
+        self._logged.clear()
+        self._backoff.reset()
+        for packet in itertools.chain([first], packets):
+            if connection.segmented:
+                self._recent.append(_fingerprint(packet))
+            self._last_packet_at = now = time.monotonic()
+            due = self._clock.schedule(packet, now)
+            self.queue.put(self._clock.track, InputPacket(packet, due, time.time() + due - now))
+            # A source that was down at the start may be a recording, which is read no faster than it plays.
+            if self.queue.wait_until_closed(0 if connection.live else due - now):
                 return False
-            if (arrival.packet.is_keyframe and self._is_stale()) or self._bytes > _MAX_WAITING_BYTES:
-                self._waiting.clear()
-                self._bytes, self._run, self._late = 0, self._run + 1, 0
-            self._waiting.append(_QueuedPacket(self._run, track, arrival))
-            self._bytes += arrival.packet.size
-            self._changed.notify_all()
         return True
+
+    def _log_once(self, problem: str, remedy: str) -> None:
+        if problem not in self._logged and not self.queue.wait_until_closed(0):
+            self._logged.add(problem)
+            _log.warning("%s; %s", problem, remedy)
+
+
+def _fingerprint(packet: Packet[Any]) -> _Fingerprint:
+    return packet.pts, zlib.crc32(packet)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from streamproc._extras import needs_extra
-from streamproc.media._decoding.image import FORMATS
+from streamproc.media._decoding.image import open_image
 
 if TYPE_CHECKING:
     from av.container import InputContainer
@@ -31,13 +31,13 @@ def of_video(container: InputContainer, stream: Stream) -> float | None:
     return start
 
 
-def of_image(path: Path) -> float | None:
+def of_image(file: Path | bytes) -> float | None:
     """When a photograph was taken, by its Exif data."""
     with needs_extra("media"):
-        from PIL import ExifTags, Image
+        from PIL import ExifTags
 
     # A damaged file is reported when its turn comes.
-    with contextlib.suppress(Exception), Image.open(path, formats=FORMATS) as image:
+    with contextlib.suppress(Exception), open_image(file) as image:
         exif = image.getexif().get_ifd(ExifTags.IFD.Exif)
         taken = exif[ExifTags.Base.DateTimeOriginal].replace(":", "-", 2)
         return _unix_seconds(taken + exif.get(ExifTags.Base.OffsetTimeOriginal, "").strip(" :\0"))
