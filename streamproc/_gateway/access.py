@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import hmac
 import ipaddress
+import itertools
 import os
 import re
 import time
@@ -153,8 +154,10 @@ def _presented_key(request: web.Request) -> bytes | None:
         return key.strip().encode(errors="replace")
     # A browser can set no header on a websocket but this one.
     offered = subprotocols(request)
-    if len(offered) == 2 and offered[0] in ("token", "bearer"):  # Deepgram's way
-        return offered[1].encode(errors="replace")
+    # Deepgram's clients offer the key after its scheme, among other subprotocols.
+    for scheme, key in itertools.pairwise(offered):
+        if scheme in ("token", "bearer"):
+            return key.encode(errors="replace")
     for each in offered:
         if each.startswith(_OPENAI_SUBPROTOCOL):
             return each.removeprefix(_OPENAI_SUBPROTOCOL).encode(errors="replace")

@@ -182,7 +182,8 @@ def test_stray_messages_cost_no_words(server):
 
 
 def test_a_browser_presents_its_key_as_deepgram_does(server):
-    with dial(server, "/v1/listen", subprotocols=["token", KEY]) as live:
+    offers = ["token", KEY, "x-deepgram-session-id", "0c7d3a52-5c41-4f0b-9d57-1f2f6f0a8e11"]
+    with dial(server, "/v1/listen", subprotocols=offers) as live:
         live.send(CLOSE)
         assert live.subprotocol == "token"
         assert reply(live)["request_id"] == live.response.headers["dg-request-id"]
