@@ -4,10 +4,12 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import streamproc
 from streamproc import BadFrame, SetupError, Stream
+from streamproc.media._audio.reader import AudioGap
 from streamproc_speech._audio.containers.raw import ENCODINGS
 from streamproc_speech._audio.intake import AudioIntake
 from streamproc_speech._audio.pcm import Samples
@@ -15,19 +17,18 @@ from streamproc_speech._audio.vad import SileroVad, VadInput, VadOutput
 from streamproc_speech._scheduling.load import WhisperLoad
 from streamproc_speech._scheduling.rows import CacheRows
 from streamproc_speech._scheduling.threads import FreeCores, ThreadBudget
-from streamproc_speech._segmenting.languages import by_language
-from streamproc_speech._segmenting.windows import BLOCK_S, GAP_S, THRESHOLD, SpeechWindow, default_pause_s
+from streamproc_speech._segmenting.windows import BLOCK_S, GAP_S, THRESHOLD, default_pause_s
 from streamproc_speech._stream.options import SpeechOptions, among, fitting_prompt, language_code, within
 from streamproc_speech._stream.results import Final, result
 from streamproc_speech._stream.snapshot import from_plain_data, to_plain_data
 from streamproc_speech._stream.state import AudioChannel, SpeechState
+from streamproc_speech._transcriber import WindowTranscriber
 from streamproc_speech._whisper.model import Whisper
 from streamproc_speech._whisper.probe import LanguageProbe
-from streamproc_speech._whisper.search import BeamSearch, LeftContext, SearchRequest
+from streamproc_speech._whisper.search import BeamSearch
 from streamproc_speech._whisper.step import CHOICES, DecoderStep, Predictions
 
 _WINDOWS_AT_ONCE = 8
-_CONTEXT_TOKENS = 112
 # A larger frame is parsed on a thread, so that it does not hold up the other streams.
 _LARGE_FRAME = 2**18
 # Each await may wait for a whole model call. So a stream that is behind gathers this much audio before it
@@ -78,7 +79,7 @@ class Speech(streamproc.Handler):
         channels: int = 1,
         encoding: str = "s16le",
         language: str | None = None,
-        task: str = "transcribe",
+        task: str | None = None,
         prompt: str = "",
         latency: float = 6.0,
         interim: bool = True,
@@ -97,7 +98,7 @@ class Speech(streamproc.Handler):
         within("endpointing", endpointing or 0, 0, 3600)
         within("vad_threshold", vad_threshold, 0, 1)
         among("encoding", encoding, list(ENCODINGS))
-        among("task", task, ["transcribe", "translate"])
+        among("task", task := task or self._vocabulary.default_task, ["transcribe", "translate"])
         # Whisper ends its text more surely where some padding follows the speech.
         latency = min(latency, self._whisper.longest_s - 1)
         options = SpeechOptions(
@@ -167,81 +168,56 @@ class Speech(streamproc.Handler):
             self._load.hear_live_stream()
 
         finals: list[Final] = []
+        lost: list[tuple[float, float]] = []
         for count, samples in enumerate(state.intake.decode(pieces)):
+            if isinstance(samples, AudioGap):
+                lost.append((state.seconds, state.seconds + samples.seconds))
+                continue
             if count > 1:
                 # Silent slices would otherwise never await, and a large frame may hold any number of them.
                 await self.wait_for_row(None)
             state.add(samples)
             await self._hear(state, _CATCH_UP_S if stream.backlog and not flush else 0.0)
             if sum(len(channel.windows) for channel in state.channels) >= _WINDOWS_AT_ONCE:
-                finals += await self._finalise(stream)
+                finals += await self._finalise(stream, flush=False)
         for channel in state.channels if flush else []:
             channel.windows += channel.cutter.flush(channel.tail)
         # While more of a file is on its way, its windows are held back to be decoded in one batch.
         if flush or not stream.backlog or not options.standalone:
-            finals += await self._finalise(stream)
+            finals += await self._finalise(stream, flush)
         if options.interim and not (flush or stream.backlog or finals):
             for channel in state.channels:
                 await self._guess(options, channel)
-        return result(state, finals)
+        return result(state, finals, lost)
 
     async def _hear(self, state: SpeechState, least_s: float) -> None:
-        ready = [(channel, listen) for channel in state.channels if (listen := channel.listen(least_s))]
-        answers = await self.listen.map(listen for _, listen in ready)
-        for (channel, _), heard in zip(ready, answers, strict=True):
+        for channel, heard in zip(state.channels, await self.listen.map(state.listen(least_s)), strict=False):
             channel.cut(heard)
 
-    async def _finalise(self, stream: Stream) -> list[Final]:
+    async def _finalise(self, stream: Stream, flush: bool) -> list[Final]:
         """Decodes all finished windows: a file's side by side, and a live channel's one after another."""
         state: SpeechState = stream.state
         options, finals = state.options, []
-        while batch := [
-            (number, channel, self._search(options, channel, window, channel.context))
+        transcriber = WindowTranscriber(self._whisper, options, partial(self._decode, options))
+        ready = [
+            (number, channel)
             for number, channel in enumerate(state.channels)
-            for window in channel.next_windows(_WINDOWS_AT_ONCE if options.standalone else 1)
+            if not options.standalone or await transcriber.may_start(channel, flush)
+        ]
+        count = _WINDOWS_AT_ONCE if options.standalone else 1
+        while batch := [
+            (number, each, window) for number, each in ready for window in each.next_windows(count)
         ]:
             # Text before a forced cut is not urgent, since the speaker is still talking.
-            urgent = not options.standalone and any(search.request.window.paused for *_, search in batch)
-            with self._load.finalising(urgent):
-                await self._decode([search for *_, search in batch], options)
-                for number, channel, first in batch:
-                    for search in await self._checked(options, channel, first):
-                        finals.append((number, transcript := search.transcript()))
-                        channel.remember(search, transcript, as_context=not options.standalone)
+            with self._load.finalising(not options.standalone and any(window.paused for *_, window in batch)):
+                transcripts = await transcriber.finals([(channel, window) for _, channel, window in batch])
+            for (number, *_), parts in zip(batch, transcripts, strict=True):
+                finals += [(number, part) for part in parts]
             # A replay could round differently, and these words must not change.
             stream.checkpoint()
         for channel in state.channels:
             channel.trim_interim()
         return finals
-
-    async def _checked(
-        self, options: SpeechOptions, channel: AudioChannel, search: BeamSearch
-    ) -> list[BeamSearch]:
-        """The search, or new ones if it was in the wrong language or misled by its left context."""
-        window, language = search.request.window, search.language
-        parts = [(window, language)]
-        if search.request.detect:
-            if channel.language and not search.probe.whole.sure:
-                # An earlier window of the same batch may have changed the language since.
-                language = channel.language
-            doubts = search.probe.doubts(language)
-            probes = [LanguageProbe(self._vocabulary, window.part(*span)) for span in doubts]
-            await self._decode(probes, options)
-            estimates = [
-                probe.whole._replace(first=first, stop=stop)
-                for probe, (first, stop) in zip(probes, doubts, strict=True)
-            ]
-            parts = by_language(window, language, estimates)
-        # With left context, an empty text may only mean that Whisper took the given text for complete.
-        misled = search.request.context.text and not search.transcript().words
-        if [spoken for _, spoken in parts] == [search.language] and not misled:
-            return [search]
-        again = [
-            self._search(replace(options, language=spoken), channel, part, LeftContext())
-            for part, spoken in parts
-        ]
-        await self._decode(again, options)
-        return again
 
     async def _guess(self, options: SpeechOptions, channel: AudioChannel) -> None:
         cutter = channel.cutter
@@ -251,27 +227,14 @@ class Speech(streamproc.Handler):
             return
         window = cutter.peek(channel.tail)
         if window is not None and 1 in window.voiced[since - cutter.start :]:
-            # Left context or more beams would multiply the cost of text that is soon replaced.
-            window.paused = False
-            search = self._search(replace(options, beams=1), channel, window, LeftContext())
-            await self._decode([search], options, interim=True)
-            if search.done:
-                channel.interim, channel.interim_at = search.transcript(), cutter.end
-
-    def _search(
-        self, options: SpeechOptions, channel: AudioChannel, window: SpeechWindow, context: LeftContext
-    ) -> BeamSearch:
-        if len(self._vocabulary.encode(context.text)) > _CONTEXT_TOKENS:
-            context = LeftContext()
-        # A CUDA graph's step has room for the beams' tokens, but not for a draft's as well.
-        drafted = window.start < channel.interim_at and (options.beams == 1 or not self._whisper.fixed_shapes)
-        spoken, detect = options.language or channel.language, options.language is None
-        request = SearchRequest(window, spoken, detect, options.task, options.prompt, context, options.beams)
-        request.draft = channel.interim_text if drafted else ""
-        return BeamSearch(self._vocabulary, self._whisper.positions, self._whisper.slots, request)
+            transcriber = WindowTranscriber(
+                self._whisper, options, partial(self._decode, options, interim=True)
+            )
+            if guess := await transcriber.interim(channel, replace(window, paused=False)):
+                channel.interim, channel.interim_at = guess, cutter.end
 
     async def _decode(
-        self, jobs: Sequence[BeamSearch | LanguageProbe], options: SpeechOptions, interim: bool = False
+        self, options: SpeechOptions, jobs: Sequence[BeamSearch | LanguageProbe], interim: bool = False
     ) -> None:
         """Run the jobs to their ends. An interim is given up as soon as somebody waits for a final.
 

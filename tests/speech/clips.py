@@ -83,7 +83,11 @@ def resampled(mono, rate):
 
 def decode(intake, data, flush=False):
     """The slices of mixed samples that a frame gives."""
-    return [tracks[0] for tracks in intake.decode(intake.unpack(data, flush)) if tracks]
+    return [
+        tracks[0]
+        for tracks in intake.decode(intake.unpack(data, flush))
+        if isinstance(tracks, list) and tracks
+    ]
 
 
 def companded(mono, law):

@@ -36,10 +36,16 @@ class SpeechEvent(msgspec.Struct):
     channel: int | None = None
 
 
+class LostAudio(msgspec.Struct):
+    start: float
+    end: float
+
+
 class SpeechResult(msgspec.Struct):
     final: list[ResultSegment]
     interims: list[ResultSegment] = []
     events: list[SpeechEvent] = []
+    lost: list[LostAudio] = []
     seconds: float = 0.0
     settled: float = 0.0
     channels: int = 1

@@ -1,18 +1,16 @@
 """An FFmpeg decoder that a snapshot can hold."""
 
 import functools
-from typing import cast
 
 import av
 import msgspec
 import numpy as np
 
 from streamproc import BadFrame
-from streamproc.media._audio.reader import AudioFormat
+from streamproc.media._audio.codec import decode, open_decoder
+from streamproc.media._audio.reader import AudioFormat, AudioGap
 from streamproc_speech._audio.pcm import Floats
 
-#: The limit on an Opus packet, since snapshots hold packets. 120 ms at Opus's highest rate is less.
-LARGEST_PACKET = 8192
 # Enough for a fresh decoder to converge: Opus needs 80 ms, and MP3 the 511 bytes of its bit reservoir.
 _PRIMING_PACKETS = 24
 _MOST_PACKETS = 200
@@ -31,17 +29,22 @@ class AudioDecoder(msgspec.Struct, dict=True):
     packets: list[bytes] = []
     #: Samples dropped so far of the format's delay.
     dropped: int = 0
+    #: The length of the latest frame, which a packet that cannot be decoded is taken to have too.
+    frame_s: float = 0.0
 
-    def decode(self, packet: bytes) -> list[tuple[Floats, int]]:
+    def decode(self, packet: bytes) -> list[tuple[Floats, int] | AudioGap]:
         """Each frame's samples, as [samples, channels] on the scale of int16, and its rate."""
         if len(self.packets) >= _MOST_PACKETS:
             self.packets = self.packets[-_PRIMING_PACKETS:]
             vars(self).clear()
-        frames = _decode(self._context, packet)
+        frames = decode(self._context, packet)
         if self.format.codec != "flac" and not self.format.codec.startswith("pcm_"):
             self.packets.append(packet)
-        decoded = []
+        if frames is None:
+            return [AudioGap(self.frame_s)] if self.frame_s else []
+        decoded: list[tuple[Floats, int] | AudioGap] = []
         for frame in frames:
+            self.frame_s = frame.samples / frame.rate
             early = min(frame.samples, self.format.delay - self.dropped)
             self.dropped += early
             decoded.append((_samples(frame)[early:], frame.rate))
@@ -51,7 +54,7 @@ class AudioDecoder(msgspec.Struct, dict=True):
     def _context(self) -> av.AudioCodecContext:
         context = open_context(self.format)
         for packet in self.packets:
-            _decode(context, packet)
+            decode(context, packet)
         return context
 
 
@@ -61,25 +64,7 @@ def open_context(format: AudioFormat) -> av.AudioCodecContext:
             f"the audio has {format.channels} channels at {format.sample_rate} Hz; "
             f"it may have 1 to {CHANNELS[-1]}, at {RATES[0]} to {RATES[-1]} Hz"
         )
-    context = cast(av.AudioCodecContext, av.CodecContext.create(format.codec, "r"))
-    context.sample_rate, context.layout = format.sample_rate, f"{format.channels}c"
-    context.extradata, context.thread_count = format.extradata or None, 1
-    try:
-        context.open()
-    except av.FFmpegError:
-        raise BadFrame("the audio's header is damaged") from None
-    return context
-
-
-def _decode(context: av.AudioCodecContext, data: bytes) -> list[av.AudioFrame]:
-    # Allocated by FFmpeg, which pads it: decoders read a little past the end.
-    packet = av.Packet(len(data))
-    packet.update(data)
-    try:
-        return context.decode(packet)
-    except av.FFmpegError:
-        # As in any player, a damaged packet is a moment of missing sound.
-        return []
+    return open_decoder(format)
 
 
 def _samples(frame: av.AudioFrame) -> Floats:

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 import msgspec
 import numpy as np
 
-from streamproc.media._audio.reader import AudioFormat, Piece
+from streamproc import BadFrame
+from streamproc.media._audio.reader import LONGEST_GAP_S, AudioFormat, AudioGap, Piece
 from streamproc_speech._audio.containers import detection
 from streamproc_speech._audio.containers.raw import ENCODINGS, RawReader, check_floats
 from streamproc_speech._audio.decoder import CHANNELS, RATES, AudioDecoder, open_context
@@ -14,6 +15,7 @@ from streamproc_speech._audio.pcm import Floats, SampleConverter, Samples
 
 # A large frame is decoded in slices, so that it takes little memory and holds up other streams only briefly.
 _SLICE_S, _SLICE_PACKETS = 10, 500
+_MOST_LOST_BYTES = 2**16
 
 
 class AudioIntake(msgspec.Struct):
@@ -40,13 +42,15 @@ class AudioIntake(msgspec.Struct):
             if isinstance(reader, RawReader):
                 pieces.append(AudioFormat(f"pcm_{self.encoding}", self.sample_rate, self.channels))
         pieces += reader.feed(data) + (reader.flush() if flush else [])
+        if reader.lost > _MOST_LOST_BYTES and not pieces:
+            raise BadFrame(f"the last {reader.lost} bytes are not in the format that the stream began with")
         for format in {piece for piece in pieces if isinstance(piece, AudioFormat)}:
             open_context(format)
         self.reader, self.head = reader, b""
         return pieces
 
-    def decode(self, pieces: Sequence[Piece]) -> Iterator[list[Samples]]:
-        """Yield slices of 16 kHz samples: the mix, or each channel."""
+    def decode(self, pieces: Sequence[Piece]) -> Iterator[list[Samples] | AudioGap]:
+        """Yield slices of 16 kHz samples: the mix, or each channel. A gap comes just before its silence."""
         held: list[Floats] = []
         held_s, packets = 0.0, 0
         for piece in pieces:
@@ -54,7 +58,12 @@ class AudioIntake(msgspec.Struct):
                 self.decoder = AudioDecoder(piece)
                 continue
             assert self.decoder is not None
-            for samples, rate in self.decoder.decode(piece):
+            for decoded in [piece] if isinstance(piece, AudioGap) else self.decoder.decode(piece):
+                if isinstance(decoded, AudioGap):
+                    yield self._convert(held)
+                    yield from self._fill(decoded if decoded.seconds <= LONGEST_GAP_S else AudioGap(0.0))
+                    continue
+                samples, rate = decoded
                 shape = rate, samples.shape[1]
                 if rate not in RATES or samples.shape[1] not in CHANNELS:
                     continue
@@ -68,6 +77,17 @@ class AudioIntake(msgspec.Struct):
                 yield self._convert(held)
                 held_s, packets = 0.0, 0
         yield self._convert(held)
+
+    def _fill(self, gap: AudioGap) -> Iterator[list[Samples] | AudioGap]:
+        yield gap
+        assert self.decoder is not None
+        format = self.decoder.format
+        self.converter = self.converter or SampleConverter.new(
+            format.sample_rate, format.channels, self.split
+        )
+        rate, channels = self.converter.sample_rate, self.converter.channels
+        for left in range(round(gap.seconds * rate), 0, -_SLICE_S * rate):
+            yield self.converter.convert(np.zeros((min(left, _SLICE_S * rate), channels), np.float32))
 
     def _convert(self, held: list[Floats]) -> list[Samples]:
         """Converts the held samples, and empties the list."""

@@ -75,6 +75,8 @@ class TranscribeJob(Job):
                 if self._path is None:
                     raise
                 raise SetupError(f"cannot write {self._path}: {error.strerror}") from None
+        for warning in source.warnings:
+            plan.screen.say(f"{self.name}: {warning}")
         if self._problem:
             raise self._problem
         if self._path or not count:

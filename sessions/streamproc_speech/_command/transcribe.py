@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--format", choices=FORMATS, default="txt", help="default: txt")
     add("--language", metavar="CODE", help="the spoken language, such as en (default: detect it)")
     add("--track", metavar="N|CODE", help="an audio track's number from 0, or its language")
-    add("--task", choices=["transcribe", "translate"], default="transcribe", help="translate gives English")
+    add("--task", choices=["transcribe", "translate"], help="translate gives English")
     add("--prompt", default="", metavar="TEXT", help="names and terms, spelled as they should come out")
     add("--split-channels", action="store_true", help="hear each channel by itself, and label it")
     add(

@@ -51,13 +51,13 @@ def fitting_prompt(prompt: str, trim: bool, vocabulary: Vocabulary) -> str:
     if not trim:
         raise BadOptions(f"prompt is over the limit of {_PROMPT_TOKENS} tokens (about 100 English words)")
     # A few tokens are left free, since a word that is cut may be spelled with more of them.
-    return "".join(word for word, _ in vocabulary.words(tokens[4 - _PROMPT_TOKENS :], "")).strip()
+    return "".join(word.text for word in vocabulary.words(tokens[4 - _PROMPT_TOKENS :], "")).strip()
 
 
 def language_code(language: str | None, vocabulary: Vocabulary) -> str | None:
-    """Whisper's code for a tag such as "pt-BR", or None to detect the language."""
+    """Whisper's code for a tag such as "pt-BR". Without one, the checkpoint's, or None to detect it."""
     if not language or language == "auto":
-        return None if vocabulary.multilingual else "en"
+        return vocabulary.default_language
     code = language.lower().replace("_", "-").partition("-")[0]
     among("language", code, sorted(vocabulary.languages) if vocabulary.multilingual else ["en"])
     return code

@@ -12,7 +12,9 @@ Final = tuple[int, Transcript]
 _EVENTS = {True: "speech_started", False: "speech_ended"}
 
 
-def result(state: SpeechState, finals: Sequence[Final]) -> dict[str, Any]:
+def result(
+    state: SpeechState, finals: Sequence[Final], lost: Sequence[tuple[float, float]]
+) -> dict[str, Any]:
     options, channels = state.options, state.channels
 
     def label(number: int) -> dict[str, int]:
@@ -26,6 +28,12 @@ def result(state: SpeechState, finals: Sequence[Final]) -> dict[str, Any]:
     final.sort(key=lambda each: each["start"])
     interim = " ".join(filter(None, (channel.interim_text for channel in channels)))
     made: dict[str, Any] = {"final": final, "interim": interim}
+    for start, end in lost:
+        spans = made.setdefault("lost", [])
+        # A run of damaged packets is one loss.
+        if not spans or start > spans[-1]["end"] + BLOCK_S:
+            spans.append({"start": round(start, 3)})
+        spans[-1]["end"] = round(end, 3)
     turns = [(number, turn) for number, each in enumerate(channels) for turn in each.cutter.take_turns()]
     if options.details or options.split_channels:
         starts = [each.windows[0].start if each.windows else each.cutter.start for each in channels]
@@ -36,7 +44,7 @@ def result(state: SpeechState, finals: Sequence[Final]) -> dict[str, Any]:
             if channel.interim and channel.interim.words
         ]
     if options.details:
-        made["seconds"] = round(channels[0].seconds, 3) if channels else 0.0
+        made["seconds"] = round(state.seconds, 3)
         made["channels"] = len(channels)
         made["events"] = [
             {"type": _EVENTS[turn.started], "time": round(turn.block * BLOCK_S, 3)} | label(number)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from streamproc_speech._audio.crosstalk import CrosstalkGate
 from streamproc_speech._audio.intake import AudioIntake
 from streamproc_speech._audio.pcm import RATE, Samples
 from streamproc_speech._audio.vad import BLOCK, CONTEXT, MEMORY_SHAPE, VadInput, VadOutput
@@ -53,11 +54,8 @@ class AudioChannel:
     def seconds(self) -> float:
         return self.cutter.end * BLOCK_S + len(self.tail) / 2 / RATE
 
-    def listen(self, least_s: float) -> VadInput | None:
-        """The whole blocks that are unheard, if they last `least_s`. The answer must be given to `cut`."""
-        blocks = len(self.tail) // (2 * BLOCK)
-        if not blocks or blocks * BLOCK_S < least_s:
-            return None
+    def listen(self, blocks: int) -> VadInput:
+        """The next blocks, for the voice detector. Its answer must be given to `cut`."""
         audio = np.frombuffer(self.unheard, "<i2", CONTEXT + blocks * BLOCK)
         return VadInput(audio, np.frombuffer(self.memory, np.float32).reshape(MEMORY_SHAPE))
 
@@ -70,21 +68,22 @@ class AudioChannel:
         windows, self.windows = self.windows[:count], self.windows[count:]
         return windows
 
-    def remember(self, search: BeamSearch, transcript: Transcript, as_context: bool) -> None:
-        """Keep what a final window tells about the next ones."""
-        if not transcript.words:
-            return
-        heard = search.probe.whole
-        if self.language != search.language:
+    def follow_language(self, search: BeamSearch) -> None:
+        """Takes on the language of a final window, if that showed it clearly."""
+        if search.transcript.words and self.language != search.language:
             self.recent = []
-            if heard.likely and heard.language == search.language:
+            if search.probe.whole.likely and search.probe.whole.language == search.language:
                 self.language = search.language
-        if not as_context or self.language != search.language or search.loops:
-            # As left context, text from a loop or in the wrong language would lead the next windows into the
-            # same error.
+
+    def remember(self, search: BeamSearch, text: str) -> None:
+        """Keeps a final window as left context for the next."""
+        if not text:
+            return
+        if self.language != search.language or search.loops:
+            # Text from a loop, or in the wrong language, would lead the next windows into the same error.
             self.recent = []
             return
-        self.recent.append(LeftContext(search.request.window.audio, transcript.text))
+        self.recent.append(LeftContext(search.request.window.audio, text))
         while len(self.recent) > 1 and len(self.context.audio) > 2 * RATE * _CONTEXT_S:
             del self.recent[0]
 
@@ -104,6 +103,26 @@ class SpeechState:
     channels: list[AudioChannel] = field(default_factory=list)
     #: The number of frames that were accepted.
     frames: int = 0
+    crosstalk: CrosstalkGate = field(default_factory=CrosstalkGate)
+
+    @property
+    def seconds(self) -> float:
+        return self.channels[0].seconds if self.channels else 0.0
+
+    def listen(self, least_s: float) -> list[VadInput]:
+        """Each channel's whole blocks that are unheard, if they last `least_s`, with crosstalk muted."""
+        blocks = len(self.channels[0].tail) // (2 * BLOCK) if self.channels else 0
+        if not blocks or blocks * BLOCK_S < least_s:
+            return []
+        if len(self.channels) > 1:
+            fresh = np.stack(
+                [np.frombuffer(channel.tail, "<i2", blocks * BLOCK) for channel in self.channels]
+            )
+            for channel, gated in zip(self.channels, self.crosstalk.apply(fresh), strict=True):
+                channel.unheard = (
+                    channel.unheard[: 2 * CONTEXT] + gated.tobytes() + channel.tail[gated.nbytes :]
+                )
+        return [channel.listen(blocks) for channel in self.channels]
 
     def add(self, tracks: list[Samples]) -> None:
         """Gives each channel its samples. The first recording of a stream fixes the number of channels."""

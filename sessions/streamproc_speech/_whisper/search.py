@@ -1,13 +1,17 @@
 """Beam search for one window: which step to run next, and what its predictions mean. No tensors."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import NamedTuple
 
+import numpy as np
+
 from streamproc_speech._audio.pcm import RATE
-from streamproc_speech._segmenting.segments import Transcript, timed_words
+from streamproc_speech._segmenting.alignment import TimedWord, word_times
+from streamproc_speech._segmenting.segments import Transcript
 from streamproc_speech._segmenting.windows import SpeechWindow
 from streamproc_speech._whisper import step
 from streamproc_speech._whisper.probe import LanguageProbe
@@ -122,22 +126,40 @@ class BeamSearch:
             if not self.done:
                 self._leave_any_loop()
 
+    @property
+    def _best(self) -> _Hypothesis:
+        return max(self._ended, key=lambda text: text.total / len(text.tokens))
+
+    @property
+    def score(self) -> float:
+        """The mean log probability of the text's tokens."""
+        return self._best.total / len(self._best.tokens)
+
+    @functools.cached_property
     def transcript(self) -> Transcript:
-        window, no_speech = self.request.window, self.probe.no_speech
-        best = max(self._ended, key=lambda text: text.total / len(text.tokens))
-        # The first test for noise is Whisper's own. The second catches the word or two, such as "you", that
-        # it confidently hears in noise.
-        unsure, short = best.total < -len(best.tokens), len(best.tokens) <= 5
-        if (no_speech > _NOISE and unsure) or (no_speech > 0.9 and short):
-            return Transcript([], self.language, window.paused)
+        """Only for a search that is done."""
+        window, no_speech, best = self.request.window, self.probe.no_speech, self._best
         written_in = "en" if self.request.task == "translate" else self.language
         words = self._vocabulary.words(best.tokens[:-1], written_in, continues=bool(self._context))
-        if words and not window.paused:
+        # The first test for noise is Whisper's own. The second catches the word or two, such as "you", that
+        # it confidently hears in noise.
+        if (
+            not words
+            or (no_speech > _NOISE and self.score < -1)
+            or (no_speech > 0.9 and len(best.tokens) <= 5)
+        ):
+            return Transcript([], self.language, window.paused)
+        if not window.paused:
             # Whisper ends the sentence wherever the audio ends.
-            words[-1] = (words[-1][0].rstrip(".\u3002"), words[-1][1])
+            words[-1].text = words[-1].text.rstrip(".\u3002")
         first, stop = (count // SAMPLES_PER_POSITION for count in (self.probe.offset, len(self.samples)))
-        attention = [self._tree[best.tokens[:n]][step.ATTENTION][first:stop] for n in range(len(best.tokens))]
-        timed = timed_words(window, words, attention, best.scores)
+        # Punctuation attends to the speech after a pause, so only a word's spoken tokens place it.
+        lines = [[self._tree[best.tokens[:n]][step.ATTENTION] for n in word.spoken] for word in words]
+        spans = word_times(window, np.stack([np.max(each, axis=0)[first:stop] for each in lines]))
+        timed = [
+            TimedWord(word.text, *span, tuple(best.scores[n] for n in word.tokens))
+            for word, span in zip(words, spans, strict=True)
+        ]
         return Transcript(timed, self.language, window.paused, no_speech)
 
     def _opening(self, language: str) -> list[int]:

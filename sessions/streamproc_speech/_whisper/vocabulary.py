@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from streamproc import SetupError
 from streamproc_speech._whisper.checkpoint import WhisperCheckpoint
@@ -11,6 +12,18 @@ _WRITTEN_WITHOUT_SPACES = frozenset({"ja", "lo", "my", "th", "yue", "zh"})
 _MAX_TOKENS_PER_CHARACTER = 4
 # Broken characters, and control codes that a terminal would obey.
 _UNREADABLE = re.compile("[\ufffd\x00-\x08\x0e-\x1f\x7f-\x9f]")
+
+# Punctuation that belongs to the word after it.
+_OPENING = re.compile(" ?[(\\[\u00a1\u00bf\u300c\u300e\uff08]| [\"'\u00ab\u201c\u201e$\u00a3]")
+
+
+@dataclass(slots=True)
+class WordTokens:
+    #: With its leading space and its punctuation.
+    text: str = ""
+    #: The places of its tokens in the text, and of those among them that are not just punctuation.
+    tokens: list[int] = field(default_factory=list)
+    spoken: list[int] = field(default_factory=list)
 
 
 class Vocabulary:
@@ -28,8 +41,36 @@ class Vocabulary:
         self.languages = {self.language(token): token for token in self.language_tokens}
         english_only = checkpoint.config["vocab_size"] == 51864
         self.multilingual: bool = checkpoint.generation.get("is_multilingual", not english_only)
+        #: For a stream that names none. A language of None is detected.
+        self.default_language, self.default_task = (
+            self._defaults(checkpoint) if self.multilingual else ("en", "transcribe")
+        )
         suppressed = checkpoint.generation.get("suppress_tokens") or checkpoint.config.get("suppress_tokens")
         self.suppressed: list[int] = [token for token in suppressed or [] if 0 <= token < self.end]
+
+    def _defaults(self, checkpoint: WhisperCheckpoint) -> tuple[str | None, str]:
+        """The language and task that a fine-tune names, or that an older one forces as its first tokens."""
+        generation = checkpoint.generation
+        forced = {token for _, token in generation.get("forced_decoder_ids") or []}
+        if not forced:
+            # OpenAI's multilingual models force English in config.json, and many fine-tunes inherit that.
+            forced = {token for _, token in checkpoint.config.get("forced_decoder_ids") or []} - {
+                self.start + 1
+            }
+        task = generation.get("task") or ("translate" if self._tasks["translate"] in forced else "transcribe")
+        name = generation.get("language") or next(
+            (c for c, token in self.languages.items() if token in forced), None
+        )
+        if name and (name := str(name).lower().strip("<|>")) not in self.languages:
+            # Imported only for a language's full name, because it takes seconds.
+            from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+            name = TO_LANGUAGE_CODE.get(name, name)
+        if task not in self._tasks or (name and name not in self.languages):
+            raise SetupError(
+                f"generation_config.json has a language or task that Whisper lacks: {name}, {task}"
+            )
+        return name, task
 
     def _control(self, *names: str) -> int:
         for name in names:
@@ -53,27 +94,25 @@ class Vocabulary:
         tokens = self._tokenizer.encode(" " + text.strip(), add_special_tokens=False).ids
         return [token for token in tokens if token < self.end]
 
-    def words(self, tokens: Sequence[int], language: str, continues: bool = False) -> list[tuple[str, int]]:
-        """Each word, with its leading space and its punctuation, and the index of its first token.
-
-        Where the tokens continue other text, whatever belongs to that text's last word is left out.
-        """
-        words: list[tuple[str, int]] = []
+    def words(self, tokens: Sequence[int], language: str, continues: bool = False) -> list[WordTokens]:
+        """Where the tokens continue other text, whatever belongs to that text's last word is left out."""
+        words: list[WordTokens] = []
         first = 0
         for stop in range(1, len(tokens) + 1):
             piece: str = self._tokenizer.decode(tokens[first:stop])
             if piece.endswith("\ufffd") and stop - first < _MAX_TOKENS_PER_CHARACTER:
                 continue
-            piece = _UNREADABLE.sub("", piece)
-            if piece:
-                punctuation = all(c == " " or unicodedata.category(c).startswith("P") for c in piece)
-                starts = piece.startswith(" ") or language in _WRITTEN_WITHOUT_SPACES
-                if not words:
-                    if not continues or (starts and (piece.startswith(" ") or not punctuation)):
-                        words.append((piece, first))
-                elif starts and not punctuation and not words[-1][0].endswith(" "):
-                    words.append((piece, first))
-                else:
-                    words[-1] = (words[-1][0] + piece, words[-1][1])
-            first = stop
-        return words
+            piece, places, first = _UNREADABLE.sub("", piece), range(first, stop), stop
+            spoken = any(unicodedata.category(character)[0] in "LMN" for character in piece)
+            spaced = piece.startswith(" ") or bool(words and words[-1].text.endswith(" "))
+            starts = _OPENING.match(piece) or (spoken and (spaced or language in _WRITTEN_WITHOUT_SPACES))
+            if not words and (not piece or (continues and not starts and not spaced)):
+                continue
+            if not words or (starts and words[-1].spoken):
+                words.append(WordTokens())
+            words[-1].text += piece
+            words[-1].tokens += places
+            words[-1].spoken += places if spoken else []
+        if len(words) > 1 and not words[-1].spoken:
+            words[-2].text += words[-1].text
+        return [word for word in words if word.spoken]

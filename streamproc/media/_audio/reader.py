@@ -4,9 +4,10 @@ import re
 
 import msgspec
 
-from streamproc.errors import BadFrame
-
-_MOST_LOST_BYTES = 2**16
+#: The header of an ID3v2 tag.
+ID3 = re.compile(rb"ID3[\2-\4]\0.[\0-\x7f]{4}", re.DOTALL)
+#: A longer jump in a container's timestamps is taken for a clock that was reset.
+LONGEST_GAP_S = 600.0
 
 
 class AudioFormat(msgspec.Struct, frozen=True):
@@ -21,7 +22,14 @@ class AudioFormat(msgspec.Struct, frozen=True):
     delay: int = 0
 
 
-Piece = AudioFormat | bytes
+class AudioGap(msgspec.Struct, frozen=True):
+    """Sound that is missing. Silence takes its place, so that later sound keeps its time."""
+
+    #: 0 where the container does not tell.
+    seconds: float
+
+
+Piece = AudioFormat | AudioGap | bytes
 
 
 class ContainerReader(msgspec.Struct, kw_only=True):
@@ -37,6 +45,11 @@ class ContainerReader(msgspec.Struct, kw_only=True):
     #: The bytes since the last packet that could not be parsed.
     lost: int = 0
 
+    @property
+    def missing_s(self) -> float:
+        """How much more sound a header has promised."""
+        return 0.0
+
     def feed(self, data: bytes) -> list[Piece]:
         data, at = self.held + data, self.skip
         pieces: list[Piece] = []
@@ -46,8 +59,6 @@ class ContainerReader(msgspec.Struct, kw_only=True):
                 break
             at, self.lost = after, self.lost if len(pieces) == before else 0
         self.held, self.skip = data[at:], max(0, at - len(data))
-        if self.lost > _MOST_LOST_BYTES and not pieces:
-            raise BadFrame(f"the last {self.lost} bytes are not in the format that the stream began with")
         return pieces
 
     def flush(self) -> list[Piece]:
@@ -61,6 +72,11 @@ class ContainerReader(msgspec.Struct, kw_only=True):
     def search(self, marker: re.Pattern[bytes], data: bytes, at: int) -> int:
         """After damage, move on to the next marker. The last bytes stay, since one may start in them."""
         found = marker.search(data, at + 1)
-        after = found.start() if found else max(at, len(data) - 4)
+        after = found.start() if found else max(at, len(data) - 8)
         self.lost += after - at
         return after
+
+
+def id3_end(data: bytes, at: int) -> int:
+    """Where the ID3v2 tag that starts at `at` ends."""
+    return at + 10 + sum(byte << 7 * place for place, byte in enumerate(data[at + 6 : at + 10][::-1]))

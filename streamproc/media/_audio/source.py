@@ -3,33 +3,31 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, BinaryIO, Self, cast
 
-import numpy as np
-
 from streamproc._extras import needs_extra
 from streamproc._source_names import shown
-from streamproc.errors import BadFrame, SetupError
+from streamproc._text import escaped
+from streamproc.errors import SetupError
+from streamproc.media._audio.joined import recordings
+from streamproc.media._audio.reader import AudioGap
 from streamproc.media._audio.untrusted import DECODERS, open_untrusted
-from streamproc.media._audio.wav import WavReader
 from streamproc.media._containers import choose_track, open_input
-from streamproc.media._mixer import Mixer
 
 if TYPE_CHECKING:
-    from av import AudioFrame, AudioResampler, AudioStream
+    from av import AudioStream
     from av.container import InputContainer
+
+    from streamproc.media._audio.track import SoundTrack
 
 SAMPLE_RATE = 16000
 _NETWORK_TIMEOUT_S = 30.0
-# Containers round their length and count the encoder's padding, so a little may always be missing.
-_MISSING_S = 0.5
-# Timestamps wobble by up to this much without any sound being absent.
-_JITTER_S = 0.1
-# A longer jump in the timestamps is taken for a reset clock, unless the file's stated length has room for it.
-_LONGEST_HOLE_S = 600.0
+# In these codecs of film sound, the subwoofer's channel cannot hold a voice.
+_SURROUND = ("aac", "aac_latm", "ac3", "eac3", "dca", "truehd")
 
 
 def audio(
@@ -43,10 +41,12 @@ def audio(
 
     With `realtime`, each chunk is held back until a microphone would have given it. `track` is an audio
     track's number, from 0, or its language; by default it is the one that a player would play. A source that
-    cannot be read raises `SetupError`, after whatever sound it did hold.
+    cannot be read raises `SetupError`, after whatever sound it did hold. Sound that is left out is logged.
     """
     with AudioSource(source, track=track) as opened:
         yield from opened.chunks(chunk, realtime)
+    for warning in opened.warnings:
+        logging.getLogger("streamproc").warning("%s: %s", opened.name, warning)
 
 
 class AudioSource:
@@ -71,29 +71,32 @@ class AudioSource:
         self.name = shown(source) if isinstance(source, str) else "the file"
         if _is_empty(source):
             raise SetupError(f"{self.name}: the file is empty")
-        try:
-            self._container = container = _open(source)
-        except (av.FFmpegError, OSError) as error:
-            raise SetupError(f"{self.name}: cannot be read as audio: {error.strerror or error}") from None
-        try:
-            self._stream = self._choose(track, language)
-        except LookupError as error:
-            container.close()
-            raise SetupError(f"{self.name}: {error}") from None
+        self._track, self._language = track, language
+        #: What the chunks lack, in sentences for the user. The list is complete after the last chunk.
+        self.warnings: list[str] = []
+        with contextlib.ExitStack() as stack:
+            self._container, self._stream = self._open(source, stack)
+            #: The source's bytes, unless it is a pipe or a URL.
+            self._file = source if not isinstance(source, str) else None
+            if isinstance(source, str) and source != "-" and os.path.isfile(source):
+                self._file = stack.enter_context(open(source, "rb"))
+            self._opened = stack.pop_all()
         #: The interleaved channels in each chunk: 1 unless they are split.
         self.channels: int = max(1, self._stream.channels) if split_channels else 1
         #: The length that the container states, where it does.
-        self.seconds = container.duration / av.time_base if container.duration else None
-        self._start_s = (container.start_time or 0) / av.time_base
-        #: The latest timestamp in any track so far.
-        self._reached_s = 0.0
-        self._damage: str | None = None
+        self.seconds = self._container.duration / av.time_base if self._container.duration else None
+        if track is None and len(tracks := self._container.streams.audio) > 1:
+            names = {each.index: _track_name(number, each) for number, each in enumerate(tracks)}
+            heard = names.pop(self._stream.index)
+            self.warnings.append(
+                f"only audio track {heard} is heard, and not track {', '.join(names.values())}"
+            )
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._container.close()
+        self._opened.close()
 
     def chunks(self, seconds: float, realtime: bool = False) -> Iterator[bytes]:
         """Yield the sound as 16 kHz s16le, with silence wherever the track is late or has a hole."""
@@ -107,123 +110,88 @@ class AudioSource:
                 time.sleep(max(0.0, start + sent / SAMPLE_RATE - time.monotonic()))
             yield chunk
 
-    def _choose(self, track: int | str | None, language: str | None) -> AudioStream:
-        if not (tracks := self._container.streams.audio):
+    def _open(
+        self, source: str | BinaryIO, stack: contextlib.ExitStack
+    ) -> tuple[InputContainer, AudioStream]:
+        import av
+
+        try:
+            container = stack.enter_context(_open(source, trusted=isinstance(self._source, str)))
+            return container, self._choose(container)
+        except (av.FFmpegError, OSError) as error:
+            raise SetupError(f"{self.name}: cannot be read as audio: {error.strerror or error}") from None
+        except LookupError as error:
+            raise SetupError(f"{self.name}: {error}") from None
+
+    def _choose(self, container: InputContainer) -> AudioStream:
+        if not (tracks := container.streams.audio):
             raise LookupError("there is no audio in it")
-        if (wanted := language if track is None else str(track)) and not wanted.isdecimal():
+        track = self._track
+        if (wanted := self._language if track is None else str(track)) and not wanted.isdecimal():
             tags = [each.language for each in tracks if each.language]
             track = next((tag for tag in tags if _language(tag) == _language(wanted)), track)
-        stream = cast("AudioStream", choose_track(self._container, "audio", track))
+        stream = cast("AudioStream", choose_track(container, "audio", track))
         if stream.codec_context is None:
             raise LookupError("FFmpeg has no decoder for its audio")
         if not isinstance(self._source, str) and stream.codec_context.name not in DECODERS:
             raise LookupError(f"its audio is {stream.codec_context.name}, which is not accepted")
         return stream
 
+    def _tracks(self) -> Iterator[SoundTrack]:
+        """The chosen track of each recording that the source holds."""
+        from av.stream import Disposition
+
+        from streamproc.media._audio.track import SoundTrack
+
+        # Looking for further recordings reads the whole file, which is not worth it for a film.
+        film = any(not each.disposition & Disposition.attached_pic for each in self._container.streams.video)
+        if not (
+            parts := recordings(self._file, self._container.format.name) if self._file and not film else []
+        ):
+            yield SoundTrack(self._container, self._stream, self._file)
+        for part in parts:
+            with contextlib.ExitStack() as stack:
+                yield SoundTrack(*self._open(cast(BinaryIO, part), stack), None)
+
     def _decode(self) -> Iterator[bytes]:
-        resampler = _Resampler(self._stream.layout.name if self.channels > 1 else None)
-        read_s, zero_s = 0.0, self._start_s
-        for frame in self._frames():
-            hole_s = 0.0 if frame.time is None else frame.time - zero_s - read_s
-            if not -_MISSING_S < hole_s < max(_LONGEST_HOLE_S, self._stated_s() - read_s):
-                zero_s += hole_s
-            elif hole_s > (_JITTER_S if read_s else 0.002):
-                yield from resampler.drain()
-                for left in range(round(hole_s * SAMPLE_RATE), 0, -SAMPLE_RATE):
-                    yield bytes(2 * self.channels * min(left, SAMPLE_RATE))
-                read_s += hole_s
-            read_s += frame.samples / frame.rate
-            try:
-                yield from resampler.convert(frame)
-            except ValueError:
-                raise SetupError(f"{self.name}: cannot convert {frame.layout.name} audio") from None
-        yield from resampler.drain()
+        from streamproc.media._audio.resampler import FrameResampler
 
-        if promised_s := self._unkept_promise_s(read_s):
-            raise SetupError(f"{self.name}: cut off after {read_s:.1f} s of {promised_s:.1f} s")
-        if self._damage:
-            raise SetupError(f"{self.name}: damaged or cut off ({self._damage}); read {read_s:.1f} s")
-        if not read_s:
-            raise SetupError(f"{self.name}: there is no audio in it")
-
-    def _frames(self) -> Iterator[AudioFrame]:
-        import av
-
-        latest: dict[int, float] = {}
-        try:
-            for packet in self._container.demux():
-                if packet.pts is not None and packet.time_base:
-                    at_s, track = float(packet.pts * packet.time_base), packet.stream.index
-                    length_s = (packet.duration or 0) * packet.time_base or at_s - latest.get(track, at_s)
-                    self._reached_s, latest[track] = max(self._reached_s, at_s + length_s), at_s
-                if packet.stream.index != self._stream.index:
+        layout = self._stream.layout.name if self.channels > 1 else None
+        resampler = FrameResampler(SAMPLE_RATE, layout, surround=self._stream.codec_context.name in _SURROUND)
+        read_s, problem, gaps = 0.0, None, []
+        for track in self._tracks():
+            for item in track:
+                if isinstance(item, AudioGap):
+                    yield from resampler.drain()
+                    for left in range(round(item.seconds * SAMPLE_RATE), 0, -SAMPLE_RATE):
+                        yield bytes(2 * self.channels * min(left, SAMPLE_RATE))
+                    # Sound that only starts after the picture or another track lacks nothing.
+                    if (at_s := track.read_s - item.seconds) or len(self._container.streams) == 1:
+                        gaps.append((read_s + at_s, item.seconds))
                     continue
                 try:
-                    yield from self._stream.decode(packet)
-                except av.InvalidDataError as error:
-                    # A stream that is joined midway starts with half a packet, which is no loss.
-                    if self.seconds is not None:
-                        self._damage = error.strerror
-        except (av.FFmpegError, OSError) as error:
-            self._damage = error.strerror or str(error)
-
-    def _stated_s(self) -> float:
-        """The length that a header states, or 0 where FFmpeg only estimated one."""
-        container, name = self._container, self._container.format.name
-        if not self.seconds or name in ("mpeg", "mpegts"):
-            return 0.0
-        if name in ("mp3", "aac", "ac3", "eac3", "amr") and self._stream.bit_rate:
-            guess_s = 8 * (container.size or 0) / self._stream.bit_rate
-            return self.seconds if self.seconds > guess_s * 1.01 else 0.0
-        return self.seconds
-
-    def _unkept_promise_s(self, read_s: float) -> float | None:
-        """The stated length, if the source ended before it."""
-        stream, name = self._stream, self._container.format.name
-        if name == "wav":
-            promised_s = read_s + _missing_wav_samples(self._source) / stream.rate
-        elif "mp4" in name and stream.duration and stream.time_base:
-            promised_s = float(stream.duration * stream.time_base)
-        else:
-            # The length is that of the longest track, and the sound may well end before the picture does.
-            promised_s, read_s = self._stated_s(), max(read_s, self._reached_s)
-        return promised_s if promised_s > read_s + _MISSING_S else None
+                    yield from resampler.convert(item)
+                except ValueError:
+                    raise SetupError(f"{self.name}: cannot convert {item.layout.name} audio") from None
+            yield from resampler.drain()
+            if track.promised_s:
+                problem = f"cut off after {read_s + track.read_s:.1f} s of {read_s + track.promised_s:.1f} s"
+            read_s += track.read_s
+            problem = problem or (
+                track.damage and f"damaged or cut off ({track.damage}); read {read_s:.1f} s"
+            )
+        if gaps:
+            more = f" and in {len(gaps) - 1} more place{'s' * (len(gaps) > 2)}" if gaps[1:] else ""
+            self.warnings.append(
+                f"{sum(s for _, s in gaps):.2f} s of sound is missing at {gaps[0][0]:.1f} s{more}"
+            )
+        if problem or not read_s:
+            raise SetupError(f"{self.name}: {problem or 'there is no audio in it'}")
 
 
-class _Resampler:
-    """Frames of any shape to 16 kHz s16le in `layout`, or mixed to mono without one."""
-
-    def __init__(self, layout: str | None) -> None:
-        self._layout = layout
-        self._mixer = Mixer(SAMPLE_RATE)
-        self._running: AudioResampler | None = None
-        self._shape: tuple[str, str, int] | None = None
-
-    def convert(self, frame: AudioFrame) -> Iterator[bytes]:
-        import av
-
-        # Broadcasts change rate and layout midway, and FFmpeg's resampler takes only one.
-        if self._shape != (shape := (frame.format.name, frame.layout.name, frame.rate)):
-            yield from self.drain()
-        if self._running is None:
-            # FFmpeg knows how to weigh surround channels, but its last step to mono could cancel.
-            layout = self._layout or ("mono" if frame.layout.nb_channels == 1 else "stereo")
-            self._running = av.AudioResampler("s16", layout, SAMPLE_RATE, frame_size=SAMPLE_RATE // 10)
-            self._shape = shape
-        frame.pts = None
-        yield from map(self._bytes, self._running.resample(frame))
-
-    def drain(self) -> Iterator[bytes]:
-        running, self._running = self._running, None
-        yield from map(self._bytes, running.resample(None) if running else [])
-
-    def _bytes(self, frame: AudioFrame) -> bytes:
-        channels = frame.layout.nb_channels
-        pcm = bytes(frame.planes[0])[: 2 * channels * frame.samples]
-        if self._layout or channels == 1:
-            return pcm
-        samples = np.frombuffer(pcm, "<i2").reshape(-1, channels).astype(np.float32)
-        return np.rint(self._mixer.mix(samples)).astype("<i2").tobytes()
+def _track_name(number: int, stream: AudioStream) -> str:
+    label = escaped((stream.metadata.get("title") or stream.language or "und")[:40])
+    return str(number) if label == "und" else f"{number} ({label})"
 
 
 def _is_empty(source: str | BinaryIO) -> bool:
@@ -234,15 +202,17 @@ def _is_empty(source: str | BinaryIO) -> bool:
     return empty
 
 
-def _open(source: str | BinaryIO) -> InputContainer:
+def _open(source: str | BinaryIO, trusted: bool) -> InputContainer:
     if not isinstance(source, str):
-        return open_untrusted(source)
-    if source == "-":
-        return open_input("pipe:0")
+        return open_input(source) if trusted else open_untrusted(source)
+    if source != "-" and os.path.isfile(source):
+        # Without the prefix, FFmpeg takes whatever precedes a colon in the name for a protocol.
+        return open_input(f"file:{source}")
+    # FFmpeg is to pass on all of a WAV stream, since only it can read these sources.
+    options = {"ignore_length": "1"}
     if "://" in source:
-        return open_input(source, timeout=_NETWORK_TIMEOUT_S)
-    # Without the prefix, FFmpeg takes whatever precedes a colon in the name for a protocol.
-    return open_input(f"file:{source}")
+        return open_input(source, timeout=_NETWORK_TIMEOUT_S, container_options=options)
+    return open_input("pipe:0" if source == "-" else f"file:{source}", container_options=options)
 
 
 def _language(tag: str) -> str | None:
@@ -254,18 +224,6 @@ def _language(tag: str) -> str | None:
         return langcodes.Language.get(tag).prefer_macrolanguage().language
     except ValueError:
         return tag.casefold()
-
-
-def _missing_wav_samples(source: str | BinaryIO) -> int:
-    """FFmpeg replaces a cut-off WAV file's stated length with what is left, so read the file again."""
-    reader = WavReader()
-    with contextlib.suppress(BadFrame), contextlib.ExitStack() as stack:
-        if isinstance(source, str):
-            source = stack.enter_context(open(source if os.path.isfile(source) else os.devnull, "rb"))
-        source.seek(0)
-        while data := source.read(2**16):
-            reader.feed(data)
-    return reader.left // reader.stride if reader.left else 0
 
 
 def _regroup(pieces: Iterator[bytes], size: int) -> Iterator[bytes]:

@@ -70,6 +70,15 @@ def test_the_default_track_is_played_unless_the_user_chooses(tmp_path):
         list(audio(path, track="fr"))
 
 
+def test_tracks_that_are_left_out_are_named_unless_one_was_chosen(tmp_path, caplog):
+    path = film(
+        tmp_path / "a.mkv", [{"sound": {0: tone(300)}, "language": code} for code in ("und", "ger", "und")]
+    )
+    list(audio(path, track=1))
+    list(audio(path))
+    assert caplog.messages == [f"{path}: only audio track 0 is heard, and not track 1 (ger), 2"]
+
+
 @pytest.mark.parametrize(
     ("suffix", "codec"), [("mkv", "flac"), ("mkv", "aac"), ("mp4", "aac"), ("ts", "mp2")]
 )

@@ -14,12 +14,12 @@ from streamproc_speech._api.uploads import decoding
 from tests.speech import clips
 
 
-def decode(data, max_seconds=60, **choices):
+def decode(data, max_seconds=60, split_channels=False, language=None):
     async def run():
         with tempfile.TemporaryFile() as file:
             file.write(data)
             file.flush()
-            async with decoding.decode(file, max_seconds=max_seconds, **choices) as (channels, chunks):
+            async with decoding.decode(file, max_seconds, split_channels, language, []) as (channels, chunks):
                 return channels, b"".join([chunk async for chunk in chunks])
 
     channels, samples = asyncio.run(run())
@@ -53,7 +53,7 @@ def test_the_child_waits_for_its_reader_and_ends_when_that_leaves(tmp_path, monk
 
     async def leave():
         with path.open("rb") as file:
-            async with decoding.decode(file, max_seconds=600) as (_, chunks):
+            async with decoding.decode(file, 600, False, None, []) as (_, chunks):
                 assert len(await anext(chunks)) == 128000
 
     monkeypatch.setattr(asyncio, "create_subprocess_exec", watched)

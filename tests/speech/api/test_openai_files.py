@@ -91,7 +91,7 @@ def test_fields_become_options(client):
         "chunking_strategy": strategy,
     }
     options = json.loads(transcribe(client, file, languages=["de"], **fields).text)
-    wanted = {"task": "transcribe", "language": "de", "prompt": "Größe. Ada, Bo", "vad_threshold": 0.25}
+    wanted = {"language": "de", "prompt": "Größe. Ada, Bo", "vad_threshold": 0.25}
     assert options.items() >= wanted.items()
     answer = checked(client.audio.translations.create(model="any", file=file, response_format="verbose_json"))
     assert json.loads(answer.text).items() >= {"task": "translate", "language": "auto"}.items()

@@ -5,9 +5,11 @@ import contextlib
 import errno
 import functools
 import http.client
+import json
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 from openai import BadRequestError, PermissionDeniedError
 
@@ -15,8 +17,9 @@ from benchmarks.processes import tree
 from streamproc.protocols import Refused
 from streamproc_speech._api.uploads import recording, spool
 from tests.gateway.clients import bearer, status
+from tests.media.audio.test_tracks import film
 from tests.servers import eventually
-from tests.speech.api.clients import KEY, encoded, openai, seconds
+from tests.speech.api.clients import KEY, deepgram, encoded, openai, seconds
 from tests.speech.api.handlers import STAND_IN
 
 WORDS = seconds("Hello.", *[""] * 4, "Bye.")
@@ -116,6 +119,28 @@ def test_large_files_take_turns_and_small_ones_and_other_keys_pass_them(server, 
             assert another_keys.getresponse().status == 200
         (tmp_path / "open").touch()
         assert {each.getresponse().status for each in waiting} == {200}
+
+
+def test_joined_files_are_heard_whole_by_both_apis(server):
+    wav, mp3 = encoded(seconds("One.")) + encoded(seconds("Two.")), encoded(bytes(32000), "mp3", "libmp3lame")
+    assert openai(server).audio.transcriptions.create(model="any", file=wav).text == "One. Two."
+    answer = deepgram(server).listen.v1.media.transcribe_file(request=mp3 * 3 + bytes(600))
+    assert (answer.metadata.duration, getattr(answer.metadata, "warnings", None)) == (3, None)
+
+
+def test_both_apis_name_a_track_that_is_left_out(server, tmp_path):
+    tracks = [{"sound": {0: np.zeros(16000, "<i2")}, "language": code} for code in ("eng", "ger")]
+    file, warning = (
+        film(tmp_path / "a.mkv", tracks).read_bytes(),
+        "only audio track 0 (eng) is heard, and not track 1 (ger)",
+    )
+    create = functools.partial(
+        openai(server).audio.transcriptions.with_raw_response.create, model="any", file=file
+    )
+    assert create().parse().warnings == [warning]
+    assert json.loads(create(response_format="srt").headers["X-Streamproc-Warnings"]) == [warning]
+    (notice,) = deepgram(server).listen.v1.media.transcribe_file(request=file).metadata.warnings
+    assert notice["message"] == warning
 
 
 def test_the_spool_is_bounded(monkeypatch):

@@ -39,6 +39,17 @@ def test_a_file_with_word_times_and_a_long_prompt(whisper):
     assert all(-1 < each.avg_logprob < 0 for each in answer.segments)
 
 
+def test_a_live_deepgram_client_is_told_of_damage_and_goes_on(whisper):
+    data = bytearray(encoded(pcm(samples()[:64000]), "ogg", "libopus", rate=48000))
+    data[list(re.finditer(b"OggS", data))[3].start()] ^= 1
+    with listen(whisper) as live:
+        live.send_media(bytes(data))
+        live.send_close_stream()
+        first, *_, metadata = map(checked, live)
+    assert [each["message"] for each in first.warnings] == ["the audio is damaged from 0.992 s to 1.992 s"]
+    assert metadata.duration == pytest.approx(4, abs=0.05)
+
+
 def test_realtime_turns(whisper):
     with openai(whisper).realtime.connect(extra_query={"intent": "transcription"}) as live:
         for chunk in chunks(pcm(resampled(samples(), 24000), silence(2)), 24000):

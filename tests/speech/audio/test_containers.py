@@ -3,6 +3,8 @@
 import contextlib
 import functools
 import io
+import itertools
+import re
 import struct
 
 import av
@@ -13,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from streamproc import BadFrame
+from streamproc.media._audio.reader import AudioGap
 from streamproc_speech._audio.intake import AudioIntake
 from tests.speech import clips
 from tests.speech.clips import SENTENCES, chunks, pcm, said, sentence, transcribe
@@ -91,11 +94,72 @@ def test_a_wav_header_that_states_too_little_and_an_mp3_joined_midway():
     )
 
 
+def damaged(data, how, at):
+    data = bytearray(data)
+    if how == "flipped":
+        data[at] ^= 1
+    else:
+        data[at : at + 900] = {
+            "zeroed": bytes(900),
+            "noise": np.random.default_rng(0).bytes(900),
+            "cut": b"",
+        }[how]
+    return bytes(data)
+
+
+def assert_same_clock(data, clean):
+    """Returns the gaps that were reported."""
+    got, wanted = heard(chunks(data, 1500)), heard([clean])
+    assert len(got) == pytest.approx(len(wanted), abs=500)
+    assert np.corrcoef(got[-8000:], wanted[-8000:])[0, 1] > 0.9
+    intake = AudioIntake("s16le", 16000, 1, split=False)
+    return [each for each in intake.decode(intake.unpack(data, flush=True)) if isinstance(each, AudioGap)]
+
+
+@pytest.mark.parametrize(
+    ("kind", "how"),
+    [
+        *itertools.product(["webm", "ogg", "flac", "mp3"], ["zeroed", "noise"]),
+        *itertools.product(["webm", "ogg", "flac"], ["cut"]),
+    ],
+)
+def test_damage_is_reported_and_does_not_move_the_clock(kind, how):
+    clean = recording(*KINDS[kind])
+    gaps = assert_same_clock(data := damaged(clean, how, len(clean) // 5), clean)
+    assert gaps and sum(gap.seconds for gap in gaps) < 2.1
+    assert np.array_equal(heard(chunks(data, 777), True, []), heard([data]))
+
+
+@pytest.mark.parametrize(
+    ("page", "byte"), [(2, 0), *((4, byte) for byte in (0, 5, 7, 15, 18, 23, 26, 30, 200))]
+)
+def test_a_flipped_bit_anywhere_in_an_ogg_page(page, byte):
+    clean = recording(*KINDS["ogg"])
+    at = list(re.finditer(b"OggS", clean))[page].start() + byte
+    assert assert_same_clock(damaged(clean, "flipped", at), clean)
+
+
+def test_damage_that_hides_a_webm_clusters_time_is_made_good_at_the_next_cluster():
+    clean = recording(*KINDS["webm"])
+    at = list(re.finditer(b"\x1f\x43\xb6\x75", clean))[1].start()
+    assert assert_same_clock(damaged(clean, "zeroed", at - 300), clean)
+
+
+def test_a_result_says_what_was_lost_and_later_words_keep_their_time(client):
+    clean = recording(*KINDS["ogg"])
+    data = damaged(clean, "flipped", list(re.finditer(b"OggS", clean))[3].start())
+    with client.session("speech", options={"interim": False, "language": "en"}) as session:
+        results = [*session.map(chunks(data, 3000)), session.close()]
+    assert [span for each in results for span in each.get("lost", [])] == [
+        pytest.approx({"start": 1, "end": 2}, abs=0.03)
+    ]
+    assert clips.finals(results)[-1]["start"] == pytest.approx(clips.TIMES[2][0], abs=0.15)
+
+
 @pytest.mark.parametrize("kind", ["webm", "ogg", "mp3", "flac"])
-def test_sound_goes_on_after_damage_and_endless_damage_is_refused(kind):
+def test_endless_damage_is_refused(kind):
     data = recording(*KINDS[kind])
     at = len(data) // 5
-    assert len(heard(chunks(data[:at] + bytes(600) + data[at + 600 :], 4000))) > len(clips.samples()) * 0.55
     with pytest.raises(BadFrame, match=r"not in the format|damaged"):
         heard([data[:at], *[bytes(50000)] * 30])
 

@@ -13,6 +13,7 @@ import pytest
 import streamproc
 from streamproc._cli import main
 from streamproc_demo._captions import caption, clip
+from tests.media.audio.test_tracks import film
 from tests.servers import ROOT, cli
 from tests.speech import clips
 from tests.speech.clips import MODEL, SENTENCES, TEXT, plain, sentence
@@ -75,6 +76,14 @@ def test_a_call_is_labelled_by_channel_in_order_of_time(server, tmp_path, capsys
     assert main(["transcribe", str(tmp_path / "call.wav"), "--split-channels", "--server", server.url]) == 0
     turns = [f"channel {channel} {SENTENCES[number]}" for channel, number in ((0, 0), (1, 2), (0, 1))]
     assert [plain(line) for line in capsys.readouterr().out.splitlines()] == turns
+
+
+def test_a_track_that_is_left_out_is_named(server, tmp_path, capsys):
+    path = film(tmp_path / "call.mkv", [{"sound": {0: sentence(number)}} for number in (2, 1)])
+    assert main(["transcribe", str(path), "--server", server.url]) == 0
+    output = capsys.readouterr()
+    assert plain(output.out) == SENTENCES[2]
+    assert output.err == f"{path}: only audio track 0 is heard, and not track 1\n"
 
 
 def test_a_bad_option_is_reported_once(server, short, capsys):

@@ -158,10 +158,36 @@ def test_an_english_only_checkpoint_in_pickled_weights(toy, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("generation", "forced_in_config", "defaults"),
+    [
+        ({"language": "german", "task": "translate"}, None, ("de", "translate")),
+        ({"language": "<|en|>"}, None, ("en", "transcribe")),
+        ({"forced_decoder_ids": [[1, 503], [2, 504]]}, None, ("de", "translate")),
+        ({}, [[1, 503], [2, 505]], ("de", "transcribe")),
+        # As OpenAI's multilingual models, and fine-tunes that cleared only the first.
+        ({"forced_decoder_ids": [[1, None], [2, 505]]}, [[1, 502]], (None, "transcribe")),
+        ({"forced_decoder_ids": None}, [[1, 502]], (None, "transcribe")),
+    ],
+)
+def test_a_checkpoints_language_and_task_are_the_defaults(
+    toy, tmp_path, generation, forced_in_config, defaults
+):
+    folder = shutil.copytree(toy, tmp_path / "tuned")
+    config = json.loads((folder / "config.json").read_text()) | {"forced_decoder_ids": forced_in_config}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "generation_config.json").write_text(json.dumps(generation))
+    speech = Speech(model=str(folder), rows=1)
+    asked = [{}, {"language": "auto"}, {"language": "en", "task": "transcribe"}]
+    got = [speech.open(**each).options for each in asked]
+    assert [(each.language, each.task) for each in got] == [defaults, defaults, ("en", "transcribe")]
+
+
+@pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("config.json", '{"model_type": "bert"}', "not a Whisper checkpoint"),
         ("config.json", '{"model_type": "whisper"}', "config.json .* lacks"),
+        ("generation_config.json", '{"language": "elvish"}', "language or task that Whisper lacks: elvish"),
         ("tokenizer.json", None, "no tokenizer"),
         ("model.safetensors", None, "no weights"),
         ("model.safetensors", "cut off", "cannot load the model"),

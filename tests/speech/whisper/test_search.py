@@ -36,7 +36,7 @@ def decode(vocabulary, choices, draft="", no_speech=0.0, score=-0.1, beams=1, sl
             line[TOKENS], line[LOG_PROBABILITIES] = zip(*offers, strict=True)
         search.apply(lines)
         steps += 1
-    return search.transcript().text.strip(), steps
+    return search.transcript.text.strip(), steps
 
 
 def saying(vocabulary, text):
@@ -135,7 +135,20 @@ def test_what_whisper_itself_takes_for_noise_is_dropped(vocabulary, no_speech, s
 
 
 def test_words_of_scripts_without_spaces_and_of_split_characters(vocabulary):
-    words = [word for word, _ in vocabulary.words(vocabulary.encode("鬱蒼とした森。"), "ja")]
+    words = [word.text for word in vocabulary.words(vocabulary.encode("鬱蒼とした森。"), "ja")]
     assert "".join(words).strip() == "鬱蒼とした森。"
     assert len(words) > 2
     assert words[-1].endswith("森。")
+
+
+@pytest.mark.parametrize(
+    "wanted",
+    [
+        [" Hola.", " ¿Qué", " tal?"],
+        [" He", " said,", ' "Go."'],
+        [" Quoi ?", " Non !"],
+        [" It's", " $5", " (or", " 10%)."],
+    ],
+)
+def test_punctuation_goes_with_the_word_that_it_belongs_to(vocabulary, wanted):
+    assert [word.text for word in vocabulary.words(vocabulary.encode("".join(wanted)), "en")] == wanted

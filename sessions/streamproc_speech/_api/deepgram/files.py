@@ -10,7 +10,7 @@ from aiohttp import web
 
 from streamproc_speech._api import result_types
 from streamproc_speech._api.deepgram import query
-from streamproc_speech._api.deepgram.shapes import Message, RequestInfo, alternative
+from streamproc_speech._api.deepgram.shapes import Message, RequestInfo, alternative, warnings
 from streamproc_speech._api.failures import bad_request
 from streamproc_speech._api.result_types import ResultSegment, ResultWord
 from streamproc_speech._api.uploads import spool
@@ -34,12 +34,16 @@ async def transcribe(request: web.Request) -> web.Response:
         await recording.transcribe()
     metadata = receipt.metadata(recording.seconds, recording.channels, upload.sha256.hexdigest())
 
+    metadata |= warnings(recording.warnings)
+
     def encode() -> bytes:
         return msgspec.json.encode({"metadata": metadata, "results": _results(recording, asked)})
 
     # Hours of words take too long for the gateway's loop.
     body = await asyncio.to_thread(encode)
-    return web.Response(body=body, content_type="application/json", headers=receipt.headers)
+    return web.Response(
+        body=body, content_type="application/json", headers=receipt.headers | recording.headers
+    )
 
 
 def _results(recording: Recording, asked: query.PrerecordedQuery) -> Message:

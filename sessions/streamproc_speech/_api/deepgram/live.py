@@ -13,7 +13,7 @@ from streamproc.protocols import Conversation
 from streamproc_speech._api import HANDLER, failures, result_types
 from streamproc_speech._api.deepgram import query
 from streamproc_speech._api.deepgram.messages import ChannelMessages
-from streamproc_speech._api.deepgram.shapes import RequestInfo
+from streamproc_speech._api.deepgram.shapes import Message, RequestInfo, warnings
 
 #: How WebM, Ogg, FLAC, and MP3 or AAC start. Bare Opus packets have no mark, and would be heard as noise.
 _HEADER = re.compile(rb"\x1a\x45\xdf\xa3|OggS|fLaC|ID3|\xff[\xe0-\xff]")
@@ -35,6 +35,7 @@ class DeepgramConnection(Conversation):
         self._hash = hashlib.sha256()
         #: For each frame without an outcome, whether it is a flush.
         self._pending: deque[bool] = deque()
+        self._warnings: deque[str] = deque(maxlen=100)
 
     def on_start(self) -> None:
         self.open(HANDLER, self._live.options, self._receipt.id)
@@ -96,7 +97,7 @@ class DeepgramConnection(Conversation):
     def on_final(self, final: Any) -> None:
         last = self._pass_on(final, finalize=False)
         metadata = self._receipt.metadata(last.seconds, last.channels, self._hash.hexdigest())
-        self.send({"type": "Metadata"} | metadata)
+        self.send({"type": "Metadata"} | metadata | self._take_warnings())
         self.hang_up()
 
     def _pass_on(self, result: Any, finalize: bool) -> result_types.SpeechResult:
@@ -104,12 +105,21 @@ class DeepgramConnection(Conversation):
         # Until the first samples only the query tells the channels. A container's header may name others.
         options = self._live.options
         so_far.channels = so_far.channels or (options["channels"] if "split_channels" in options else 1)
+        self._warnings += [
+            f"the audio is damaged from {span.start} s to {span.end} s" for span in so_far.lost
+        ]
         for index in ((number, so_far.channels) for number in range(so_far.channels)):
             if index not in self._transcripts:
                 self._transcripts[index] = ChannelMessages(self._receipt, self._live, index)
             for message in self._transcripts[index].messages(so_far, finalize):
-                self.send(message)
+                self.send(message | self._take_warnings() if message["type"] == "Results" else message)
         return so_far
+
+    def _take_warnings(self) -> Message:
+        """They ride on the next message, since Deepgram's SDK gives None for one of a new type."""
+        taken = warnings(self._warnings)
+        self._warnings.clear()
+        return taken
 
     def on_error(self, error: Error) -> None:
         """Even one frame's error ends the stream, since the protocol cannot say that audio was skipped."""

@@ -65,6 +65,11 @@ def alternative(segments: Sequence[ResultSegment], with_languages: bool) -> Mess
     return found
 
 
+def warnings(messages: Sequence[str]) -> Message:
+    listed = [{"parameter": "audio", "type": "not_heard", "message": message} for message in messages]
+    return {"warnings": listed} if listed else {}
+
+
 def refusal(refused: Refused) -> web.Response:
     message = str(refused)
     answer = web.json_response({"err_code": refused.status.phrase, "err_msg": message}, status=refused.status)

@@ -21,7 +21,7 @@ async def answer(request: web.Request, task: str) -> web.StreamResponse:
         await recording.transcribe()
     # Hours of words take too long for the gateway's loop.
     body, content_type = await asyncio.to_thread(responses.render, recording, asked)
-    return web.Response(body=body, content_type=content_type, charset="utf-8")
+    return web.Response(body=body, content_type=content_type, charset="utf-8", headers=recording.headers)
 
 
 async def _stream(request: web.Request, recording: Recording, asked: form.UploadForm) -> web.StreamResponse:

@@ -100,7 +100,8 @@ def _parse(fields: Fields, task: str) -> UploadForm:
 
     languages = fields.get("language") or fields.get("languages", [])
     options = hints(languages, " ".join(fields.get("prompt", [])), fields.get("keywords", []))
-    options |= {"task": task, "split_channels": split}
+    # A transcription leaves the task to the checkpoint.
+    options |= {"split_channels": split} | ({"task": task} if task == "translate" else {})
     options["words"] = word_times or logprobs or format in ("srt", "vtt")
     for threshold in fields.get(name := "chunking_strategy[threshold]", []):
         try:

@@ -27,7 +27,12 @@ def render(recording: Recording, asked: UploadForm) -> tuple[bytes, str]:
 
 
 def brief(recording: Recording, asked: UploadForm) -> Message:
-    return {"text": _text(recording.segments)} | shapes.findings(recording.segments, asked.logprobs)
+    found = shapes.findings(recording.segments, asked.logprobs)
+    return {"text": _text(recording.segments)} | found | _warnings(recording)
+
+
+def _warnings(recording: Recording) -> Message:
+    return {"warnings": recording.warnings} if recording.warnings else {}
 
 
 def addition(previous: ResultSegment | None, segment: ResultSegment) -> str:
@@ -52,7 +57,7 @@ def _cues(segments: Sequence[ResultSegment], format: str) -> str:
 
 
 def _verbose(recording: Recording, asked: UploadForm) -> Message:
-    task, segments = asked.options["task"], recording.segments
+    task, segments = asked.options.get("task", "transcribe"), recording.segments
     # A translation's language is that of its text.
     code = "en" if task == "translate" else [*result_types.languages(segments), asked.options["language"]][0]
     answer = {
@@ -69,7 +74,7 @@ def _verbose(recording: Recording, asked: UploadForm) -> Message:
             for word in segment.words
         ]
         answer["words"] = sorted(words, key=lambda word: word["start"])
-    return answer
+    return answer | _warnings(recording)
 
 
 def _segment(number: int, segment: ResultSegment) -> Message:

@@ -1,4 +1,8 @@
-"""The child of `decoding.py`. It reads a file on standard input, and writes a line of JSON, then samples."""
+"""The child of `decoding.py`.
+
+It reads a file on standard input, and writes a line of JSON, then samples. Its last line on standard error is
+the reason why it failed, or else its warnings as JSON.
+"""
 
 import importlib
 import json
@@ -25,6 +29,7 @@ def main() -> int:
     except SetupError as error:
         print(str(error).replace("the file: the file", "the file"), file=sys.stderr)
         return os.EX_DATAERR
+    print(json.dumps(source.warnings), file=sys.stderr)
     return 0
 
 
@@ -32,7 +37,7 @@ def _confine() -> None:
     """Forbids new files and sockets, and bounds memory, in case FFmpeg's allow-lists fail."""
     # Whatever would be imported on first use has to be imported while files can still be opened.
     parts = [each.name for each in pkgutil.walk_packages(av.__path__, "av.") if each.name.count(".") > 1]
-    for name in ("langcodes", *parts):
+    for name in ("langcodes", "streamproc.media._audio.track", "streamproc.media._audio.resampler", *parts):
         importlib.import_module(name)
     resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -17,12 +17,13 @@ _PATIENCE_S = 120
 
 @contextlib.asynccontextmanager
 async def decode(
-    file: IO[bytes], max_seconds: float, split_channels: bool = False, language: str | None = None
+    file: IO[bytes], max_seconds: float, split_channels: bool, language: str | None, warnings: list[str]
 ) -> AsyncIterator[tuple[int, AsyncIterator[bytes]]]:
     """The number of channels of a file on disk, and its chunks as 16 kHz s16le. Leaving ends the child.
 
     Entering, or reading the chunks, raises `BadFrame` with the cause for a file that is empty, damaged or not
-    accepted, and `TooLarge` for one that lasts over `max_seconds`. `language` prefers a track.
+    accepted, and `TooLarge` for one that lasts over `max_seconds`. `language` prefers a track. After the last
+    chunk, `warnings` gets a sentence for each thing that was left out.
     """
     choices = json.dumps({"split_channels": split_channels, "language": language and language[:40]})
     child = await asyncio.create_subprocess_exec(
@@ -41,7 +42,7 @@ async def decode(
                 await _check(child)
         facts: dict[str, Any] = json.loads(line)
         _limit(facts["seconds"] or 0, max_seconds)
-        yield facts["channels"], _chunks(child, facts["channels"], max_seconds)
+        yield facts["channels"], _chunks(child, facts["channels"], max_seconds, warnings)
     finally:
         with contextlib.suppress(ProcessLookupError):
             child.kill()
@@ -50,7 +51,7 @@ async def decode(
 
 
 async def _chunks(
-    child: asyncio.subprocess.Process, channels: int, max_seconds: float
+    child: asyncio.subprocess.Process, channels: int, max_seconds: float, warnings: list[str]
 ) -> AsyncIterator[bytes]:
     assert child.stdout is not None
     size, seconds = _CHUNK_S * _BYTES_PER_SECOND * channels, 0.0
@@ -61,22 +62,24 @@ async def _chunks(
             except asyncio.IncompleteReadError as last:
                 chunk = last.partial
             if not chunk:
-                await _check(child)
+                warnings += json.loads(await _check(child))
                 return
         seconds += len(chunk) / _BYTES_PER_SECOND / channels
         _limit(seconds, max_seconds)
         yield chunk
 
 
-async def _check(child: asyncio.subprocess.Process) -> None:
-    """Wait for the child to end, and raise the reason if it failed."""
+async def _check(child: asyncio.subprocess.Process) -> str:
+    """Waits for the child to end, and returns its last line on standard error. Raises if it failed."""
     _, errors = await child.communicate()
+    last = errors.decode(errors="replace").strip().rpartition("\n")[2]
     if child.returncode == os.EX_DATAERR:
-        raise BadFrame(errors.decode(errors="replace").strip().splitlines()[-1])
+        raise BadFrame(last)
     if child.returncode == 1:
         raise RuntimeError(f"the upload's decoder failed: {errors.decode(errors='replace')[-2000:]}")
     if child.returncode:
         raise BadFrame("the file is damaged, or takes too much memory to decode")
+    return last
 
 
 @contextlib.asynccontextmanager

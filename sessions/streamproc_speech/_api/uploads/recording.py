@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import io
+import json
 from collections.abc import AsyncGenerator, AsyncIterator
 from typing import IO, Any
 
@@ -50,6 +51,13 @@ class Recording:
         self.segments: list[ResultSegment] = []
         self.seconds = 0.0
         self.channels = 1
+        #: What of the file was not heard.
+        self.warnings: list[str] = []
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """For formats that have no place for warnings. As JSON they are ASCII, and on one line."""
+        return {"X-Streamproc-Warnings": json.dumps(self.warnings)} if self.warnings else {}
 
     async def transcribe(self) -> None:
         async for _ in self.progress():
@@ -104,7 +112,10 @@ class Recording:
                 yield {}, _read(file)
                 return
             split, language = options.get("split_channels", False), options.get("language")
-            async with decoding.decode(file, MAX_SECONDS, split, language) as (channels, chunks):
+            async with decoding.decode(file, MAX_SECONDS, split, language, self.warnings) as (
+                channels,
+                chunks,
+            ):
                 yield {"sample_rate": 16000, "channels": channels}, chunks
 
 
@@ -113,7 +124,7 @@ def _plain_wav(file: IO[bytes]) -> tuple[int, bytes] | None:
     file.seek(0)
     reader, pieces = WavReader(), []
     with contextlib.suppress(BadFrame):
-        pieces = reader.feed(file.read())
+        pieces = reader.feed(file.read()) + reader.flush()
     samples = b"".join(piece for piece in pieces if isinstance(piece, bytes))
     match list({piece for piece in pieces if isinstance(piece, AudioFormat)}):
         case [AudioFormat("pcm_s16le", rate, 1)] if samples and not reader.left and 8000 <= rate <= 192000:

@@ -4,24 +4,25 @@ import re
 import zlib
 
 from streamproc import BadFrame
-from streamproc.media._audio.wav import WavReader
-from streamproc_speech._audio.containers import flac, mpeg
+from streamproc.media._audio import mpeg, wav
+from streamproc.media._audio.reader import ID3
+from streamproc_speech._audio.containers import flac
 from streamproc_speech._audio.containers.ogg import OggReader
 from streamproc_speech._audio.containers.raw import RawReader
 from streamproc_speech._audio.containers.webm import WebMReader
 
-Container = WavReader | OggReader | WebMReader | flac.FlacReader | mpeg.MpegReader
+Container = wav.WavReader | OggReader | WebMReader | flac.FlacReader | mpeg.MpegReader
 AnyReader = Container | RawReader
 
 #: Audio is taken for bare samples only once this much of it has shown no sign of a container.
 HEAD_BYTES = 4096
 
 _READ: dict[bytes, type[Container]] = {
-    rb"(RIFF|RF64)....WAVE": WavReader,
+    wav.START.pattern: wav.WavReader,
     rb"OggS\x00\x02": OggReader,
     rb"\x1a\x45\xdf\xa3": WebMReader,
     flac.START.pattern: flac.FlacReader,
-    mpeg.ID3.pattern: mpeg.MpegReader,
+    ID3.pattern: mpeg.MpegReader,
 }
 _REFUSED = {
     "MP4": rb"\0...(ftyp|styp|moov|moof|mdat)",

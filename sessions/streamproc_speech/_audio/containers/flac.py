@@ -2,18 +2,27 @@
 
 import functools
 import re
+from typing import NamedTuple
 
 from streamproc import BadFrame
-from streamproc.media._audio.reader import AudioFormat, ContainerReader, Piece
+from streamproc.media._audio.reader import AudioFormat, AudioGap, ContainerReader, Piece
 
 START = re.compile(rb"fLaC[\0\x80]\0\0\x22")
 _SYNC_OR_START = re.compile(rb"\xff[\xf8\xf9]|fLaC")
 _START_BYTES, _LONGEST_HEADER = 42, 16
 _LARGEST_FRAME = 2**20
+# A header that lies further ahead than this is taken for a chance pattern in the sound.
+_MOST_MISSING_SAMPLES = 2**22
+
+
+class FlacHeader(NamedTuple):
+    number: int
+    samples: int
 
 
 class FlacReader(ContainerReader, tag="Flac"):
     in_metadata: bool = False
+    sample_rate: int = 0
 
     def read(self, data: bytes, at: int, pieces: list[Piece]) -> int | None:
         if len(data) < at + _LONGEST_HEADER:
@@ -25,21 +34,22 @@ class FlacReader(ContainerReader, tag="Flac"):
             if len(data) < at + _START_BYTES:
                 return None
             info = data[at + 8 : at + _START_BYTES]
-            rate, channels = int.from_bytes(info[10:13]) >> 4, (info[12] >> 1 & 7) + 1
-            pieces.append(AudioFormat("flac", rate, channels, info))
+            self.sample_rate, channels = int.from_bytes(info[10:13]) >> 4, (info[12] >> 1 & 7) + 1
+            pieces.append(AudioFormat("flac", self.sample_rate, channels, info))
             self.in_metadata = data[at + 4] < 0x80
             return at + _START_BYTES
-        if (number := _frame_number(data, at)) is None:
+        if (frame := _frame(data, at)) is None:
             return self.search(_SYNC_OR_START, data, at)
-        # A header holds the number of its frame or of its first sample. This reach allows for a few lost
-        # frames.
-        reach = 2**18 if data[at + 1] & 1 else 16
+        # A header holds the number of its first sample, or else of its frame.
+        unit = 1 if data[at + 1] & 1 else frame.samples
         for found in _SYNC_OR_START.finditer(data, at + 2, at + _LARGEST_FRAME):
             if len(data) < (end := found.start()) + _LONGEST_HEADER:
                 break
-            following = _frame_number(data, end) if _shape(data, end) == _shape(data, at) else None
-            if START.match(data, end) or (following is not None and 0 < following - number <= reach):
+            following = _frame(data, end) if _shape(data, end) == _shape(data, at) else None
+            missing = (following.number - frame.number) * unit - frame.samples if following else -1
+            if START.match(data, end) or 0 <= missing <= _MOST_MISSING_SAMPLES:
                 pieces.append(data[at:end])
+                pieces += [AudioGap(missing / self.sample_rate)] if missing > 0 and self.sample_rate else []
                 return end
         if len(data) > at + _LARGEST_FRAME + _LONGEST_HEADER:
             raise BadFrame(f"a FLAC frame is damaged, or over {_LARGEST_FRAME} bytes")
@@ -57,8 +67,8 @@ def _shape(data: bytes, at: int) -> tuple[int, ...]:
     return data[at + 1], data[at + 2] & 15, data[at + 3] & 15
 
 
-def _frame_number(data: bytes, at: int) -> int | None:
-    """The number in the header at `at`, if there is one with a right checksum."""
+def _frame(data: bytes, at: int) -> FlacHeader | None:
+    """The header at `at`, if there is one with a right checksum."""
     if data[at] != 0xFF or data[at + 1] >> 1 != 0x7C:
         return None
     # The number is coded like a character in UTF-8.
@@ -66,8 +76,11 @@ def _frame_number(data: bytes, at: int) -> int | None:
     number, end = data[at + 4] & 0x7F >> ones, at + 4 + max(1, ones)
     for byte in data[at + 5 : end]:
         number = number << 6 | byte & 0x3F
-    end += {6: 1, 7: 2}.get(data[at + 2] >> 4, 0) + {12: 1, 13: 2, 14: 2}.get(data[at + 2] & 15, 0)
-    return None if _crc(data[at : end + 1], 8, 0x07) else number
+    code = data[at + 2] >> 4
+    stated = data[end : end + {6: 1, 7: 2}.get(code, 0)]
+    samples = int.from_bytes(stated) + 1 if stated else 192 if code == 1 else (144 if code < 6 else 1) << code
+    end += len(stated) + {12: 1, 13: 2, 14: 2}.get(data[at + 2] & 15, 0)
+    return None if _crc(data[at : end + 1], 8, 0x07) else FlacHeader(number, samples)
 
 
 def _crc(data: bytes, bits: int, polynomial: int) -> int:

@@ -1,0 +1,113 @@
+"""Times a window's words by the decoder's attention, and finds the speech that none of them covers."""
+
+import re
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from streamproc_speech._audio.pcm import Floats
+from streamproc_speech._segmenting.languages import phrases
+from streamproc_speech._segmenting.windows import BLOCK_S, GAP_S, SpeechWindow
+
+# The audio that one column of Whisper's attention stands for.
+_POSITION_S = 0.02
+# A word takes the positions that it attends to at least this much, relative to its own peak.
+_LEAST_AFFINITY = 0.38
+# Attention counts for this much where the voice detector heard nothing. Whisper parks it in silence.
+_IN_SILENCE = 0.3
+# Attention peaks inside a word, so a word also takes this much of the speech before and after that part.
+_BEFORE_S, _AFTER_S = 0.2, 0.3
+# A long word's last syllables get little attention. So a word lasts until a pause that comes this soon.
+_TAIL_S = 0.8
+# Less speech than this between two words is a hesitation or a long syllable, unless pauses set it apart.
+_MISSED_S, _MISSED_APART_S = 0.8, 0.25
+_PAUSE = re.compile(b"\0{%d,}" % round(GAP_S / BLOCK_S))
+
+Span = tuple[float, float]
+
+
+class TimedWord(NamedTuple):
+    #: With its leading space, in languages that have one.
+    text: str
+    start: float
+    end: float
+    #: The log probability of each of its tokens.
+    scores: tuple[float, ...] = ()
+
+
+def word_times(window: SpeechWindow, attention: Floats) -> list[Span]:
+    """Each word's start and end in the stream, given its attention over the window's positions."""
+    blocks = (np.arange(attention.shape[1]) * _POSITION_S / BLOCK_S).astype(int)
+    voiced = np.frombuffer(window.voiced + b"\0", np.uint8).take(blocks, mode="clip")
+    affinity = _affinity(attention * np.where(voiced, 1, _IN_SILENCE))
+    pauses = [(pause.start() * BLOCK_S, pause.end() * BLOCK_S) for pause in _PAUSE.finditer(window.voiced)]
+    first_s, last_s = window.voiced.find(1) * BLOCK_S, (window.voiced.rfind(1) + 1) * BLOCK_S
+    pauses = [(0.0, first_s), *pauses, (last_s, len(window.voiced) * BLOCK_S + 1)]
+    cores = [_without_pauses(span, row, pauses) for span, row in zip(_align(affinity), affinity, strict=True)]
+
+    spans: list[Span] = []
+    for (start, end), (following, _) in pairwise([*cores, (np.inf, np.inf)]):
+        earliest = max([spans[-1][1] if spans else 0.0, *(min(b, start) for a, b in pauses if a < start)])
+        latest = min([following, *(max(a, end) for a, b in pauses if b > end)])
+        tail = latest < following and latest - end < _TAIL_S
+        spans.append((max(earliest, start - _BEFORE_S), latest if tail else min(latest, end + _AFTER_S)))
+    return [(window.start * BLOCK_S + start, window.start * BLOCK_S + end) for start, end in spans]
+
+
+def uncovered(window: SpeechWindow, words: Sequence[TimedWord]) -> list[SpeechWindow]:
+    """The parts of the window that hold speech and no word. Without any word, they are its phrases."""
+    size = len(window.voiced)
+    spans = [[round(time / BLOCK_S) - window.start for time in (word.start, word.end)] for word in words]
+    edges = [0, *(min(size, max(0, edge)) for span in spans for edge in span), size]
+    between = list(zip(edges[::2], edges[1::2], strict=True))
+    parts = [window.part(*span) for span in (phrases(window, 0, size) if (0, size) in between else between)]
+    return [part for part in parts if len(part.voiced) < size and _could_hold_a_word(part)]
+
+
+def _could_hold_a_word(part: SpeechWindow) -> bool:
+    apart_s = part.voiced.strip(b"\1").count(1) * BLOCK_S
+    return part.voiced_s >= _MISSED_S or apart_s >= _MISSED_APART_S
+
+
+def _affinity(attention: Floats) -> Floats:
+    """How much each position belongs to each word, from 0 to 1."""
+    padded = np.pad(np.nan_to_num(attention), ((0, 0), (1, 1)), "edge")
+    # The median removes the single positions that every token attends to.
+    smooth = np.median([padded[:, :-2], padded[:, 1:-1], padded[:, 2:]], axis=0)
+    # The square root keeps one word's sharp peak from outweighing its neighbour's broad attention.
+    affinity: Floats = np.sqrt(smooth / (smooth.max(axis=1, keepdims=True) + 1e-9))
+    return affinity
+
+
+def _align(affinity: Floats) -> list[Span]:
+    """Gives each word a run of positions, in order, for the most affinity. Positions may go to no word."""
+    count, size = affinity.shape
+    # Every word gets a position, so very fast text needs finer ones.
+    finer = -(-count // size)
+    totals = np.pad(
+        (affinity.repeat(finer, 1) - _LEAST_AFFINITY).cumsum(axis=1, dtype=float), ((0, 0), (1, 0))
+    )
+    # best[p] is the most that the words so far can collect from the first p positions.
+    best, starting, ending = np.zeros(size * finer + 1), [], []
+    for total in totals:
+        starting.append(best - total)
+        ending.append(total + np.append(-np.inf, np.maximum.accumulate(starting[-1])[:-1]))
+        best = np.maximum.accumulate(ending[-1])
+    spans, start = [], size * finer
+    for starts, ends in zip(reversed(starting), reversed(ending), strict=True):
+        end = int(ends[: start + 1].argmax())
+        start = int(starts[:end].argmax())
+        spans.append((start * _POSITION_S / finer, end * _POSITION_S / finer))
+    return spans[::-1]
+
+
+def _without_pauses(span: Span, affinity: Floats, pauses: Sequence[Span]) -> Span:
+    """The part of a word's span between two pauses that it attends to most."""
+    start, end = span
+    parts = [(max(start, after), min(end, before)) for (_, after), (before, _) in pairwise(pauses)]
+    parts = [part for part in parts if part[0] < part[1]] or [span]
+    return max(
+        parts, key=lambda part: affinity[int(part[0] / _POSITION_S) : int(part[1] / _POSITION_S) + 1].sum()
+    )
