@@ -46,7 +46,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--camera-motion", action="store_true", default=None, help="allow for a camera that pans or shakes")
     for flag, points in ("--line", "X,Y,X,Y"), ("--zone", "X,Y,X,Y,X,Y..."):
         add(flag, action="append", type=_place, metavar=f"NAME={points}", help=f"count at this {flag[2:]}")
-    add("--fps", type=float, help="the rate of a source that has no timestamps (default: 30)")
+    add(
+        "--fps",
+        type=float,
+        help="the rate of images or raw video (default: 30), or of polling a snapshot URL (5)",
+    )
     add("--track", metavar="N|CODE", help="a video track's number from 0, or its language")
     add(
         "--retry-for",

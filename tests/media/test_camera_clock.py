@@ -97,3 +97,11 @@ def test_segments_are_played_evenly_from_the_three_that_come_first(segment):
     _, due = run(filmed, arrivals, MAX_HOLD_SECONDS)
     assert np.diff(due).min() == pytest.approx(0.04 / 1.2)
     assert (due - arrivals)[-1000:].max() < segment
+
+
+@pytest.mark.parametrize(("reconnected_at", "due"), [(2, 7), (60, 60)])
+def test_a_new_connection_follows_what_is_still_held_of_the_old_one(reconnected_at, due):
+    old = CameraClock(Track(), 0, MAX_HOLD_SECONDS, check_rate=False)
+    assert [old.schedule(SimpleNamespace(seconds=each), 0) for each in FILMED[:151]][-1] == pytest.approx(5)
+    new = CameraClock(Track(), reconnected_at, 0, False, old.delay(reconnected_at))
+    assert new.schedule(SimpleNamespace(seconds=0), reconnected_at) == pytest.approx(due)

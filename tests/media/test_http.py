@@ -190,7 +190,7 @@ def test_a_live_playlist_gives_each_picture_once_at_an_even_pace_until_it_is_clo
 
 
 def test_a_playlist_that_stands_still_is_not_played_again(camera, tmp_path, monkeypatch):
-    monkeypatch.setitem(address._HTTP_OPTIONS, "m3u8_hold_counters", "2")
+    monkeypatch.setitem(address._HLS_OPTIONS, "m3u8_hold_counters", "2")
     frames = []
     with pytest.raises(SetupError, match="gave up after 1 s"):
         frames += packets(f"http://{camera(web(Playlist(tmp_path, [3]))).address}/a.m3u8", reconnect_for=1)

@@ -4,8 +4,8 @@
 import { NDArray } from "./streamproc.js";
 import { Video } from "./video.js";
 
-// How JPEG, PNG, WebP, BMP, AVIF and TIFF files begin.
-const IMAGE_FILE = /^(\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM....\0\0\0\0|....ftypavi|II\*\0|MM\0\*)/s;
+// How JPEG, PNG, WebP, BMP, AVIF, TIFF and GIF files begin.
+const IMAGE_FILE = /^(\xff\xd8\xff|\x89PNG|RIFF....WEBP|BM....\0\0\0\0|....ftypavi|II\*\0|MM\0\*|GIF8)/s;
 
 /** `listener.show(picture, attachment)` gets null if there is no picture, and `explain` is told why. */
 export class Pictures {

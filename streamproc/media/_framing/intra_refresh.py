@@ -17,12 +17,12 @@ import numpy as np
 
 from streamproc.media._decoding.packet_frame import CODECS
 from streamproc.media._framing.transcoder import Decoded, Frames, JpegTranscoder, decode
-from streamproc.media._input.track import InputPacket, PacketRun, VideoTrack
+from streamproc.media._input.track import InputPacket, PacketRun
 
 if TYPE_CHECKING:
     from av import VideoFrame
 
-# How much video to search for a keyframe first. A camera is kept waiting meanwhile, and a recording is not.
+# How much video to search for a keyframe first. A camera's search is shorter, since it takes real time.
 _LIVE_SECONDS, _RECORDED_SECONDS = 3, 20
 # A scene has some middle grey of its own, so the end of a sweep cannot be seen. It is estimated from the
 # time that the sweep has taken to leave this share of the picture.
@@ -54,29 +54,25 @@ def frames(
         if searched and not keyframe:
             for arrival in searched[:-1]:
                 arrival.late = arrival.at is not None
-            yield from transcoder.encode(
-                track,
-                _whole_pictures(
-                    track, itertools.chain(searched, unkeyed), lambda: bool(keyframe) or run.is_last()
-                ),
+            head = PacketRun(
+                track, itertools.chain(searched, unkeyed), lambda: bool(keyframe) or run.is_last()
             )
+            yield from transcoder.encode(track, _whole_pictures(head))
             searched.clear()
     yield from from_keyframe(PacketRun(track, itertools.chain(searched, keyframe, arrivals), run.is_last))
 
 
-def _whole_pictures(
-    track: VideoTrack, arrivals: Iterator[InputPacket], is_last: Callable[[], bool]
-) -> Decoded:
+def _whole_pictures(run: PacketRun) -> Decoded:
     """The pictures from when the first sweep is over."""
     first_whole = math.inf
-    with track.showing_incomplete_pictures():
-        for count, (picture, arrival) in enumerate(decode(PacketRun(track, arrivals, is_last)), 1):
+    with run.track.showing_incomplete_pictures():
+        for count, (picture, arrival) in enumerate(decode(run), 1):
             if first_whole == math.inf and _share_missing(picture) < _NEARLY_WHOLE:
                 first_whole = max(_WAIT_FACTOR * count, _MIN_WAIT_PICTURES)
             if count >= first_whole:
                 yield picture, arrival
             else:
-                track.report_damage(arrival)
+                run.track.report_damage(arrival)
 
 
 def _share_missing(picture: VideoFrame) -> float:

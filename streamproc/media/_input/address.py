@@ -33,9 +33,9 @@ _HTTP_OPTIONS = _NETWORK_OPTIONS | {
     "rw_timeout": f"{_SILENCE_SECONDS * 1e6:.0f}",
     # Without this, FFmpeg 8.1 asks for the connection to be closed, and still sends its next seek on it.
     "multiple_requests": "1",
-    # An HLS playlist that has not grown in so many reloads is opened anew: its numbers may have restarted.
-    "m3u8_hold_counters": "8",
 }
+# A playlist that has not grown in so many reloads is opened anew, since its numbers may have restarted.
+_HLS_OPTIONS = _HTTP_OPTIONS | {"m3u8_hold_counters": "8"}
 
 
 class SourceUnreachable(SetupError):
@@ -80,7 +80,7 @@ class SourceAddress:
 
         # The prefix keeps FFmpeg from reading "12:30.mp4" as a protocol.
         target, options = f"file:{self.source}", {}
-        timeout: float | tuple[float, float] | None = None
+        timeout: float | None = None
         if webcam := _webcam(self.source):
             target, kind = webcam
             if kind == "avfoundation":
@@ -91,7 +91,7 @@ class SourceAddress:
             target, timeout = self.source, _SILENCE_SECONDS
             options = _RTSP_OPTIONS if target.startswith("rtsp") else _NETWORK_OPTIONS
             if self.is_http:
-                options, timeout = _HTTP_OPTIONS, (NO_PICTURE_SECONDS, NO_PICTURE_SECONDS)
+                options, timeout = _HLS_OPTIONS if ".m3u8" in target else _HTTP_OPTIONS, NO_PICTURE_SECONDS
         try:
             return open_input(target, kind, container_options=dict(options), timeout=timeout)
         except (av.FFmpegError, ValueError) as error:

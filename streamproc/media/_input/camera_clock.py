@@ -31,14 +31,17 @@ class CameraClock:
 
     Video that comes in bursts, as HLS does, would look like lag to live mode, which drops frames for that. So
     a burst is spread over the time that it shows. No packet is held for more than twice the longest recent
-    silence, so a steady camera is not delayed. `hold` is that limit at the start.
+    silence, so a steady camera is not delayed. `hold` is that limit at the start, and `delay` is how long
+    the first packet is held.
 
     With `check_rate`, a camera whose timestamps run at the wrong speed is corrected too.
     """
 
-    def __init__(self, track: VideoTrack, now: float, hold: float, check_rate: bool) -> None:
-        self.track, self._hold, self._check_rate = track, hold, check_rate
-        self._arrived = self._due = now
+    def __init__(
+        self, track: VideoTrack, now: float, hold: float, check_rate: bool, delay: float = 0.0
+    ) -> None:
+        self.track, self._hold, self._check_rate = track, max(hold, 2 * delay), check_rate
+        self._arrived, self._due = now, now + delay
         #: The latest timestamp in display order, as the camera gave it and as corrected.
         self._newest: float | None = None
         self._corrected = 0.0
@@ -53,6 +56,10 @@ class CameraClock:
         self._settling = _SETTLE_SECONDS
         #: The length of the window that measures the rate, by each clock.
         self._our_seconds = self._camera_seconds = 0.0
+
+    def delay(self, now: float) -> float:
+        """How long the next connection's video has to be held, to follow what is still held of this one's."""
+        return self._due - self._arrived if self._due > now else 0.0
 
     def schedule(self, packet: Packet[Any], arrived: float) -> float:
         """Correct the packet's timestamp in place. Returns when it is due, by the monotonic clock."""

@@ -23,16 +23,8 @@ _log = logging.getLogger("streamproc.media")
 #: A file, or the bytes of one that was fetched from a URL.
 ImageFile = Path | bytes
 
-SUFFIXES = {".jpg", ".jpeg", ".jpe", ".jfif", ".pjpeg"} | {
-    ".apng",
-    ".avif",
-    ".bmp",
-    ".gif",
-    ".png",
-    ".tif",
-    ".tiff",
-    ".webp",
-}
+_JPEG_SUFFIXES = {".jfif", ".jpe", ".jpeg", ".jpg", ".pjpeg"}
+SUFFIXES = _JPEG_SUFFIXES | {".apng", ".avif", ".bmp", ".gif", ".png", ".tif", ".tiff", ".webp"}
 # A JPEG's further pictures are previews, depth maps or the other eye's view, and not later moments.
 _MULTI_PICTURE_FORMATS = ("TIFF", "PNG", "WEBP", "GIF", "AVIF")
 # A TIFF page's tag that marks it as a thumbnail (1) or a mask (4) of another page.

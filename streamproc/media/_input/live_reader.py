@@ -43,6 +43,7 @@ class LiveReader:
         self._last_packet_at = time.monotonic()
         #: None until the first packet.
         self._clock: CameraClock | None = None
+        self._head_start = 0.0
         #: The first and the latest packets, to recognise video that a new connection sends again.
         self._first: _Fingerprint | None = None
         self._recent: deque[_Fingerprint] = deque(maxlen=_REMEMBERED_PACKETS)
@@ -110,14 +111,7 @@ class LiveReader:
             return True
         # Where the repeats end with the last packet that was queued, the video goes on unbroken.
         if self._clock is None or repeated is None or repeated != self._recent[-1]:
-            hold = (
-                2 * connection.head_start
-                if connection.live and not connection.segmented
-                else MAX_HOLD_SECONDS
-            )
-            # A download may come at any speed, so over HTTP the speed says nothing of the camera's clock.
-            self._clock = CameraClock(connection.track, time.monotonic(), hold, not self._address.is_http)
-            self._first = _fingerprint(first)
+            self._clock, self._first = self._new_clock(connection), _fingerprint(first)
         if self._logged:
             _log.info("%s is connected", self._address.name)
         self._logged.clear()
@@ -132,6 +126,17 @@ class LiveReader:
             if self.queue.wait_until_closed(0 if connection.live else due - now):
                 return False
         return True
+
+    def _new_clock(self, connection: Connection) -> CameraClock:
+        now = time.monotonic()
+        # A later connection is not read ahead, but it begins with as large a burst as the first one did.
+        self._head_start = max(self._head_start, connection.head_start)
+        hold = MAX_HOLD_SECONDS if connection.segmented or not connection.live else 2 * self._head_start
+        # A download may come at any speed, so over HTTP the speed says nothing of the camera's clock.
+        check_rate = connection.live and not self._address.is_http
+        return CameraClock(
+            connection.track, now, hold, check_rate, self._clock.delay(now) if self._clock else 0.0
+        )
 
     def _log_once(self, problem: str, remedy: str) -> None:
         if problem not in self._logged and not self.queue.wait_until_closed(0):

@@ -23,7 +23,11 @@ _DAY_SECONDS = 86400
 
 
 def of_video(container: InputContainer, stream: Stream) -> float | None:
-    tags = {name.lower(): value for name, value in (stream.metadata | container.metadata).items()}
+    # FFmpeg 9 joins the values of a tag that is stored twice with a semicolon.
+    tags = {
+        name.lower(): value.partition(";")[0]
+        for name, value in (stream.metadata | container.metadata).items()
+    }
     start = next(filter(None, (_unix_seconds(tags.get(name, "")) for name in _TAGS)), None)
     if start is not None and "com.android.version" in tags:
         # Android writes the time at which the recording stopped.
