@@ -20,7 +20,7 @@ from streamproc import SetupError, commands
 from streamproc.media import packets
 from streamproc_demo._captions import caption
 from streamproc_tracking._runner.outputs import OutputPaths
-from streamproc_tracking._runner.runner import SourceRunner
+from streamproc_tracking._runner.runner import RunContext, SourceRunner
 from streamproc_tracking._runner.sources import TrackSource
 
 HELP = "start a server, track three cameras through a worker's death, and caption some speech"
@@ -97,12 +97,10 @@ def _track(client: streamproc.Client, cameras: dict[str, TrackSource], out: Path
     crash = _WorkerKill(client, cameras)
     began = time.monotonic()
     with commands.Screen() as screen:
-        jobs = []
+        jobs, context = [], RunContext(client, screen)
         for name, camera in cameras.items():
             paths = OutputPaths(name, out, "jsonl", render=True)
-            jobs.append(
-                _DemoJob(name, client, screen, {}, paths, partial(crash.delayed, camera), crash=crash)
-            )
+            jobs.append(_DemoJob(name, context, {}, paths, partial(crash.delayed, camera), crash=crash))
         if commands.run_jobs(jobs, screen):
             raise SetupError("not every camera was tracked")
     seconds = time.monotonic() - began

@@ -7,6 +7,7 @@ import itertools
 import logging
 import math
 import operator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -15,12 +16,14 @@ from typing import Any
 from streamproc import SetupError, commands
 from streamproc_tracking._runner import sources
 from streamproc_tracking._runner.outputs import OutputPaths
-from streamproc_tracking._runner.runner import SourceRunner
+from streamproc_tracking._runner.runner import RunContext, SourceRunner
+from streamproc_tracking._runner.store import CountStore
+from streamproc_tracking._runner.totals import DEFAULT_INTERVAL, read_interval
+from streamproc_tracking._runner.totals_file import totals_file
 from streamproc_tracking._site.run import run_site
 
 HELP = "track objects in videos, folders of images, cameras or detection files"
 
-_DETECTIONS_FPS = 30.0
 _RECONNECT_SECONDS = 60.0
 _OPENED_AT_ONCE = 32
 _OPTION_FLAGS = ("min_score", "fps", "detect_rate", "detect_every", "keep_lost", "camera_motion")
@@ -34,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--config", type=Path, metavar="FILE", help="run the cameras of a site file, and send their events on"
     )
+    add("--resend", action="store_true", help="with --config, offer receivers the events that they refused")
     add("--detections", action="append", default=[], metavar="FILE", help="track a MOT file's boxes instead")
     add("--out", type=Path, metavar="DIR", help="write a file for each source here, not to standard output")
     add("--format", choices=["jsonl", "mot"], default="jsonl", help="default: jsonl")
@@ -47,10 +51,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, points in ("--line", "X,Y,X,Y"), ("--zone", "X,Y,X,Y,X,Y..."):
         add(flag, action="append", type=_place, metavar=f"NAME={points}", help=f"count at this {flag[2:]}")
     add(
-        "--fps",
-        type=float,
-        help="the rate of images or raw video (default: 30), or of polling a snapshot URL (5)",
+        "--totals", type=Path, metavar="FILE", help="write each interval's counts, occupancy and dwell as CSV"
     )
+    add("--interval", metavar="15m|1h|1d", help=f"of --totals (default: {DEFAULT_INTERVAL})")
+    when = "when a recording began, as 2027-01-15T08:00; once, or for each source (default: its metadata)"
+    add("--start-time", action="append", default=[], metavar="TIME", help=when)
+    rate = "the rate of images or raw video (default: 30), or of polling a snapshot URL (5)"
+    add("--fps", type=float, help=rate)
     add("--track", metavar="N|CODE", help="a video track's number from 0, or its language")
     add(
         "--retry-for",
@@ -87,42 +94,72 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _run_sources(args: argparse.Namespace) -> int:
-    with commands.Screen() as screen:
-        # Sources are opened first, so that a mistyped name is reported before a model loads.
-        names = args.sources + args.detections
-        video = partial(sources.video, fps=args.fps, track=args.track, retry_for=args.retry_for)
-        boxes = partial(sources.detections, fps=args.fps or _DETECTIONS_FPS)
-        openers = [partial(video, name, mode=args.mode) for name in args.sources]
-        openers += [partial(boxes, name, mode=args.mode) for name in args.detections]
-        # At once, because a camera that is off may take ten seconds to time out.
+    names = args.sources + args.detections
+    stems, openers = commands.output_names(names), _openers(args)
+    paths = [OutputPaths(stem, args.out, args.format, args.render) for stem in stems]
+    with commands.Screen() as screen, contextlib.ExitStack() as stack:
+        # Sources are opened first, so that a mistyped name is reported before a model loads. They are opened
+        # at once, because a camera that is off may take ten seconds to time out.
         with ThreadPoolExecutor(_OPENED_AT_ONCE) as pool:
             opened = list(pool.map(operator.call, openers))
-        paths = [
-            OutputPaths(stem, args.out, args.format, args.render) for stem in commands.output_names(names)
-        ]
         if args.out:
             commands.prepare_folder(args.out, [path for each in paths for path in each.all()], names)
+        if args.totals:
+            commands.prepare_folder(args.totals.parent, [args.totals], names)
+            for name, source in zip(names, opened, strict=True):
+                source.check_start_time(commands.shown(name))
+        has_camera = any(source.is_camera for source in opened)
+        store = stack.enter_context(contextlib.closing(_store(args, has_camera)))
         settings, options = None if args.sources else {"model": "none"}, _options(args)
-        patience = args.retry_for if any(source.is_camera for source in opened) else _RECONNECT_SECONDS
-        with commands.open_client(args, "tracking", settings=settings, reconnect_for=patience) as client:
-            # A trial session reports a wrong server or option once, before any file is written.
-            client.session("tracking", options=options).close()
-            jobs = []
-            for name, path, first, opener in zip(names, paths, opened, openers, strict=True):
-                tries = itertools.chain([first], iter(opener, None))
-                limits = {"retry_for": args.retry_for, "max_frames": args.frames}
-                jobs.append(
-                    SourceRunner(
-                        commands.shown(name), client, screen, options, path, tries.__next__, **limits
-                    )
-                )
-            return commands.run_jobs(jobs, screen)
+        patience = args.retry_for if has_camera else _RECONNECT_SECONDS
+        client = commands.open_client(args, "tracking", settings=settings, reconnect_for=patience)
+        # A trial session reports a wrong server or option once, before any file is written.
+        stack.enter_context(client).session("tracking", options=options).close()
+        if args.totals:
+            stack.enter_context(totals_file(args.totals, store, screen.say))
+        context, jobs = RunContext(client, screen, store, args.retry_for, args.frames), []
+        for name, path, first, opener in zip(names, paths, opened, openers, strict=True):
+            tries = itertools.chain([first], iter(opener, None))
+            jobs.append(SourceRunner(commands.shown(name), context, options, path, tries.__next__))
+        return commands.run_jobs(jobs, screen)
+
+
+def _openers(args: argparse.Namespace) -> list[Callable[[], sources.TrackSource]]:
+    """A function that opens each source."""
+    readers = [(sources.video, name) for name in args.sources]
+    readers += [(sources.detections, name) for name in args.detections]
+    starts: list[float | None] = [sources.read_start_time(text) for text in args.start_time]
+    starts = starts or [None]
+    if len(starts) not in (1, len(readers)):
+        raise SetupError(f"give --start-time once, or once for each of the {len(readers)} sources")
+    return [
+        partial(read, name, sources.SourceOptions(args.fps, args.track, args.mode, args.retry_for, start))
+        for (read, name), start in zip(readers, itertools.cycle(starts))
+    ]
+
+
+def _store(args: argparse.Namespace, has_camera: bool) -> CountStore:
+    """A camera's footage cannot be read again, so its totals are kept in a file beside the CSV."""
+    if not args.totals:
+        return CountStore()
+    path = Path(f"{args.totals}.sqlite")
+    return CountStore(
+        path if has_camera or path.exists() else None, read_interval(args.interval or DEFAULT_INTERVAL)
+    )
 
 
 def _check(args: argparse.Namespace) -> None:
     count = len(args.sources) + len(args.detections)
-    if args.config and (count or _options(args) or args.track or args.mode):
+    if args.config and (count or _options(args) or args.track or args.mode or args.start_time):
         raise SetupError("with --config, sources and their options go in that file")
+    if args.config and (args.totals or args.interval):
+        raise SetupError("with --config, totals and interval go in that file")
+    if args.resend and not args.config:
+        raise SetupError("--resend needs --config FILE")
+    if args.interval and not args.totals:
+        raise SetupError("--interval needs --totals FILE")
+    if args.totals and not (args.line or args.zone):
+        raise SetupError("--totals needs a --line or a --zone to count at")
     if args.config and (args.frames or args.retry_for != math.inf):
         raise SetupError("a site runs until it is stopped, so --config takes no --frames or --retry-for")
     if not (count or args.config):
@@ -149,5 +186,8 @@ def _check(args: argparse.Namespace) -> None:
 def _options(args: argparse.Namespace) -> dict[str, Any]:
     options = {name: getattr(args, name) for name in _OPTION_FLAGS}
     options["classes"] = [name.strip() for name in (args.classes or "").split(",") if name.strip()] or None
-    options["lines"], options["zones"] = args.line and dict(args.line), args.zone and dict(args.zone)
+    for kind, given in ("line", args.line), ("zone", args.zone):
+        options[f"{kind}s"] = given and dict(given)
+        if given and len(dict(given)) < len(given):
+            raise SetupError(f"each --{kind} needs a name of its own")
     return {name: value for name, value in options.items() if value is not None}

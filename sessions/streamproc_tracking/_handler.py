@@ -17,11 +17,11 @@ from streamproc import BadOptions, SetupError
 from streamproc.media import Decoder
 from streamproc_tracking._boxes import are_fractions
 from streamproc_tracking._counting.counter import count_entries
-from streamproc_tracking._counting.places import check_together, read_places
+from streamproc_tracking._counting.geometry import read_places
 from streamproc_tracking._detectors.detector import Detector, FunctionDetector, load_detector
 from streamproc_tracking._stream.frames import FrameReader, TrackingFrame
 from streamproc_tracking._stream.options import TrackingOptions, check_range
-from streamproc_tracking._stream.state import FramePlan, TrackingState
+from streamproc_tracking._stream.state import FrameContext, FramePlan, TrackingState
 from streamproc_tracking._tracker import Tracker
 from streamproc_tracking._types import Rows
 
@@ -32,6 +32,8 @@ _log = logging.getLogger("streamproc.tracking.streams")
 _IMAGES_A_TURN, _BOXES_A_TURN, _SECONDS_A_TURN = 8, 300, 0.02
 #: The most events and counts by label in the results of one list, each of which repeats the counts.
 _MAX_ENTRIES = 50_000
+#: Boxes down to this score are looked at, to tell whether a model is faint.
+_FAINTEST = 0.1
 
 
 class Tracking(streamproc.Handler):
@@ -86,9 +88,10 @@ class Tracking(streamproc.Handler):
             self.detect.background = True
         self._given_labels = list(labels or self.labels)
         self.labels = self._given_labels or (self._detector.labels if self._detector else ())
-        self._min_score = self._detector.min_score if self._detector and min_score is None else min_score
+        self._min_score = min_score
+        self._default_min_score = self._detector.min_score if self._detector else 0.0
         #: The lowest that any stream has asked for. The detector drops weaker boxes early, to save time.
-        self._lowest_min_score = self._min_score or 0.0
+        self._lowest_min_score = _FAINTEST
         self._deblock = deblock
         self._tracking_on_threads = threading.Semaphore(2)
         self._reader = FrameReader(self._detector, max_pixels, max_boxes)
@@ -116,6 +119,7 @@ class Tracking(streamproc.Handler):
         lines: dict[Any, Any] | None = None,
         zones: dict[Any, Any] | None = None,
         counts: dict[str, dict[str, int]] | None = None,
+        label_counts: dict[str, dict[str, dict[str, int]]] | None = None,
         first_id: int = 1,
     ) -> TrackingState:
         check_range("start_score", start_score, 1)
@@ -129,9 +133,10 @@ class Tracking(streamproc.Handler):
         options.check(self.labels)
         state = TrackingState(options, Tracker(keep_lost, start_score, fps, first_id))
         try:
-            state.counter.set_places(*read_places(lines, zones))
-            check_together(state.counter.lines, state.counter.zones)
-            state.counter.start_from(counts or {})
+            places = read_places(lines, zones)
+            state.counter.check([(*places, None, None)])
+            state.counter.set_places(*places)
+            state.counter.start_from(counts or {}, label_counts or {})
         except ValueError as error:
             raise BadOptions(str(error)) from None
         return state
@@ -154,6 +159,9 @@ class Tracking(streamproc.Handler):
             # A replay may round differently, and must not take back an event or give an ID to another object.
             stream.checkpoint()
         return results if isinstance(frame, list) else results[0]
+
+    async def close(self, stream: streamproc.Stream) -> Any:
+        return stream.state.end(stream.uid)
 
     @streamproc.batched(max_size=32)
     def detect(self, images: list[tuple[Any, bool]]) -> list[Rows]:
@@ -188,6 +196,7 @@ class Tracking(streamproc.Handler):
         """Decode, plan and prepare the picture in one call, so that a frame goes to a thread only once."""
         picture = stream.state.decoder.decode(frame.packets)
         frame.picture, frame.size = picture, picture.size
+        stream.state.check([frame])  # Only now is the picture's size known.
         plan: FramePlan = stream.state.plan(frame, stream, stream.skipped)
         if plan.needs_detector:
             assert self._detector is not None
@@ -199,7 +208,10 @@ class Tracking(streamproc.Handler):
     async def _track(self, stream: streamproc.Stream, plans: list[FramePlan]) -> list[dict[str, Any]]:
         state: TrackingState = stream.state
         due = [(plan.frame.prepared, plan.frame.bgr) for plan in plans if plan.needs_detector]
-        min_score = (self._min_score if state.options.min_score is None else state.options.min_score) or 0
+        given = self._min_score if state.options.min_score is None else state.options.min_score
+        # The stream applies the model's default itself, since it lowers that for a faint model.
+        default = self._default_min_score if given is None else 0.0
+        min_score = min(default, _FAINTEST) if given is None else given
         self._lowest_min_score = min(self._lowest_min_score, min_score)
         detected: deque[Rows] = deque()
         for start in range(0, len(due), _IMAGES_A_TURN):
@@ -216,9 +228,8 @@ class Tracking(streamproc.Handler):
             )
             # A client's own boxes have its own class numbers, which need not be the model's.
             labels = self.labels if frame.detections is None else state.options.labels or self._given_labels
-            advance = functools.partial(
-                state.advance, plan, found, labels, stream.uid, self._reader.max_boxes
-            )
+            context = FrameContext(stream.uid, labels, self._reader.max_boxes, default * plan.needs_detector)
+            advance = functools.partial(state.advance, plan, found, context)
             crowded = len(state.tracks if found is None else found) > _BOXES_A_TURN
             if crowded or (results and time.monotonic() - turn_began > _SECONDS_A_TURN):
                 results.append(await stream.run_in_thread(self._in_turn, advance))

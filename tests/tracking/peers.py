@@ -1,6 +1,7 @@
 """What `track` and a site talk to, all on loopback, and `track --config` itself."""
 
 import contextlib
+import csv
 import http.server
 import json
 import queue
@@ -52,7 +53,7 @@ class _Streaming(http.server.BaseHTTPRequestHandler):
 class Broker:
     """A real mosquitto that wants a password, and a subscriber that misses nothing while either is away."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, *settings):
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self.port = probe.getsockname()[1]
         self.url = f"mqtt://site:hunter%2F2@127.0.0.1:{self.port}"
@@ -60,7 +61,7 @@ class Broker:
         subprocess.run(["mosquitto_passwd", "-c", "-b", folder / "passwords", "site", "hunter/2"], check=True)
         lines = f"listener {self.port} 127.0.0.1", f"password_file {folder}/passwords", "user root"
         self._config.write_text(
-            "\n".join([*lines, "persistence true", f"persistence_location {folder}/", ""])
+            "\n".join([*lines, *settings, "persistence true", f"persistence_location {folder}/", ""])
         )
         self.start()
         subscribed = threading.Event()
@@ -97,15 +98,20 @@ class Broker:
 
 
 class Webhook(http.server.ThreadingHTTPServer):
-    """Answers with `status`, once `open` is set."""
+    """Answers with `status` or by the key in `answers`, once `open` is set. Then it hangs up unannounced."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Posted)
         self.url = f"http://site:hunter2@127.0.0.1:{self.server_port}/hunter2?token=hunter2"
         self.status, self.open, self.events, self.headers = 204, threading.Event(), [], queue.SimpleQueue()
+        self.answers, self.hung_up = {}, threading.Semaphore(0)
         self.open.set()
         self.handle_error = lambda *_: None
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def shutdown_request(self, request):
+        super().shutdown_request(request)
+        self.hung_up.release()
 
     def close(self):
         self.open.set()
@@ -114,13 +120,19 @@ class Webhook(http.server.ThreadingHTTPServer):
 
 
 class _Posted(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
     def do_POST(self):
+        self.close_connection = True
         event = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.headers.put(self.headers)
         self.server.open.wait()
-        if (status := self.server.status) < 300:
+        if (status := self.server.answers.get(event["key"], self.server.status)) is None:
+            return
+        if status < 300:
             self.server.events.append(event)
         self.send_response(status)
+        self.send_header("Content-Length", "0")
         self.send_header("Location", "/elsewhere")
         self.end_headers()
 
@@ -161,3 +173,15 @@ def rows(path):
     with contextlib.suppress(FileNotFoundError):
         return [json.loads(line) for line in path.read_text().split("\n")[:-1]]
     return []
+
+
+def table(path):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def lose_sessions(server, folder):
+    """Kill a server, and start it again with an empty state folder."""
+    server.kill()
+    server.env = server.env | {"XDG_STATE_HOME": str(folder / "empty")}
+    server.start()

@@ -1,12 +1,12 @@
 """Real cameras, with the clips and yolox_nano.onnx under $STREAMPROC_DATA. Linux only.
 
-With no command it runs cpu, accuracy, crossings, and capacity for both detectors.
+With no command it runs cpu, accuracy, and capacity for both detectors.
 """
 
 import argparse
 from pathlib import Path
 
-from benchmarks.tracking.cameras import crossings, live, soak, tables
+from benchmarks.tracking.cameras import live, soak, tables
 
 
 def main() -> None:
@@ -15,7 +15,6 @@ def main() -> None:
     cpu = commands.add_parser("cpu", help="CPU time and bytes beside a hand-written script")
     cpu.add_argument("--rounds", type=int, default=3)
     commands.add_parser("accuracy", help="HOTA beside that script")
-    commands.add_parser("crossings", help="counts at lines beside supervision's")
     capacity = commands.add_parser("capacity", help="the most live cameras that this machine holds")
     capacity.add_argument("detector", choices=["yolox", "detr"])
     capacity.add_argument("--first", type=int, default=1, help="the number of cameras to start from")
@@ -30,8 +29,6 @@ def main() -> None:
         tables.cpu(args.rounds)
     elif args.command == "accuracy":
         tables.accuracy()
-    elif args.command == "crossings":
-        crossings.compare()
     elif args.command == "capacity":
         live.capacity(args.detector, args.first, args.workers, args.seconds)
     elif args.command == "soak":
@@ -39,7 +36,6 @@ def main() -> None:
     else:
         tables.cpu(rounds=3)
         tables.accuracy()
-        crossings.compare()
         for detector in "yolox", "detr":
             live.capacity(detector, first=1, workers=1, seconds=10)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
-from streamproc_tracking._counting.places import in_fractions
+from streamproc_tracking._counting.geometry import in_fractions
 
 Colour = tuple[int, int, int]
 
@@ -56,7 +56,8 @@ class TrackPainter:
             _tag(pen, image, f"{track['label']} #{track['id']}", x1, y1, _colour(track["id"]))
         self._last_event |= {event["name"]: time for event in result.get("events", [])}
         for name, corners in self._places.items():
-            scale = image.size if in_fractions(corners) else zoom
+            # Corners in pixels belong to the first picture, whose size the video keeps.
+            scale = image.size if in_fractions(corners) else (1, 1)
             points = [(x * scale[0], y * scale[1]) for x, y in corners]
             recent = time - self._last_event.get(name, -math.inf) < _EVENT_SECONDS
             counts = "".join(

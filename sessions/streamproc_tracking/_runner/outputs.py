@@ -62,7 +62,8 @@ def _came_from_a_camera(results: Path) -> bool:
     if not results.is_file():
         return False
     with results.open("rb") as file:
-        return b'"wall_time": ' in file.readline(4096)
+        line = file.readline(4096)
+    return b'"wall_time": ' in line and b'"recorded": true' not in line
 
 
 class ResultWriter:
@@ -76,9 +77,13 @@ class ResultWriter:
         self._write: Callable[[str], object] = (lambda _: None) if paths.quiet else screen.write
         self._renderer: Any = None
         self._is_open = False
+        self._heading: dict[str, Any] = {"source": paths.stem}
+        self._times: dict[str, float] = {}
 
     def open(self, source: TrackSource, say: Callable[[str], None]) -> None:
         """Does nothing while the files are open, so that a camera's sessions share them."""
+        if source.start_time is not None:
+            self._heading["recorded"] = True
         if self._is_open or not self._paths.folder:
             return
         with self._closed_on_failure():
@@ -100,10 +105,19 @@ class ResultWriter:
             if result is not None and self._paths.format == "mot":
                 self._write(mot_lines(number, result))
             elif result is not None:
-                times = {name: round(frame[name], 6) for name in ("time", "wall_time") if name in frame}
-                self._write(json.dumps({"source": self._paths.stem, "frame": number} | times | result) + "\n")
+                self._times = {name: round(frame[name], 6) for name in ("time", "wall_time") if name in frame}
+                self._write_line(number, result)
             if self._renderer:
                 self._renderer.add(frame, result)
+
+    def add_final(self, number: int, result: dict[str, Any]) -> None:
+        """Add a result that has events and no picture, under the number and times of the frame before it."""
+        if self._paths.format == "jsonl" and (self._is_open or not self._paths.folder):
+            with self._closed_on_failure():
+                self._write_line(number, result)
+
+    def _write_line(self, number: int, result: dict[str, Any]) -> None:
+        self._write(json.dumps(self._heading | {"frame": number} | self._times | result) + "\n")
 
     def close(self) -> None:
         with self._closed_on_failure():

@@ -17,11 +17,12 @@ class RunReport:
     def __init__(self, name: str, say: Callable[[str], None]) -> None:
         self._name, self._say = name, say
         self._began = time.monotonic()
-        self._answered = self._dropped = self._failed = self._last_id = 0
+        self._answered = self._dropped = self._failed = 0
+        self._ids = range(0)
         self._untold: list[str] = []
         self._failed_at: deque[float] = deque(maxlen=_FAILURES_A_MINUTE)
         self._warnings: set[str] = set()
-        self._counts: dict[str, dict[str, int]] = {}
+        self.counts: dict[str, dict[str, int]] = {}
 
     def note(self, number: int, outcome: Outcome) -> None:
         if outcome.dropped:
@@ -36,8 +37,9 @@ class RunReport:
                 self.conclude([])
         else:
             self._answered += 1
-            self._counts = outcome.result.get("counts", {})
-            self._last_id = max([self._last_id, *(track["id"] for track in outcome.result["tracks"])])
+            self.counts = outcome.result.get("counts", {})
+            if ids := [track["id"] for track in outcome.result["tracks"]]:
+                self._ids = range(self._ids.start or min(ids), max(self._ids.stop, max(ids) + 1))
             if (warning := outcome.result.get("warning")) and warning not in self._warnings:
                 self._warnings.add(warning)
                 self._say(f"{self._name}: {warning}")
@@ -47,7 +49,7 @@ class RunReport:
 
     def conclude(self, written: list[Path]) -> None:
         """Sum up, or raise if any frame failed."""
-        for place, totals in self._counts.items():
+        for place, totals in self.counts.items():
             counts = ", ".join(f"{count} {way}" for way, count in totals.items())
             self._say(f"{self._name}, {place}: {counts}")
         if self._untold:
@@ -57,5 +59,5 @@ class RunReport:
         dropped = f", {self._dropped} dropped" if self._dropped else ""
         rate = self._answered / (time.monotonic() - self._began)
         paths = f" -> {', '.join(map(str, written))}" if written else ""
-        counts = f"{self._answered} frames{dropped}, {self._last_id} IDs, {rate:.1f} frames/s"
+        counts = f"{self._answered} frames{dropped}, {len(self._ids)} IDs, {rate:.1f} frames/s"
         self._say(f"{self._name}: {counts}{paths}")

@@ -1,22 +1,41 @@
 """Runs one source through the tracking handler, and keeps a camera going through failures."""
 
 import contextlib
+import dataclasses
 import itertools
-import secrets
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import streamproc
-from streamproc import Cancelled, Client, Error, Outcome, Session, SessionLost, SetupError, StreamBusy
+from streamproc import BadFrame, Cancelled, Client, Error, Outcome, Session, SessionLost, SetupError
 from streamproc._backoff import Backoff
 from streamproc.commands import Job, Screen
 from streamproc_tracking._runner.outputs import OutputPaths, ResultWriter
 from streamproc_tracking._runner.report import RunReport
 from streamproc_tracking._runner.sources import TrackSource
+from streamproc_tracking._runner.store import CountStore
+from streamproc_tracking._runner.streams import open_stream
+from streamproc_tracking._runner.tally import SourceTally
 
-_FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.25, 30.0
+_FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.25, 15.0
 _PERMANENT = (SetupError, OSError, streamproc.BadOptions, streamproc.Unauthorized, streamproc.UnknownHandler)
+#: An adopted session can be given these options anew. It was opened with others that only carry counts on.
+_PLACES, _CARRIED = ("lines", "zones"), ("counts", "label_counts", "first_id")
+#: The handler is told the rate of a recording slower than this, or it might take the times for milliseconds.
+_SLOW_FPS = 0.5
+
+
+@dataclasses.dataclass(frozen=True)
+class RunContext:
+    """What all of a command's sources share."""
+
+    client: Client
+    screen: Screen
+    store: CountStore = dataclasses.field(default_factory=CountStore)
+    #: For how long after its last result a camera is tried again, and after how many frames a source ends.
+    retry_for: float = 0
+    max_frames: int | None = None
 
 
 class SourceRunner(Job):
@@ -25,45 +44,40 @@ class SourceRunner(Job):
     def __init__(
         self,
         name: str,
-        client: Client,
-        screen: Screen,
+        context: RunContext,
         options: dict[str, Any],
         paths: OutputPaths,
         open_source: Callable[[], TrackSource],
-        *,
-        retry_for: float = 0,
-        max_frames: int | None = None,
     ) -> None:
         super().__init__(name)
-        self._client, self._screen, self._options, self._paths = client, screen, options, paths
-        self._open_source, self._retry_for, self._max_frames = open_source, retry_for, max_frames
-        self._source: TrackSource | None = None
-        self._writer = ResultWriter(paths, options, screen)
-        self._report = RunReport(name, screen.say)
-        self._number, self._answered_at = 0, time.monotonic()
-        #: The Unix time at which a camera's `time` is 0. By default that is its first picture.
+        self._context, self._options, self._paths, self._open_source = context, options, paths, open_source
+        #: Its name on the server and in the store.
+        self._stream_name = paths.stem
+        #: Whether a camera's session stays on the server when the runner stops, for the next to adopt.
+        self.leaves_session = False
+        #: The Unix time at which the frames' `time` is 0. By default that is the first picture's.
         self._origin: float | None = None
-        #: The options with which a new session carries on from the last result.
-        self._carried: dict[str, Any] = {}
+        self._writer = ResultWriter(paths, options, context.screen)
+        self._report = RunReport(name, context.screen.say)
+        self._source: TrackSource | None = None
+        self._tally: SourceTally | None = None
+        self._number, self._answered_at = 0, time.monotonic()
+        #: Lines and zones that differ from those that the session was opened with.
+        self._redrawn: dict[str, Any] = {}
 
     def run(self) -> None:
-        backoff, told = Backoff(_FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS), ""
         with contextlib.closing(self._writer):
-            while not self.stopping.is_set():
-                began = time.monotonic()
-                try:
-                    self._track()
-                    break
-                except (Error, OSError) as error:
-                    if not self._may_retry(error):
-                        raise
-                    if self._answered_at > began and isinstance(error, SessionLost):
-                        backoff.reset()
-                        told = ""
-                    if told != (told := str(error).removeprefix(f"{self.name}: ")):
-                        self._say(f"{told}; trying again")
-                self.stopping.wait(backoff.next())
+            try:
+                self._keep_trying()
+            finally:
+                if tally := self._tally:
+                    # Where the tally is kept, the next run ends these visits if it cannot adopt the session.
+                    if not tally.is_kept:
+                        self._take_final(tally.end_visits())
+                    tally.commit()
         self._report.conclude(self._writer.files)
+        if self._tally and self._tally.problem:
+            raise SetupError(f"{self.name}: its last events and counts were lost: {self._tally.problem}")
 
     def stop(self) -> None:
         """A camera's frames that are on their way are still answered. A recording's are given up."""
@@ -73,23 +87,44 @@ class SourceRunner(Job):
 
     def note(self, outcome: Outcome) -> None:
         """Takes each frame's outcome, in order."""
+        assert self._tally and self._source
         if outcome.result is not None:
             self._answered_at = time.monotonic()
-            self._take(outcome.result)
+            self._tally.take(outcome.result, outcome.frame, self._source.fps)
         self._writer.add(self._number, outcome.frame, outcome.result)
         self._report.note(self._number, outcome)
 
-    def _take(self, result: dict[str, Any]) -> None:
-        first_id = max([self._carried.get("first_id", 1), *(each["id"] + 1 for each in result["tracks"])])
-        self._carried = {"first_id": first_id, "counts": result.get("counts", {})}
+    def _take_final(self, result: dict[str, Any] | None) -> None:
+        """Takes a result that belongs to no picture, such as the one at a session's close."""
+        if result is not None and self._tally:
+            self._tally.take(result)
+            self._report.counts = result.get("counts", {})
+            if result.get("events"):
+                self._writer.add_final(self._number, result)
+
+    def _say(self, text: str) -> None:
+        self._context.screen.say(f"{self.name}: {text}")
+
+    def _keep_trying(self) -> None:
+        backoff, told = Backoff(_FIRST_PAUSE_SECONDS, _MAX_PAUSE_SECONDS), ""
+        while not self.stopping.is_set():
+            began = time.monotonic()
+            try:
+                return self._track()
+            except (Error, OSError) as error:
+                if not self._may_retry(error):
+                    raise
+                if self._answered_at > began and not isinstance(error, _PERMANENT):
+                    backoff.reset()
+                    told = ""
+                if told != (told := str(error).removeprefix(f"{self.name}: ")):
+                    self._say(f"{told}; trying again")
+            self.stopping.wait(backoff.next())
 
     def _may_retry(self, error: Exception) -> bool:
         is_camera = self._source is not None and self._source.is_camera
-        in_time = isinstance(error, SessionLost) or time.monotonic() - self._answered_at < self._retry_for
-        return is_camera and in_time and not isinstance(error, _PERMANENT)
-
-    def _say(self, text: str) -> None:
-        self._screen.say(f"{self.name}: {text}")
+        in_time = time.monotonic() - self._answered_at < self._context.retry_for
+        return is_camera and (in_time or isinstance(error, SessionLost)) and not isinstance(error, _PERMANENT)
 
     def _track(self) -> None:
         # Each try opens the source anew, so that the session's first frame is a keyframe.
@@ -98,66 +133,105 @@ class SourceRunner(Job):
         try:
             if self.stopping.is_set():
                 return
-            with self._open_session(source) as session:
-                self._writer.open(source, self._say)
+            if self._context.store.interval:
+                source.check_start_time(self.name)
+            tally = self._tally or SourceTally(
+                self._stream_name, self._context.store, source.is_camera, self._say
+            )
+            self._tally = tally
+            self._writer.open(source, self._say)
+            with self._open_session(source, tally) as session:
                 self._follow(session, source, self._frames(source, unreadable))
-                self._finish(session, source)
+                if self.leaves_session and source.is_camera and (self.stopping.is_set() or unreadable):
+                    session.detach()
+                else:
+                    self._take_final(session.close())
         finally:
             source.close()
-            self._screen.status(self, "")
+            self._context.screen.status(self, "")
         if unreadable:
             raise unreadable[0]
 
-    def _open_session(self, source: TrackSource) -> Session:
-        try:
-            return self._session(self._paths.stem, source)
-        except StreamBusy:
-            # Somebody else has a source of the same name on this server.
-            return self._session(f"{self._paths.stem}-{secrets.token_hex(3)}", source)
+    def _open_session(self, source: TrackSource, tally: SourceTally) -> Session:
+        client, has_file, self._redrawn = self._context.client, self._context.store.path is not None, {}
+        slow = {"fps": source.fps} if source.fps < _SLOW_FPS and not source.is_camera else {}
 
-    def _session(self, stream_id: str, source: TrackSource, adopt: bool = False) -> Session:
-        # With "reopen", the SDK moves a camera to another gateway if its own has gone for good.
-        return self._client.session(
-            "tracking",
-            stream_id,
-            mode=source.mode,
-            options=self._options | (self._carried if source.is_camera else {}),
-            on_lost="reopen" if source.is_camera else "raise",
-            adopt=adopt,
+        def open_as(stream_id: str) -> Session:
+            return client.session(
+                "tracking",
+                stream_id,
+                mode=source.mode,
+                options=slow | self._options | tally.carried_options(),
+                # With "reopen", the SDK moves a camera to another gateway if its own has gone for good.
+                on_lost="reopen" if source.is_camera and not tally.is_kept else "raise",
+                adopt=tally.is_kept,
+            )
+
+        while (
+            session := open_stream(client, self._stream_name, tally.progress.uid, open_as, kept=has_file)
+        ).adopted:
+            with contextlib.ExitStack() as unless_it_suits:
+                unless_it_suits.enter_context(session)
+                if self._catch_up(session):
+                    unless_it_suits.pop_all()
+                    return session
+            self._take_final(session.final)
+            self._say("its options have changed, so its objects get new IDs; its counts carry on")
+        self._take_final(tally.end_visits())
+        tally.begin_session(session.uid)
+        return session
+
+    def _catch_up(self, session: Session) -> bool:
+        """Read what an adopted session has to tell, and give it our places. False if other options differ."""
+        self._take_final(session.submit({"recall": True}, keep=True).result())
+        ours, its = (
+            {name: each[name] for name in each.keys() - {*_PLACES, *_CARRIED}}
+            for each in (self._options, session.options)
         )
+        if ours != its:
+            return False
+        places = {kind: self._options.get(kind, {}) for kind in _PLACES}
+        try:
+            self._take_final(session.submit(places, keep=True).result())
+        except BadFrame as error:
+            self._say(f"{error}; it keeps the lines and zones that it had")
+            return True
+        self._say("carrying on with its IDs and counts")
+        if any(session.options.get(kind, {}) != places[kind] for kind in _PLACES):
+            self._redrawn = places
+        return True
 
     def _follow(self, session: Session, source: TrackSource, frames: Iterator[dict[str, Any]]) -> None:
-        began, length = session.adopted, min(filter(None, [source.length, self._max_frames]), default=None)
+        assert self._tally
+        began, length = False, min(filter(None, [source.length, self._context.max_frames]), default=None)
         for outcome in session.outcomes(frames):
             if began and outcome.seq == 0:
                 # The SDK has reopened the session with its first options, whose counts are out of date.
                 session.close()
-                first_id = self._carried.get("first_id", 1)
+                first_id = self._tally.progress.next_id
                 raise SessionLost(f"the session was lost; its counts carry on, and its IDs from {first_id}")
             began |= outcome.seq is not None
             self._number += 1
             self.note(outcome)
             if not self._paths.quiet:
-                self._screen.progress(self, self._number, length, "frames", self._paths.stem)
+                self._context.screen.progress(self, self._number, length, "frames", self._paths.stem)
             if self.stopping.is_set() and not source.is_camera:
                 raise Cancelled("stopped")
 
-    def _finish(self, session: Session, source: TrackSource) -> None:
-        session.close()
-
     def _frames(self, source: TrackSource, unreadable: list[SetupError]) -> Iterator[dict[str, Any]]:
         """An error of the source is put in `unreadable`, so that the session still ends in order."""
-        offset = None
+        offset, limit = None, self._context.max_frames
         try:
-            for frame in itertools.islice(
-                source.frames, self._max_frames and self._max_frames - self._number
-            ):
-                if source.is_camera:
-                    # A source's times start from 0 each time it is opened, but the camera's must go on.
+            for frame in itertools.islice(source.frames, limit and limit - self._number):
+                if source.start_time is not None:
+                    frame["wall_time"] = source.start_time + frame["time"]
+                if "wall_time" in frame:
+                    # A source's times start from 0 each time it is opened, but a camera's must go on.
                     if offset is None:
                         self._origin = frame["wall_time"] if self._origin is None else self._origin
                         offset = frame["wall_time"] - self._origin - frame["time"]
                     frame["time"] += offset
-                yield frame
+                # A viewer sees the session's first options, and learns of later lines and zones from frames.
+                yield frame | self._redrawn if frame.get("keyframe", True) else frame
         except SetupError as error:
             unreadable.append(error)

@@ -1,9 +1,11 @@
 """Reads a site file. No message repeats a value that may hold a password."""
 
+import contextlib
 import json
 import os
 import re
 import tomllib
+from collections.abc import Iterator
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -12,16 +14,20 @@ from urllib.parse import urlsplit
 import msgspec
 
 from streamproc import SetupError
-from streamproc_tracking._runner.sources import may_be_live
+from streamproc_tracking._runner.sources import may_be_live, read_start_time
+from streamproc_tracking._runner.totals import DEFAULT_INTERVAL, read_interval
 
 T = TypeVar("T")
 _MAX_NAME = 200
+#: The keys of a camera that are not options of the handler.
+SOURCE_KEYS = ("source", "track", "mode", "start_time")
 
 
 class CameraConfig(msgspec.Struct):
     source: str | int
     track: str | int | None = None
     mode: Literal["live", "lossless"] | None = None
+    start_time: float | None = None
     #: The camera's other keys, merged over the defaults. The handler checks them.
     options: dict[str, Any] = {}
 
@@ -30,7 +36,8 @@ class ReceiverConfig(msgspec.Struct):
     file: str | None = None
     webhook: str | None = None
     mqtt: str | None = None
-    backlog: Annotated[int, msgspec.Meta(ge=1)] = 100_000
+    backlog: Annotated[int, msgspec.Meta(ge=1)] | None = None
+    backlog_mb: Annotated[float, msgspec.Meta(gt=0)] = 2000
     headers: dict[str, str] = {}
     topic: str = "streamproc"
     protocol: Literal["5", "3.1.1"] = "5"
@@ -48,6 +55,8 @@ _KINDS = {
 class SiteConfig(msgspec.Struct):
     server: str | None = None
     state: str = ""
+    totals: str | None = None
+    interval: str = DEFAULT_INTERVAL
     defaults: dict[str, Any] = {}
     #: `read_site` turns these tables into `CameraConfig` and `ReceiverConfig`.
     cameras: dict[str, Any] = {}
@@ -74,6 +83,10 @@ def read_site(path: Path) -> SiteConfig:
         }
         site.receivers = {name: _receiver(name, keys, folder) for name, keys in site.receivers.items()}
         site.server = site.server and _expanded(site.server, "server")
+        with _named("interval"):
+            read_interval(site.interval)
+        if "interval" in table and not site.totals:
+            raise ValueError('interval: this has no meaning without totals = "FILE.csv"')
     except OSError as error:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
@@ -84,8 +97,17 @@ def read_site(path: Path) -> SiteConfig:
     except ValueError as error:
         raise SetupError(f"{path}: {error}") from None
     site.state = str(folder / (site.state or f"{path.stem}.sqlite"))
+    site.totals = site.totals and str(folder / site.totals)
     site.receivers = site.receivers or {"output": ReceiverConfig(file="-")}
     return site
+
+
+@contextlib.contextmanager
+def _named(where: str) -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        raise ValueError(f"{where}: {error}") from None
 
 
 def _checked(table: Any, kind: type[T], *where: str) -> T:
@@ -110,7 +132,10 @@ def _camera(name: str, keys: Any, defaults: dict[str, Any], folder: Path) -> Cam
     if not isinstance(keys, dict) or "source" not in keys:
         raise ValueError(f'{where}: a camera is a table [{where}] with source = "..."')
     options = defaults | keys
-    own = {key: options.pop(key) for key in ("source", "track", "mode") if key in options}
+    own = {key: options.pop(key) for key in SOURCE_KEYS if key in options}
+    if "start_time" in own:
+        with _named(f"{where}.start_time"):
+            own["start_time"] = read_start_time(str(own["start_time"]))
     camera = _checked(own | {"options": options}, CameraConfig, "cameras", name)
     camera.source = source = _expanded(str(camera.source), f"{where}.source")
     if not may_be_live(source):
@@ -128,7 +153,7 @@ def _receiver(name: str, keys: Any, folder: Path) -> ReceiverConfig:
     if len(kinds := [kind for kind in _KINDS if kind in keys]) != 1:
         raise ValueError(f"{where}: give exactly one of {', '.join(_KINDS)}")
     schemes, others = _KINDS[kind := kinds[0]]
-    for key in keys.keys() - {kind, "backlog", *others}:
+    for key in keys.keys() - {kind, "backlog", "backlog_mb", *others}:
         raise ValueError(f"{where}.{key}: this has no meaning with {kind}")
     address = _expanded(keys[kind], f"{where}.{kind}")
     if schemes:

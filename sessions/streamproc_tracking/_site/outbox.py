@@ -1,105 +1,91 @@
-"""What a site keeps on disk: the events that each receiver lacks, and each camera's last counts."""
+"""The events that each receiver lacks. They are queued in the same commit as the counts that they changed."""
 
-import contextlib
 import json
-import sqlite3
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from streamproc import SetupError
-
-Event = dict[str, Any]
-
-_VERSION = 1
-#: Keys that are remembered for each camera. It is more than a stream recalls after an adoption.
-_KEYS = 512
-_SCHEMA = f"""
-BEGIN;
-CREATE TABLE waiting (number INTEGER PRIMARY KEY AUTOINCREMENT, receiver TEXT NOT NULL, event TEXT NOT NULL);
-CREATE INDEX by_receiver ON waiting (receiver, number);
-CREATE TABLE cameras (name TEXT PRIMARY KEY, counts TEXT NOT NULL, keys TEXT NOT NULL);
-PRAGMA user_version = {_VERSION};
-COMMIT;
-"""
+from streamproc_tracking._runner.store import CountStore, Event
 
 
-class EventOutbox:
-    """Any thread may use it, and only one process. Trouble with the file raises `SetupError`."""
+class BacklogLimit(NamedTuple):
+    events: float
+    bytes: float
 
-    def __init__(self, path: Path) -> None:
-        self._path, self._lock = path, threading.Lock()
-        self._limits: Mapping[str, int] = {}
+
+class EventOutbox(CountStore):
+    def __init__(self, path: Path, interval: int | None = None) -> None:
+        super().__init__(path, interval)
+        #: The receivers of events from now on.
+        self.limits: Mapping[str, BacklogLimit] = {}
+        #: Notified when events have been queued.
+        self.news = threading.Condition(self._lock)
         self._dropped: Counter[str] = Counter()
-        try:
-            self._db = sqlite3.connect(path, timeout=0, check_same_thread=False)
-            self._db.executescript("PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; COMMIT")
-            if not self._db.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]:
-                self._db.executescript(_SCHEMA)
-            if (version := self._db.execute("PRAGMA user_version").fetchone()[0]) != _VERSION:
-                raise sqlite3.DatabaseError(f"it has format {version}, and this release reads {_VERSION}")
-            # A commit outlives the process, and costs a camera no wait for the disk.
-            self._db.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
-            counted = self._db.execute("SELECT receiver, count(*) FROM waiting GROUP BY receiver")
-            self._waiting: Counter[str] = Counter(dict(counted.fetchall()))
-        except sqlite3.Error as error:
-            in_use = f"another `streamproc track` is running this site: {path} is in use"
-            other = f'cannot use {path}: {error}; state = "FILE" in the site file moves it'
-            raise SetupError(in_use if "locked" in str(error) else other) from None
+        self._count_waiting()
 
-    def close(self) -> None:
+    def _count_waiting(self) -> None:
+        with self._transaction() as db:
+            query = "SELECT receiver, count(*), sum(length(event)) FROM waiting GROUP BY receiver"
+            rows = db.execute(query).fetchall()
+        self._waiting, self._bytes = (Counter({row[0]: row[column] for row in rows}) for column in (1, 2))
+
+    def _queue(self, events: list[Event]) -> None:
+        """A backlog that is over its limit loses its oldest events."""
+        texts = [json.dumps(event) for event in events]
+        added, added_bytes, dropped = Counter[str](), Counter[str](), Counter[str]()
+        for receiver, limit in self.limits.items() if texts else ():
+            self._db.executemany(
+                "INSERT INTO waiting (receiver, event) VALUES (?, ?)", [(receiver, x) for x in texts]
+            )
+            added[receiver], added_bytes[receiver] = len(texts), sum(map(len, texts))
+            while (
+                self._waiting[receiver] + added[receiver] > limit.events
+                or self._bytes[receiver] + added_bytes[receiver] > limit.bytes
+            ):
+                added_bytes[receiver] -= self._delete(self._oldest(receiver, 1, 0))[1]
+                added[receiver] -= 1
+                dropped[receiver] += 1
+        # The sums in memory change only once the commit has succeeded.
+        self._db.commit()
+        self._waiting.update(added)
+        self._bytes.update(added_bytes)
+        self._dropped.update(dropped)
+        if texts:
+            self.news.notify_all()
+
+    def oldest(self, receiver: str, count: int, skip: int = 0) -> dict[int, Event]:
+        """By number, for `remove`."""
+        with self._transaction():
+            return {number: json.loads(text) for number, text in self._oldest(receiver, count, skip).items()}
+
+    def remove(self, receiver: str, numbers: Collection[int]) -> None:
         with self._lock:
-            self._db.close()
+            with self._transaction():
+                count, size = self._delete(numbers)
+            self._waiting[receiver] -= count
+            self._bytes[receiver] -= size
 
-    @contextlib.contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        with self._lock:
-            before = self._waiting.copy(), self._dropped.copy()
-            try:
-                with self._db:
-                    yield self._db
-            except sqlite3.Error as error:
-                self._waiting, self._dropped = before
-                raise SetupError(f"cannot use {self._path}: {error}") from None
+    def _oldest(self, receiver: str, count: int, skip: int) -> dict[int, str]:
+        query = "SELECT number, event FROM waiting WHERE receiver = ? ORDER BY number LIMIT ? OFFSET ?"
+        return dict(self._db.execute(query, [receiver, count, skip]))
 
-    def address_to(self, limits: Mapping[str, int]) -> None:
-        """The receivers of events from now on, and how many may wait for each."""
-        self._limits = limits
+    def _delete(self, numbers: Collection[int]) -> tuple[int, int]:
+        """Gives how many of these events were still there, and their bytes."""
+        rows = f"FROM waiting WHERE number IN ({','.join(map(str, numbers))})"
+        count, size = self._db.execute(f"SELECT count(*), total(length(event)) {rows}").fetchone()
+        self._db.execute(f"DELETE {rows}")
+        return count, int(size)
 
-    def add(self, camera: str, events: list[Event], counts: dict[str, Any]) -> None:
-        """Queue those of the events that are new. A full backlog loses its oldest."""
+    def resend(self, receiver: str, events: list[Event]) -> None:
+        """Queue events for one receiver only."""
         with self._transaction() as db:
-            row = db.execute("SELECT keys FROM cameras WHERE name = ?", [camera]).fetchone()
-            keys = json.loads(row[0]) if row else []
-            new = {event["key"]: json.dumps(event) for event in events if event["key"] not in keys}
-            keys = json.dumps([*keys, *new][-_KEYS:])
-            db.execute("REPLACE INTO cameras VALUES (?, ?, ?)", [camera, json.dumps(counts), keys])
-            for receiver, limit in self._limits.items():
-                rows = [(receiver, text) for text in new.values()]
-                db.executemany("INSERT INTO waiting (receiver, event) VALUES (?, ?)", rows)
-                over = max(0, self._waiting[receiver] + len(rows) - limit)
-                oldest = "SELECT number FROM waiting WHERE receiver = ? ORDER BY number LIMIT ?"
-                db.execute(f"DELETE FROM waiting WHERE number IN ({oldest})", [receiver, over])
-                self._waiting[receiver] += len(rows) - over
-                self._dropped[receiver] += over
-
-    def counts(self, camera: str) -> dict[str, Any]:
-        with self._transaction() as db:
-            row = db.execute("SELECT counts FROM cameras WHERE name = ?", [camera]).fetchone()
-        return json.loads(row[0]) if row else {}
-
-    def oldest(self, receiver: str, count: int) -> dict[int, Event]:
-        """By number, for `delivered`."""
-        with self._transaction() as db:
-            query = "SELECT number, event FROM waiting WHERE receiver = ? ORDER BY number LIMIT ?"
-            return {number: json.loads(text) for number, text in db.execute(query, [receiver, count])}
-
-    def delivered(self, receiver: str, up_to: int) -> None:
-        with self._transaction() as db:
-            gone = db.execute("DELETE FROM waiting WHERE receiver = ? AND number <= ?", [receiver, up_to])
-            self._waiting[receiver] -= gone.rowcount
+            rows = [(receiver, json.dumps(event)) for event in events]
+            db.executemany("INSERT INTO waiting (receiver, event) VALUES (?, ?)", rows)
+        with self.news:
+            self._count_waiting()
+            self.news.notify_all()
 
     def waiting(self) -> Counter[str]:
         with self._lock:

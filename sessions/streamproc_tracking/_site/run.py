@@ -12,13 +12,17 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from streamproc import BadOptions, Client, Error, SetupError, Unavailable, commands
+from streamproc import BadOptions, Error, SetupError, Unavailable, commands
 from streamproc._backoff import Backoff
 from streamproc_tracking._runner.outputs import OutputPaths
-from streamproc_tracking._site.camera import SiteCamera, SiteContext
-from streamproc_tracking._site.config import ReceiverConfig, SiteConfig, key_path, read_site
-from streamproc_tracking._site.delivery import EventDelivery
-from streamproc_tracking._site.outbox import Event, EventOutbox
+from streamproc_tracking._runner.runner import RunContext
+from streamproc_tracking._runner.tally import SourceTally
+from streamproc_tracking._runner.totals import read_interval
+from streamproc_tracking._runner.totals_file import totals_file
+from streamproc_tracking._site.camera import SiteCamera
+from streamproc_tracking._site.config import SOURCE_KEYS, ReceiverConfig, SiteConfig, key_path, read_site
+from streamproc_tracking._site.delivery import EventDelivery, refused_file, resend_refused
+from streamproc_tracking._site.outbox import BacklogLimit, EventOutbox
 from streamproc_tracking._site.senders import EventSender, sender_for
 
 #: How long cameras, and then receivers, have to finish when told to stop.
@@ -30,15 +34,19 @@ def run_site(args: argparse.Namespace) -> int:
     args.server = args.server or site.server
     if args.out:
         commands.prepare_folder(args.out, [], [])
+    interval = read_interval(site.interval) if site.totals else None
     inbox: queue.SimpleQueue[Literal["reload", "ended"]] = queue.SimpleQueue()
     with (
         _on_signal("SIGHUP", lambda: inbox.put("reload")),
         _on_signal("SIGTERM", lambda: sys.exit(128 + signal.SIGTERM)),
         commands.Screen() as screen,
-        contextlib.closing(EventOutbox(Path(site.state))) as outbox,
+        contextlib.closing(EventOutbox(Path(site.state), interval)) as outbox,
+        totals_file(Path(site.totals), outbox, screen.say) if site.totals else contextlib.nullcontext(),
         commands.open_client(args, "tracking", reconnect_for=math.inf) as client,
     ):
-        running = _RunningSite(args, client, screen, outbox, lambda: inbox.put("ended"))
+        if args.resend:
+            screen.say(f"{resend_refused(outbox)} refused events will be sent again")
+        running = _RunningSite(args, RunContext(client, screen, outbox), outbox, lambda: inbox.put("ended"))
         running.start(site)
         try:
             while not running.is_done():
@@ -59,24 +67,18 @@ def _on_signal(name: str, act: Callable[[], object]) -> Iterator[None]:
 
 
 class _RunningSite:
-    """Only the main thread uses this, except that cameras' threads call `_publish`."""
+    """Only the main thread uses this."""
 
     def __init__(
-        self,
-        args: argparse.Namespace,
-        client: Client,
-        screen: commands.Screen,
-        outbox: EventOutbox,
-        ended: Callable[[], None],
+        self, args: argparse.Namespace, context: RunContext, outbox: EventOutbox, ended: Callable[[], None]
     ) -> None:
-        self._args, self._client, self._screen, self._outbox = args, client, screen, outbox
-        self._shared = SiteContext(client, screen, self._publish, outbox.counts, ended)
+        self._args, self._context, self._outbox, self._ended = args, context, outbox, ended
+        self._client, self._screen = context.client, context.screen
         self._cameras: dict[str, SiteCamera] = {}
         #: Removed cameras that may still be stopping. A new camera of the same name waits for the old.
         self._leaving: dict[str, SiteCamera] = {}
         self._receivers: dict[str, ReceiverConfig] = {}
         self._deliveries: dict[str, EventDelivery] = {}
-        self._outbox_problem = ""
 
     def start(self, site: SiteConfig) -> None:
         backoff, told = Backoff(0.25, 2.0), ""
@@ -91,8 +93,10 @@ class _RunningSite:
     def reload(self, first: SiteConfig) -> None:
         try:
             site = read_site(path := self._args.config)
-            if (site.server, site.state) != (first.server, first.state):
-                raise SetupError(f"{path}: a change of server or state needs a restart")
+            if any(
+                getattr(site, key) != getattr(first, key) for key in ("server", "state", "totals", "interval")
+            ):
+                raise SetupError(f"{path}: a change of server, state, totals or interval needs a restart")
             self._screen.say(f"{path} was read again: {self._apply(site) or 'nothing has changed'}")
         except Error as error:
             self._screen.say(f"streamproc: {error}; nothing was changed")
@@ -104,7 +108,7 @@ class _RunningSite:
         receivers = {name: each for name, each in site.receivers.items() if self._receivers.get(name) != each}
         senders = {name: self._sender(site, name) for name in receivers}
         # Defaults first, so that a mistake there is not blamed on a camera.
-        defaults = {key: value for key, value in site.defaults.items() if key not in ("track", "mode")}
+        defaults = {key: value for key, value in site.defaults.items() if key not in SOURCE_KEYS}
         checked = {"defaults": defaults} | {key_path("cameras", n): c.options for n, c in cameras.items()}
         for where, options in checked.items():
             try:
@@ -126,7 +130,10 @@ class _RunningSite:
             raise SetupError(f"{self._args.config}: {where}: {error.strerror}") from None
 
     def _apply_receivers(self, site: SiteConfig, senders: dict[str, EventSender]) -> None:
-        self._outbox.address_to({name: each.backlog for name, each in site.receivers.items()})
+        self._outbox.limits = {
+            name: BacklogLimit(each.backlog or math.inf, each.backlog_mb * 1e6)
+            for name, each in site.receivers.items()
+        }
         for name, delivery in self._deliveries.items():
             if name in senders or name not in site.receivers:
                 delivery.stop()
@@ -143,7 +150,7 @@ class _RunningSite:
         self._leaving = {name: each for name, each in self._leaving.items() if not each.done.is_set()}
         for name in self._cameras.keys() - site.cameras.keys():
             self._leaving[name] = self._cameras.pop(name)
-            self._leaving[name].removed = True
+            self._leaving[name].leaves_session = False
             self._leaving[name].stop()
         stems = commands.output_names(f"{name.replace('/', '_')}.camera" for name in site.cameras)
         for name, stem in zip(site.cameras, stems, strict=True):
@@ -152,18 +159,14 @@ class _RunningSite:
                     before.stop()
                 paths = OutputPaths(stem, self._args.out, self._args.format, self._args.render, quiet=True)
                 after = before or self._leaving.get(name)
-                self._cameras[name] = SiteCamera(name, site.cameras[name], paths, self._shared, after)
-
-    def _publish(self, camera: str, events: list[Event], counts: dict[str, Any]) -> None:
-        try:
-            self._outbox.add(camera, events, counts)
-            self._outbox_problem = ""
-        except SetupError as error:
-            if self._outbox_problem != str(error):
-                self._screen.say(f"streamproc: {error}; events are being lost")
-            self._outbox_problem = str(error)
-        for delivery in self._deliveries.values():
-            delivery.wake()
+                self._cameras[name] = SiteCamera(name, self._context, site.cameras[name], paths)
+                self._cameras[name].start(after, self._ended)
+        # A camera may have been taken out of the file while the site was stopped, with somebody in a zone.
+        for name in self._outbox.progress().keys() - site.cameras.keys() - self._leaving.keys():
+            tally = SourceTally(name, self._outbox, True, self._screen.say)
+            if ending := tally.end_visits():
+                tally.take(ending)
+                tally.begin_session(None)
 
     def is_done(self) -> bool:
         return all(each.done.is_set() for each in self._cameras.values())
@@ -180,12 +183,14 @@ class _RunningSite:
         for delivery in self._deliveries.values():
             delivery.stop()
         waiting, dropped = self._outbox.waiting(), self._outbox.dropped()
-        for name in self._deliveries:
-            if waiting[name] or dropped[name]:
-                kept = f"{waiting[name]} events are kept for the next run"
-                self._screen.say(f"receiver {name}: {kept}, and {dropped[name]} were dropped")
-        lacking = any(waiting[name] or dropped[name] for name in self._deliveries)
-        return int(lacking or bool(self._outbox_problem) or any(camera.failed for camera in cameras))
+        lacking = False
+        for name, delivery in self._deliveries.items():
+            if waiting[name] or dropped[name] or delivery.refused:
+                lacking = True
+                kept = f"{waiting[name]} events are kept for the next run, and {dropped[name]} were dropped"
+                refused = f"; {delivery.refused} that it refused are in {refused_file(self._outbox)}"
+                self._screen.say(f"receiver {name}: {kept}{refused if delivery.refused else ''}")
+        return int(lacking or any(camera.failed for camera in cameras))
 
     def _await_receivers(self, *, patient: bool) -> None:
         """For a few seconds or, if `patient`, for as long as any of them is taking events."""

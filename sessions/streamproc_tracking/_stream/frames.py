@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from streamproc import BadFrame
 from streamproc.media import Picture, read_image
 from streamproc_tracking._boxes import are_fractions
-from streamproc_tracking._counting.places import Places, read_places
+from streamproc_tracking._counting.geometry import Places, read_places
 from streamproc_tracking._detectors.detector import Detector
 from streamproc_tracking._images import as_rgb, check_array
 from streamproc_tracking._motion import thumbnails

@@ -32,6 +32,12 @@ class TrackingOptions:
     def class_set(self) -> frozenset[str]:
         return frozenset(self.classes or ())
 
+    def wants(self, labels: Sequence[str], kind: float) -> bool:
+        """Whether `classes` asks for this class number."""
+        return not self.classes or not self.class_set.isdisjoint(
+            [label_of(labels, int(kind)), str(int(kind))]
+        )
+
     def check(self, model_labels: Sequence[str]) -> None:
         for name, rate in ("fps", self.fps), ("detect_rate", self.detect_rate):
             if rate is not None and not (math.isfinite(rate) and rate >= 1e-6):
@@ -48,6 +54,10 @@ class TrackingOptions:
         for name in self.classes or ():
             if name not in known and not name.isdecimal():
                 raise BadOptions(f"there is no class {name!r}; {_hint(name, [*known])}")
+
+
+def label_of(labels: Sequence[str], kind: int) -> str:
+    return labels[kind] if 0 <= kind < len(labels) else str(kind)
 
 
 def check_range(name: str, value: float | None, highest: float) -> None:

@@ -1,5 +1,6 @@
 """One stream's state, and the two halves of a frame: before the detector, and after it."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, Self
@@ -9,19 +10,18 @@ import numpy as np
 from streamproc import BadFrame, Stream
 from streamproc.media import Decoder
 from streamproc_tracking._boxes import FRACTIONS_BELOW
-from streamproc_tracking._counting.counter import StreamCounter
-from streamproc_tracking._counting.places import check_together, check_units
+from streamproc_tracking._counting.counter import StreamCounter, TrackedObject
 from streamproc_tracking._images import as_rgb
 from streamproc_tracking._motion import camera_motion
 from streamproc_tracking._motion.follower import BoxFollower
 from streamproc_tracking._motion.thumbnails import view_moved
 from streamproc_tracking._stream.frames import TrackingFrame
-from streamproc_tracking._stream.options import TrackingOptions
+from streamproc_tracking._stream.options import TrackingOptions, label_of
 from streamproc_tracking._stream.schedule import DetectionSchedule, FrameAction, FrameTiming
-from streamproc_tracking._tracker import Tracker, Tracks, colours
+from streamproc_tracking._tracker import Tracker, Tracks, Wanted, colours
 from streamproc_tracking._types import Pixels, Rows
 
-_SNAPSHOT_VERSION = 2
+_SNAPSHOT_VERSION = 3
 #: Under a steady camera, the tracker's prediction is as good as optical flow for this long.
 _COAST_SECONDS = 0.06
 #: In a scene that stays still, the tracker runs this often, and its tracks are repeated in between.
@@ -44,6 +44,17 @@ class FramePlan(NamedTuple):
     @property
     def needs_detector(self) -> bool:
         return self.action is FrameAction.DETECT and self.frame.detections is None
+
+
+class FrameContext(NamedTuple):
+    """What the handler knows about a frame that the stream's state does not."""
+
+    uid: str
+    #: The names of its class numbers.
+    labels: Sequence[str]
+    max_boxes: int
+    #: The model's own `min_score`, or 0 if the boxes or the threshold are the user's.
+    default_min_score: float
 
 
 class LastUpdate(NamedTuple):
@@ -75,18 +86,15 @@ class TrackingState:
         """Raise `BadFrame` for what does not fit the stream so far. Changes nothing."""
         # A container's times are in seconds, however far apart.
         self.tracker.clock.check([each.time for each in frames if each.time is not None and not each.packets])
-        lines = {name: line.corners for name, line in self.counter.lines.items()}
-        zones = {name: zone.corners for name, zone in self.counter.zones.items()}
-        for frame in frames:
-            lines = lines if frame.lines is None else frame.lines
-            zones = zones if frame.zones is None else frame.zones
-            boxes, has_picture = frame.detections, self.counter.size or frame.size or frame.packets
-            try:
-                check_together(lines, zones)
-                if (lines or zones) and not has_picture and boxes is not None and len(boxes):
-                    check_units(lines | zones, boxes)
-            except ValueError as error:
-                raise BadFrame(str(error)) from None
+        try:
+            self.counter.check(
+                [
+                    (each.lines, each.zones, each.size, None if each.packets else each.detections)
+                    for each in frames
+                ]
+            )
+        except ValueError as error:
+            raise BadFrame(str(error)) from None
 
     def plan(self, frame: TrackingFrame, stream: Stream, skipped: int) -> FramePlan:
         """Decide whether the detector sees the frame. A whole list is planned before any is detected."""
@@ -111,37 +119,60 @@ class TrackingState:
             frame, self.time, pace, action, self.schedule.settled, watched, self.schedule.warning
         )
 
-    def advance(
-        self, plan: FramePlan, found: Rows | None, labels: Sequence[str], uid: str, max_boxes: int
-    ) -> dict[str, Any]:
+    def advance(self, plan: FramePlan, found: Rows | None, context: FrameContext) -> dict[str, Any]:
         """A planned frame's result. `found` is its detections in its own pixels, if it has any."""
-        frame = plan.frame
+        frame, labels = plan.frame, context.labels
         self.size = self.size or frame.size
         zoom = np.ones(4)
         if frame.size and self.size:
             zoom[0::2], zoom[1::2] = frame.size[0] / self.size[0], frame.size[1] / self.size[1]
         if found is not None:
-            found = self._wanted(found, labels)
+            found = self._worth_tracking(found, plan, context.default_min_score)
             found[:, :4] /= zoom
-        if (tracks := self._track(plan, found, max_boxes)) is not None:
+        wanted = functools.partial(self.options.wants, labels)
+        if (tracks := self._track(plan, found, context.max_boxes, wanted)) is not None:
             self.tracks = _describe(tracks, zoom, labels)
         result = self._result(
             [] if tracks is None else tracks.ended, plan.action is FrameAction.DETECT, frame
         )
         if plan.warning:
             result["warning"] = plan.warning
-        return self._counted(result, frame, plan.time, uid)
+        step = self.counter.set_frame(plan.time, frame.wall_time, frame.size)
+        unwanted = (
+            [each.id for each in self.tracker.numbered() if not wanted(each.kind)]
+            if self.options.classes
+            else []
+        )
+        return self._counted(result, frame, unwanted, step, context.uid)
 
     def answer_without_picture(self, frame: TrackingFrame, uid: str) -> dict[str, Any]:
         """The result of a frame that only sets places or recalls events."""
-        return self._counted(self._result([], False, frame), frame, self.time or 0.0, uid)
+        return self._counted(self._result([], False, frame), frame, [], 0.0, uid)
 
-    def _counted(self, result: dict[str, Any], frame: TrackingFrame, time: float, uid: str) -> dict[str, Any]:
-        self.counter.set_places(frame.lines, frame.zones)
+    def end(self, uid: str) -> dict[str, Any] | None:
+        """A last result in which every track ends, if that gives any events."""
+        ended = sorted(track.id for track in self.tracker.numbered())
+        if not (events := self.counter.count([], ended, [], 0.0)):
+            return None
+        return {"tracks": [], "ended": ended, "detected": False} | self.counter.report(events, uid)
+
+    def _counted(
+        self, result: dict[str, Any], frame: TrackingFrame, unwanted: list[int], step: float, uid: str
+    ) -> dict[str, Any]:
+        counter = self.counter
         if frame.recall:
-            result["recalled"] = [*map(dict, self.counter.recent)]
-        self.counter.count(result, frame.size, time, uid)
-        return result
+            result["recalled"] = [*map(dict, counter.recent)]
+        events = counter.set_places(frame.lines, frame.zones)
+        objects = (
+            [
+                TrackedObject(track.id, shown["label"], track.corners, track.age - track.lost, settled)
+                for shown, (track, settled) in zip(self.tracks, self.tracker.shown(), strict=False)
+            ]
+            if counter.lines or counter.zones
+            else []
+        )
+        events += counter.count(objects, result["ended"], unwanted, step)
+        return result | counter.report(events, uid)
 
     def _result(self, ended: list[int], detected: bool, frame: TrackingFrame) -> dict[str, Any]:
         # The tracks are copied, since a subclass or a later stage may write to them.
@@ -149,7 +180,7 @@ class TrackingState:
         result = {"tracks": tracks, "ended": list(ended), "detected": detected}
         return result if frame.wall_time is None else result | {"wall_time": frame.wall_time}
 
-    def _track(self, plan: FramePlan, found: Rows | None, max_boxes: int) -> Tracks | None:
+    def _track(self, plan: FramePlan, found: Rows | None, max_boxes: int, wanted: Wanted) -> Tracks | None:
         """Update the tracker. Gives None if the last result's tracks are to be repeated."""
         last = self.last_update
         seconds, frames = last.seconds_ago + plan.pace.seconds, last.frames_ago + plan.pace.frames
@@ -175,18 +206,22 @@ class TrackingState:
             found = self.follower.in_view(self.size)
         if plan.action is FrameAction.DETECT and (image := plan.frame.sample) is not None and self.size:
             appearance = colours.describe(as_rgb(image, plan.frame.bgr), found[:, :4] / (self.size * 2))
-        return self.tracker.update(found, plan.time, warp, appearance, max_boxes=max_boxes)
+        detected = plan.action is FrameAction.DETECT
+        return self.tracker.update(
+            found, plan.time, warp, appearance, max_boxes=max_boxes, detected=detected, wanted=wanted
+        )
 
-    def _wanted(self, found: Rows, labels: Sequence[str]) -> Rows:
-        """A copy of the rows that the options ask for, less boxes with no area."""
+    def _worth_tracking(self, found: Rows, plan: FramePlan, default_min_score: float) -> Rows:
+        """A copy of the rows that have an area and a high enough score. They calibrate the tracker too."""
         keep = (found[:, 2] > found[:, 0]) & (found[:, 3] > found[:, 1])
         if self.options.min_score is not None:
             keep &= found[:, 4] >= self.options.min_score
-        if classes := self.options.class_set:
-            kinds = found[:, 5].astype(int).tolist()
-            wanted = {kind for kind in {*kinds} if _label(labels, kind) in classes or str(kind) in classes}
-            keep &= np.array([kind in wanted for kind in kinds], bool)
-        return found[keep]
+        found = found[keep]
+        if min_score := self.tracker.scores.calibrate(found, plan.time, default_min_score):
+            found = found[found[:, 4] >= min_score]
+        if plan.frame.time is not None and not plan.frame.packets:
+            self.tracker.clock.observe(found, plan.time, plan.frame.wall_time)
+        return found
 
     def _camera_motion(self, before: Pixels | None, after: Pixels | None) -> Rows | None:
         if before is None or after is None or self.size is None or self.options.camera_motion is False:
@@ -218,6 +253,8 @@ class TrackingState:
             # Version 1 has no boxes to follow. None are needed, since a new schedule starts by detecting.
             saved = saved | {"schedule": {"count": saved["count"]}, "follower": {}, "counter": {}}
             saved |= {"decoder": None, "tracks": [], "last_look": {"thumbnail": saved["thumbnail"]}}
+        if saved["version"] < 3:
+            saved = saved | {"counter": saved["counter"] | {"first_size": saved["size"]}}
         return cls(
             options=TrackingOptions(**saved["options"]),
             tracker=Tracker.restore(saved["tracker"]),
@@ -244,10 +281,6 @@ def _describe(tracks: Tracks, zoom: Rows, labels: Sequence[str]) -> list[dict[st
         strict=True,
     )
     return [
-        {"id": id, "label": _label(labels, kind), "score": score, "box": box, "velocity": velocity}
+        {"id": id, "label": label_of(labels, kind), "score": score, "box": box, "velocity": velocity}
         for id, kind, score, box, velocity in columns
     ]
-
-
-def _label(labels: Sequence[str], kind: int) -> str:
-    return labels[kind] if 0 <= kind < len(labels) else str(kind)

@@ -23,7 +23,9 @@ _WORTH = np.array(1.02)
 _APPEARANCE_WEIGHT, _NEUTRAL_DISTANCE = 8.0, 0.1
 _ZERO = np.array(0.0)
 
-_SAME_OBJECT = 0.4  # the overlap at which the second stage matches
+_SAME_OBJECT = 0.4  # the overlap at which the later stages match
+# The last stage is for tracks seen this recently, and for boxes that show this share of the object's height.
+_TOPS_SECONDS, _LEAST_SHOWN, _MOST_SHOWN = 1.5, 0.25, 0.7
 _NEAR = 0.2  # the overlap that a box of another class needs
 _FAINT = 2.0  # the doubt at about half the usual score
 
@@ -59,6 +61,29 @@ def rematch(
                 if cost is None:
                     cost = np.zeros((len(tracks), len(found.corners)))
                 cost[index, detection] = -most * worth
+    return {} if cost is None else _assign(cost)
+
+
+def match_tops(tracks: list[Tracklet], filters: KalmanFilters, found: Detections, pairs: Pairs) -> Pairs:
+    """The last stage: boxes of any score that share a track's top and sides, but end far above or below it.
+
+    It holds on to somebody whose legs an obstacle hides, or has just stopped hiding.
+    """
+    cost, spare = None, found.spare(pairs.values(), -np.inf)
+    for index, (left, top, right, bottom) in enumerate(to_corners(filters.mean).tolist()):
+        if index in pairs or not (track := tracks[index]).id or track.lost > _TOPS_SECONDS:
+            continue
+        for detection in spare:
+            x1, y1, x2, y2 = found.corners[detection]
+            if x1 > right or x2 < left or track.kind != found.classes[detection]:
+                continue
+            low, whole = min(bottom, y2), max(bottom, y2) - top
+            if not _LEAST_SHOWN * whole < low - top < _MOST_SHOWN * whole:
+                continue
+            if (shared := overlap([left, top, right, low], [x1, y1, x2, low])) > _SAME_OBJECT:
+                if cost is None:
+                    cost = np.zeros((len(tracks), len(found.corners)))
+                cost[index, detection] = -shared
     return {} if cost is None else _assign(cost)
 
 

@@ -1,10 +1,12 @@
 """Capture times as a camera gives them, turned into steps that the motion model can trust."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple, Self
 
 from streamproc import BadFrame
+from streamproc_tracking._tracker.moving_box import BoxRun, extend_runs
+from streamproc_tracking._types import Rows
 
 _GUESSED_FPS = 30.0
 _STEPS_REMEMBERED = 5  # raising it is slower to notice that the rate has changed
@@ -15,6 +17,9 @@ _UNIX_SECONDS, _UNIX_MILLISECONDS = 1e9, 1e11  # as seconds, the years 2001 and 
 # As milliseconds, a step of 12.5 is 80 frames a second. Cameras that are really so slow are set to round
 # numbers of seconds.
 _SUSPECT_STEP, _ROUND_STEP = 12.5, 15.0
+# Any step from this up may be milliseconds, from the fastest cameras. It is taken to be if an object moves by
+# under this many of its sizes in one unit of time. That is a crawl in seconds, and a fast car in ms.
+_AMBIGUOUS_STEP, _CRAWL = 3.5, 0.015
 
 
 class TimeStep(NamedTuple):
@@ -45,6 +50,10 @@ class CaptureClock:
     coarse_for: int = 0
     tick_seconds: float = 0.0
     tick_frames: float = 0.0
+    #: While the steps are ambiguous: the best boxes, and the step at which one was seen to crawl.
+    runs: list[BoxRun] = field(default_factory=list)
+    crawled_at: float = 0.0
+    last_wall_time: float | None = None
 
     @property
     def usual_step(self) -> float:
@@ -55,11 +64,17 @@ class CaptureClock:
     def _frame(self) -> float:
         return self.interval or 1 / (self.fps or _GUESSED_FPS)
 
+    @property
+    def _ambiguous_step(self) -> float:
+        return max(_AMBIGUOUS_STEP, 100 / (self.fps or _GUESSED_FPS))
+
     def check(self, times: Sequence[float]) -> None:
         """Refuse the coming frames' times if they are not seconds. Nothing changes."""
         for time in times:
             if abs(time) >= _UNIX_MILLISECONDS:
                 raise BadFrame(f"time {time:.0f} looks like milliseconds or a finer unit; give it in seconds")
+            if self.crawled_at and time - (self.last_time or 0) >= self._ambiguous_step:
+                raise _not_seconds(self.crawled_at)
         if self.in_seconds:
             return
         # The verdict rests on steps already taken, so that every frame after a refused one is refused too.
@@ -69,12 +84,31 @@ class CaptureClock:
                 if not self._is_suspect(last, time):
                     return
                 if len(steps) >= 2 and self._are_milliseconds(steps[-2:]):
-                    raise BadFrame(
-                        f"times {steps[-1]:.5g} apart look like milliseconds or a finer unit; give them in "
-                        f"seconds, or for a camera that is so slow, set the option fps to {1 / steps[-1]:.3g}"
-                    )
+                    raise _not_seconds(steps[-1])
                 steps.append(time - last)
             last = time
+
+    def observe(self, rows: Rows, time: float, wall_time: float | None) -> None:
+        """Take a frame's detections before its `step`, to tell milliseconds from a slow camera's seconds."""
+        step = 0.0 if self.last_time is None else time - self.last_time
+        last, self.last_wall_time = self.last_wall_time, wall_time
+        agrees = last and wall_time and wall_time < _UNIX_MILLISECONDS and 0 < step < 30 * (wall_time - last)
+        self.in_seconds |= bool(agrees)
+        if agrees or step < self._ambiguous_step:
+            self.runs, self.crawled_at = [], 0.0
+            return
+        self.runs = extend_runs(self.runs, rows, time)
+        if any(run.has_moved and run.distance < _CRAWL * (time - run.began) for run in self.runs):
+            self.crawled_at = step
+
+    def snapshot(self) -> dict[str, Any]:
+        return asdict(self) | {"runs": [tuple(run) for run in self.runs]}
+
+    @classmethod
+    def restore(cls, saved: dict[str, Any]) -> Self:
+        clock = cls(**saved)
+        clock.steps, clock.runs = list(clock.steps), [BoxRun(*run) for run in clock.runs]
+        return clock
 
     def step(self, time: float) -> TimeStep:
         """The step from the last frame to the one at `time`. It never goes back."""
@@ -134,3 +168,10 @@ class CaptureClock:
         """Whether suspect steps are as steady as a camera's, and are no slow camera's round numbers."""
         rounded = all(abs(step - _ROUND_STEP * round(step / _ROUND_STEP)) <= 0.5 for step in steps)
         return max(steps) <= 2.1 * min(steps) and (self.fps is not None or not rounded)
+
+
+def _not_seconds(step: float) -> BadFrame:
+    return BadFrame(
+        f"times {step:.5g} apart look like milliseconds or a finer unit; give them in seconds, "
+        f"or for a camera that is so slow, set the option fps to {1 / step:.3g}"
+    )

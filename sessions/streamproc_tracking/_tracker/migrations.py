@@ -6,7 +6,7 @@ import numpy as np
 
 from streamproc_tracking._tracker.detections import to_corners
 
-VERSION = 2
+VERSION = 3
 
 
 def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
@@ -14,6 +14,8 @@ def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
         saved = _from_pickle(saved)
     if saved["version"] == 1:
         saved = _from_version_1(saved)
+    if saved["version"] == 2:
+        saved = _from_version_2(saved)
     if saved["version"] != VERSION:
         raise ValueError(f"this release cannot read a tracker snapshot of version {saved['version']}")
     return saved
@@ -64,3 +66,12 @@ def _from_version_1(saved: dict[str, Any]) -> dict[str, Any]:
         "pace": 1.0,
         "scores": {"usual": saved["usual_score"], "seen": saved["scores_seen"]},
     }
+
+
+def _from_version_2(saved: dict[str, Any]) -> dict[str, Any]:
+    """Version 2 has only the lead of a track's class over all others, and takes no detector to be faint."""
+    tracks = [dict(track) for track in saved["tracks"]]
+    for track in tracks:
+        track["votes"] = {track["kind"]: min(max(track.pop("lead"), 0), 50) + 1}
+    scores = saved["scores"] | {"best": 1.0 if saved["scores"]["seen"] else 0.0, "runs": []}
+    return saved | {"version": 3, "tracks": tracks, "scores": scores, "clock": saved["clock"] | {"runs": []}}

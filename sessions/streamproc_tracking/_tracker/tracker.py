@@ -1,19 +1,23 @@
 """One stream's tracker: boxes in, boxes with lasting IDs out."""
 
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from streamproc_tracking._tracker import fast_motion, migrations
-from streamproc_tracking._tracker.association import Pairs, match, rematch
+from streamproc_tracking._tracker.association import Pairs, match, match_tops, rematch
 from streamproc_tracking._tracker.clock import CaptureClock
 from streamproc_tracking._tracker.detections import Detections, distinct
 from streamproc_tracking._tracker.kalman import KalmanFilters
 from streamproc_tracking._tracker.scores import ScoreScale
 from streamproc_tracking._tracker.tracklet import Tracklet
 from streamproc_tracking._types import Floats
+
+#: Whether the user wants the tracks of a class.
+Wanted = Callable[[float], bool]
 
 # By default an unseen object keeps its ID for this long, or for this many frames if that is longer.
 _KEEP_SECONDS, _KEEP_MISSES = 1.5, 6
@@ -71,7 +75,7 @@ class Tracker:
         self._shown: list[int] = []
         self.clock = CaptureClock(fps)
         self._pace = 1.0
-        self._scores = ScoreScale()
+        self.scores = ScoreScale()
         # Whether a new track gets its ID at once, as on the first frame and when detections are far apart.
         self._hurry = True
 
@@ -83,26 +87,32 @@ class Tracker:
         appearance: NDArray[Any] | None = None,
         *,
         max_boxes: int = 1000,
+        detected: bool = True,
+        wanted: Wanted = lambda kind: True,
     ) -> Tracks:
         """Track a frame's detections: N x 6 finite rows of x1, y1, x2, y2, score, class.
 
         `time` is in seconds. `warp` is the camera's motion since the last frame, as a 2 x 3 affine map.
         `appearance` has a row of unit length for each detection. Only the best `max_boxes` detections count,
-        since time and memory grow with their square.
+        since time and memory grow with their square. `detected` is false for boxes that were carried along
+        from an earlier frame. Every class is tracked, but a track is shown only while its class is `wanted`.
         """
         ended = self._advance(time, warp, misses=1)
-        start_score = self._scores.start if self.start_score is None else self.start_score
-        if found := self._scores.read(detections, appearance, start_score, max_boxes):
+        start_score = self.scores.start if self.start_score is None else self.start_score
+        if found := self.scores.read(detections, appearance, start_score, max_boxes):
             pairs = match(self._tracks, self._filters, found) if self._tracks else {}
             spare = found.spare(pairs.values(), start_score)
             self._match_leaps(found, pairs, spare)
             if spare and len(pairs) < len(self._tracks):
                 self._match_turns(found, pairs, spare)
+            if len(pairs) < min(len(self._tracks), len(found.scores)):
+                pairs |= match_tops(self._tracks, self._filters, found, pairs)
+                spare = [index for index in spare if index not in pairs.values()]
             if pairs:
-                self._correct(found, pairs)
+                self._correct(found, pairs, detected, wanted)
             if spare and (crowding := distinct(found, spare, [*pairs.values()])):
-                self._start(found, crowding)
-        ended += self._review(coast=found is not None)
+                self._start(found, crowding, wanted)
+        ended += self._review(found is not None, wanted)
         self._hurry = self._pace > _HURRY_FROM_PACE
         return self._report(ended)
 
@@ -111,6 +121,15 @@ class Tracker:
         ended = self._advance(time, warp, misses=0)
         self._hurry = True
         return self._report(ended)
+
+    def shown(self) -> list[tuple[Tracklet, bool]]:
+        """The tracks of the last result, each with whether it has been seen often enough to be counted."""
+        slow = self._pace > _HURRY_FROM_PACE
+        return [(self._tracks[index], slow or self._tracks[index].settled) for index in self._shown]
+
+    def numbered(self) -> list[Tracklet]:
+        """All tracks that have an ID, whether or not they are in view."""
+        return [track for track in self._tracks if track.id > 0]
 
     def _advance(self, time: float, warp: NDArray[Any] | None, misses: int) -> list[int]:
         """Bring the tracks to `time`, and give the IDs that an outage ended."""
@@ -163,34 +182,38 @@ class Tracker:
             pairs[index] = detection
             spare.remove(detection)
 
-    def _correct(self, found: Detections, pairs: Pairs) -> None:
+    def _correct(self, found: Detections, pairs: Pairs, detected: bool, wanted: Wanted) -> None:
         self._filters.correct(np.fromiter(pairs, np.intp), found, np.fromiter(pairs.values(), np.intp))
         scores = []
         for index, detection in pairs.items():
             track = self._tracks[index]
-            track.see(found, detection)
-            scores.append(track.score)
-            if track.leaps or not track.id:
-                track.id, track.leaps = track.id or self._new_id(), []
-        self._scores.learn(scores)
+            track.see(found, detection, detected)
+            if track.leaps or track.id <= 0:
+                self._confirm(track, wanted)
+                track.leaps = []
+            if track.id > 0:
+                scores.append(track.score)
+        self.scores.learn(scores)
 
-    def _start(self, found: Detections, crowding: dict[int, float]) -> None:
+    def _start(self, found: Detections, crowding: dict[int, float], wanted: Wanted) -> None:
         """Add a track for each detection in `crowding`. A confident, uncrowded one gets its ID at once."""
         detections = [*crowding]
         born = [Tracklet.start(found, index) for index in detections]
         fast_motion.guess(born, self._tracks)
-        for track, overlap in zip(born, crowding.values(), strict=True):
-            sure = track.score >= self._scores.sure and overlap < _CROWDED
-            if self._hurry or (sure and not fast_motion.may_inherit(track, self._tracks)):
-                track.id = self._new_id()
         self._tracks += born
+        for track, overlap in zip(born, crowding.values(), strict=True):
+            sure = track.score >= self.scores.sure and overlap < _CROWDED
+            if self._hurry or (sure and not fast_motion.may_inherit(track, self._tracks)):
+                self._confirm(track, wanted)
         self._filters = self._filters.extended(found, detections)
 
-    def _new_id(self) -> int:
-        self.next_id += 1
-        return self.next_id - 1
+    def _confirm(self, track: Tracklet, wanted: Wanted) -> None:
+        if track.id <= 0 and wanted(track.kind):
+            track.id, self.next_id = self.next_id, self.next_id + 1
+        elif not track.id:
+            track.id = min(each.id for each in self._tracks) - 1
 
-    def _review(self, coast: bool) -> list[int]:
+    def _review(self, coast: bool, wanted: Wanted) -> list[int]:
         """End the tracks that are lost for good, and choose which of the rest to show."""
         seconds, misses = (_KEEP_SECONDS, _KEEP_MISSES) if self.keep_lost is None else (self.keep_lost, 0)
         alive: list[int] = []
@@ -198,7 +221,8 @@ class Tracker:
         for index, track in enumerate(self._tracks):
             # A track with no ID yet ends at its first miss.
             if not track.misses or (track.id and (track.lost <= seconds or track.misses <= misses)):
-                if track.id and (not track.misses or (coast and self._coasts(index, track))):
+                in_view = not track.misses or (coast and self._coasts(index, track))
+                if track.id > 0 and in_view and wanted(track.kind):
                     self._shown.append(index)
                 alive.append(index)
         if len(alive) > _MAX_LOST:
@@ -217,7 +241,7 @@ class Tracker:
     def _keep(self, indices: list[int]) -> list[int]:
         """End all other tracks, and give their IDs."""
         places = {index: place for place, index in enumerate(indices)}
-        ended = [track.id for index, track in enumerate(self._tracks) if track.id and index not in places]
+        ended = [track.id for index, track in enumerate(self._tracks) if track.id > 0 and index not in places]
         self._tracks, self._filters = [self._tracks[i] for i in indices], self._filters.select(indices)
         self._shown = [places[index] for index in self._shown if index in places]
         return sorted(ended)
@@ -245,9 +269,9 @@ class Tracker:
             "tracks": [track.snapshot() for track in self._tracks],
             "filters": self._filters.snapshot(),
             "shown": list(self._shown),
-            "clock": asdict(self.clock),
+            "clock": self.clock.snapshot(),
             "pace": self._pace,
-            "scores": asdict(self._scores),
+            "scores": self.scores.snapshot(),
             "hurry": self._hurry,
         }
 
@@ -266,5 +290,9 @@ class Tracker:
         self.next_id, self._shown = saved["next_id"], list(saved["shown"])
         self._tracks = [Tracklet.restore(track) for track in saved["tracks"]]
         self._filters = KalmanFilters.restore(saved["filters"])
-        self.clock = CaptureClock(**saved["clock"] | {"steps": list(saved["clock"]["steps"])})
-        self._pace, self._scores, self._hurry = saved["pace"], ScoreScale(**saved["scores"]), saved["hurry"]
+        self.clock = CaptureClock.restore(saved["clock"])
+        self._pace, self.scores, self._hurry = (
+            saved["pace"],
+            ScoreScale.restore(saved["scores"]),
+            saved["hurry"],
+        )

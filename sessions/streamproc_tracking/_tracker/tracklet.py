@@ -9,7 +9,9 @@ from streamproc_tracking._types import Floats
 # An unseen object counts as still in view for this long, or for this many frames if that is longer.
 _IN_VIEW_SECONDS, _IN_VIEW_MISSES = 0.21, 6
 _OTHER_CLASS = 0.7  # under 1, so that a track's own class comes first
-_MAX_LEAD = 10  # a label gives way after about this many frames of another
+_MAX_VOTES = 100  # all of a track's votes are halved at this, so that a lasting change wins in the end
+# A track's label is believed after this many votes, or fewer if they agree or were cast over this long.
+_SETTLED_VOTES, _UNANIMOUS_VOTES, _SETTLED_SECONDS = 5, 3, 0.45
 # The weight of the newest detection in a running mean. Raising it follows a change sooner, and noise too.
 _APPEARANCE_GAIN = 0.1
 
@@ -29,14 +31,14 @@ class Tracklet:
     #: The corners and the score of its last detection.
     corners: Corners
     score: float
-    #: 0 until the track is confirmed.
+    #: 0 until the track is confirmed. It is then negative, and never shown, until its class is a wanted one.
     id: int = 0
     #: Seconds since its first and its last detection, and the frames since then that the detector saw.
     age: float = 0.0
     lost: float = 0.0
     misses: int = 0
-    #: Votes for `kind`, less votes against it.
-    lead: int = 0
+    #: The detections of each class. `kind` is the class with the most.
+    votes: dict[float, float] = field(default_factory=dict)
     appearance: Floats | None = None
     #: Guesses at where it came from, while it has been seen only once. See fast_motion.py.
     leaps: list[Leap] = field(default_factory=list)
@@ -44,6 +46,7 @@ class Tracklet:
     @classmethod
     def start(cls, found: Detections, index: int) -> Self:
         track = cls(found.classes[index], found.corners[index], found.scores[index])
+        track.votes[track.kind] = 1
         if found.appearance is not None:
             track._see_appearance(found.appearance[index])
         return track
@@ -55,17 +58,25 @@ class Tracklet:
             return 0.0  # a box of another class, where a track was lost, is another object
         return _OTHER_CLASS
 
-    def see(self, found: Detections, index: int) -> None:
+    @property
+    def settled(self) -> bool:
+        count = sum(self.votes.values())
+        needed = _UNANIMOUS_VOTES if len(self.votes) == 1 else _SETTLED_VOTES
+        return count >= needed or (count > 1 and self.age - self.lost >= _SETTLED_SECONDS)
+
+    def see(self, found: Detections, index: int, detected: bool) -> None:
+        """A box that was only carried along from an earlier detection has no vote."""
         self.corners, self.score = found.corners[index], found.scores[index]
         self.lost, self.misses = 0.0, 0
         if found.appearance is not None:
             self._see_appearance(found.appearance[index])
-        if (kind := found.classes[index]) == self.kind:
-            self.lead += 1
-        else:
-            self.lead = min(self.lead, _MAX_LEAD) - 1
-            if self.lead < -1:
-                self.kind, self.lead = kind, 0
+        if detected:
+            votes, kind = self.votes, found.classes[index]
+            votes[kind] = count = votes.get(kind, 0) + 1
+            if count > votes[self.kind]:
+                self.kind = kind
+            if count > _MAX_VOTES or len(votes) > _MAX_VOTES:
+                self.votes = {each: some / 2 for each, some in votes.items() if some > 1 or each == self.kind}
 
     def _see_appearance(self, appearance: Floats) -> None:
         if self.appearance is not None:
@@ -82,10 +93,10 @@ class Tracklet:
 
     def snapshot(self) -> dict[str, Any]:
         saved = {name: getattr(self, name) for name in self.__dataclass_fields__}
-        return saved | {"leaps": [list(leap) for leap in self.leaps]}
+        return saved | {"votes": dict(self.votes), "leaps": [list(leap) for leap in self.leaps]}
 
     @classmethod
     def restore(cls, saved: dict[str, Any]) -> Self:
         track = cls(**saved)
-        track.leaps = [Leap(*leap) for leap in track.leaps]
+        track.votes, track.leaps = dict(track.votes), [Leap(*leap) for leap in track.leaps]
         return track

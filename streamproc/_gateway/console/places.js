@@ -33,9 +33,9 @@ export function countsText(counts) {
   return Object.entries(counts ?? {}).map(([name, count]) => `${name} ${count}`).join(" · ");
 }
 
-/** Points that are all from 0 to 1 are in fractions of the picture. */
+/** Points that are all within 2 of 0 are in fractions of the picture, and may reach past its edges. */
 export function onScreen(points, { scale, shown }) {
-  const inFractions = points.flat().every((value) => value >= 0 && value <= 1);
+  const inFractions = points.flat().every((value) => Math.abs(value) < 2);
   return points.map((point) => point.map((value, axis) => value * (inFractions ? shown[axis] : scale)));
 }
 

@@ -3,13 +3,14 @@
 import subprocess
 import sys
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import av
 import pytest
 
 from tests.servers import PATIENCE, eventually
-from tests.tracking.peers import rows
+from tests.tracking.peers import lose_sessions, rows
 from tests.tracking.scenes import SQUARES
 
 
@@ -44,21 +45,28 @@ def test_an_earlier_run_s_files_are_never_overwritten(track, camera, tmp_path):
         kept = files
 
 
-def test_it_outlasts_its_session_without_reusing_an_id_and_a_kill_leaves_a_video(serve, camera, tmp_path):
+def test_counts_and_ids_outlast_a_session_and_a_kill_leaves_a_video(serve, camera, tmp_path):
     camera.up.set()
     server, results = serve(SQUARES), tmp_path / "gate.jsonl"
     command = [sys.executable, "-m", "streamproc", "track", camera.url, "--server", server.url]
-    with subprocess.Popen([*command, "--out", tmp_path, "--render"], stderr=subprocess.PIPE) as process:
+    command += ["--line=door=60,0,60,60", "--zone=all=0,0,1,0,1,1,0,1", "--out", tmp_path, "--render"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE) as process:
         try:
-            eventually(lambda: any(row["tracks"] for row in rows(results)))
-            server.kill()
-            server.start()
+            eventually(lambda: any(row["counts"]["door"]["in"] for row in rows(results)))
+            lose_sessions(server, tmp_path)
             first = next(line for line in process.stderr if b"the session was lost" in line).split()[-3][:-1]
             count = len(rows(results))
             eventually(lambda: len(rows(results)) > count + 120)
         finally:
             process.kill()
-    ids = [[track["id"] for track in row["tracks"]] for row in rows(results)]
+    written = rows(results)
+    ids = [[track["id"] for track in row["tracks"]] for row in written]
     assert int(first) > 1 and min(id for each in ids[count:] for id in each) >= int(first)
+    events = Counter(event["type"] for row in written for event in row["events"])
+    assert written[-1]["counts"] == {
+        "door": {"in": events["in"], "out": events["out"]},
+        "all": {"inside": events["enter"] - events["leave"], "entered": events["enter"]},
+    }
+    assert written[-1]["label_counts"]["door"] == {"red": written[-1]["counts"]["door"]}
     with av.open(tmp_path / "gate.tracked.mp4") as container:
         assert next(container.decode(video=0)).width == 160

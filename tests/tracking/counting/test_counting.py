@@ -1,6 +1,5 @@
 """Lines and zones."""
 
-import itertools
 import pickle
 
 import numpy as np
@@ -8,40 +7,10 @@ import pytest
 
 import streamproc
 from streamproc import BadFrame, BadOptions
-from streamproc_tracking._counting.places import outside_zone
+from streamproc_tracking._counting.geometry import outside_zone
+from tests.tracking.counting.scenes import DOOR, GONE, HANDLER, TILL, count, person, types, walk
 from tests.tracking.driving import opened, run, step
 from tests.tracking.scenes import Squares, scene
-
-HANDLER = Squares()
-DOOR = {"door": [[100, 300], [300, 300]]}
-TILL = {"till": [[100, 250], [300, 250], [300, 350], [100, 350]]}
-
-
-def person(x, y, kind=0):
-    """With its feet at this point."""
-    return [x - 20, y - 100, x + 20, y, 0.9, kind]
-
-
-def walk(*stops, kind=0):
-    """At 5 pixels a frame."""
-    frames = []
-    for here, there in itertools.pairwise(stops):
-        steps = round(np.hypot(*np.subtract(there, here)) / 5)
-        frames += [{"detections": [person(*point, kind)]} for point in np.linspace(here, there, steps, False)]
-    return frames
-
-
-def count(frames, stream=None, **options):
-    stream = stream or opened(HANDLER, fps=10, **options)
-    results = [step(HANDLER, stream, frame) for frame in frames]
-    return [event for result in results for event in result.get("events", ())], results[-1]
-
-
-def types(events):
-    return [event["type"] for event in events]
-
-
-GONE = [{"detections": []}] * 40
 
 
 def test_crossings_by_direction_and_label():
@@ -112,7 +81,7 @@ def test_a_frame_changes_the_places_and_names_that_stay_keep_their_counts():
     assert types(events) == ["enter"] and len(last["tracks"]) == 1
     assert last["counts"] == {"door": {"in": 1, "out": 0}, "till": {"inside": 1, "entered": 1}}
     events, last = count([frame | {"zones": {}} for frame in walk((200, 260), (200, 150))], stream)
-    assert types(events) == ["in"] and last["counts"] == {"door": {"in": 2, "out": 0}}
+    assert types(events) == ["leave", "in"] and last["counts"] == {"door": {"in": 2, "out": 0}}
     with pytest.raises(BadFrame, match="both a line and a zone"):
         count([{"zones": {"door": TILL["till"]}}], stream)
     assert count([{"lines": {}}], stream)[1].keys() == {"tracks", "ended", "detected"}
@@ -120,10 +89,19 @@ def test_a_frame_changes_the_places_and_names_that_stay_keep_their_counts():
 
 def test_a_new_client_can_start_from_old_counts_and_recall_events():
     before = {"door": {"in": 5, "out": 2}, "till": {"inside": 3, "entered": 7}, "gone": {"in": 1}}
-    stream = opened(HANDLER, fps=10, lines=DOOR, zones=TILL, counts=before)
+    by_label = {"door": {"red": {"in": 4, "out": 2}}, "till": {"blue": {"inside": 3, "entered": 7}}}
+    stream = opened(
+        HANDLER, fps=10, lines=DOOR, zones=TILL, counts=before, label_counts=by_label, first_id=41
+    )
     events, last = count(walk((200, 400), (200, 200)), stream)
     assert last["counts"] == {"door": {"in": 6, "out": 2}, "till": {"inside": 0, "entered": 8}}
-    assert len(events) == 3 and count([{"recall": True}], stream)[1]["recalled"] == events
+    assert last["label_counts"] == {
+        "door": {"red": {"in": 5, "out": 2}},
+        "till": {"blue": {"inside": 0, "entered": 7}, "red": {"inside": 0, "entered": 1}},
+    }
+    assert [event["id"] for event in events] == [41] * 3 and count([{"recall": True}], stream)[1][
+        "recalled"
+    ] == events
 
 
 def test_a_visit_keeps_its_length_when_time_starts_again():
@@ -178,3 +156,98 @@ def test_a_list_cannot_repeat_the_counts_by_label_without_end():
         assert len(list(session.map([crowd] * 4))[-1]["label_counts"]["zone 0"]) == 20
         with pytest.raises(streamproc.HandlerError, match="over 50,000 events and counts"):
             session.submit([{"detections": []}] * 256).result()
+
+
+PICTURE = np.zeros((360, 640, 3), np.uint8)
+
+
+def pictured(frames, picture=PICTURE):
+    return [frame | {"image": picture} for frame in frames]
+
+
+def test_everybody_inside_leaves_when_the_stream_closes():
+    frames = [{"detections": [person(150, 300), *[person(250, 300, 1)] * (10 <= n < 25)]} for n in range(31)]
+    with streamproc.local(Squares) as client:
+        with client.session("squares", options={"zones": TILL, "fps": 10}) as session:
+            last = list(session.map(frames))[-1]
+        with client.session("squares", options={"lines": DOOR}) as quiet:
+            list(quiet.map(frames))
+    final = session.final
+    assert last["counts"] == {"till": {"inside": 2, "entered": 2}} and quiet.final is None
+    assert (final["tracks"], final["ended"], final["counts"]["till"]) == (
+        [],
+        [1, 2],
+        {"inside": 0, "entered": 2},
+    )
+    assert [(each["type"], each["label"]) for each in final["events"]] == [
+        ("leave", "red"),
+        ("leave", "blue"),
+    ]
+    assert [each["seconds"] for each in final["events"]] == pytest.approx([3, 1.5], abs=0.11)
+
+
+def test_a_crossing_in_the_last_frame_is_counted_at_the_close():
+    stream = opened(HANDLER, fps=10, lines=DOOR)
+    assert count(walk((200, 400), (200, 287)), stream)[0] == []
+    assert types(stream.state.end("uid")["events"]) == ["in"]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"zones": {}},
+        {"zones": {"other": [[0, 0], [9, 0], [9, 9]]}},
+        {"zones": {}, "lines": {"till": DOOR["door"]}},
+    ],
+)
+def test_everybody_inside_leaves_a_zone_that_is_removed(change):
+    (enter, leave), _ = count([{"detections": [person(150, 280)]}] * 21 + [change], zones=TILL)
+    assert (enter["time"], leave["type"], leave["name"], leave["seconds"]) == (0, "leave", "till", 2)
+
+
+@pytest.mark.parametrize("edge", [1.02, 1.5])
+def test_fractions_may_reach_past_the_picture(edge):
+    places = {"zones": {"z": [[-0.05, 0.9], [edge, 0.9], [edge, edge], [-0.05, edge]]}}
+    events, _ = count(
+        pictured(walk((200, 250), (200, 355))), lines={"l": [[-0.01, 0.8], [edge, 0.8]]}, **places
+    )
+    assert types(events) == ["out", "enter"]
+
+
+@pytest.mark.parametrize(
+    "corners",
+    [
+        pytest.param([[400, 700], [1500, 700], [1500, 1080]], id="drawn on a larger picture"),
+        pytest.param([[600, 500], [800, 300], [900, 600]], id="off a corner"),
+        pytest.param([[1.1, 0], [1.5, 0], [1.5, 1]], id="fractions outside"),
+        pytest.param([[0.2, 0.7], [0.8, 0.7], [0.8, 8.5], [2.5, 0.9]], id="a slip in a fraction"),
+        pytest.param([[0.5, 0], [0.5, 360]], id="two units"),
+        pytest.param([[0, 1], [1, 1]], id="along the edge"),
+        pytest.param([[0, 500], [640, 500]], id="below"),
+    ],
+)
+def test_a_place_that_could_never_count_is_refused_by_name(corners):
+    places = {"lines" if len(corners) == 2 else "zones": {"drive": corners}}
+    frames = pictured(walk((200, 340), (200, 250)))
+    with pytest.raises(BadFrame, match=r"'drive' could never count.* 640 x 360"):
+        count(frames, **places)
+    count(frames[:2], stream := opened(HANDLER, fps=10, lines=DOOR))
+    with pytest.raises(BadFrame, match="'drive' could never count"):
+        count([places], stream)
+    assert types(count(frames[2:], stream)[0]) == ["in"]
+
+
+def test_a_zone_may_be_larger_than_the_picture():
+    around = {"all": [[-100, -100], [2000, -100], [2000, 2000], [-100, 2000]]}
+    assert types(count(pictured(walk((200, 340), (200, 300))), zones=around)[0]) == ["enter"]
+
+
+def test_places_in_pixels_stay_on_the_scene_when_the_picture_shrinks():
+    frames = pictured(walk((200, 345), (200, 200)))
+    small = [
+        {"image": PICTURE[::2, ::2], "detections": each["detections"] / np.array([2, 2, 2, 2, 1, 1])}
+        for each in frames
+    ]
+    expected = count(frames, lines=DOOR, zones=TILL)[0]
+    assert types(expected) == ["enter", "in", "leave"]
+    assert count(frames[:5] + small[5:], lines=DOOR, zones=TILL)[0] == expected

@@ -36,6 +36,9 @@ def test_the_manual_s_file_reads_however_it_is_saved(tmp_path, monkeypatch, enco
         (CAMERA.replace("source", "url"), "cameras.door: a camera is a table [cameras.door] with source"),
         (CAMERA.replace("rtsp://", ""), "cameras.door.source: this is neither a URL"),
         (CAMERA.replace("admin", "${NOBODY_S}"), "cameras.door.source: the variable NOBODY_S is not set"),
+        (CAMERA + "start_time = '01/02/2027'", "cameras.door.start_time: the start time '01/02/2027' is not"),
+        ("totals = 't.csv'\ninterval = '7m'\n" + CAMERA, "interval: the interval '7m' must divide"),
+        ("interval = '1h'\n" + CAMERA, "interval: this has no meaning without totals"),
         (CAMERA + "mode = 'fast'", "cameras.door.mode: "),
         (CAMERA + "detect_rat = 5", "cameras.door: unknown option 'detect_rat'; did you mean 'detect_rate'?"),
         (CAMERA + "keep_lost = 2027-01-01", "cameras.door: "),
@@ -58,6 +61,6 @@ def test_a_mistake_names_its_place_and_no_password(track, tmp_path, text, words)
     assert status == 1 and str(path) in line and words in line and "hunter2" not in line
 
 
-@pytest.mark.parametrize("flag", ["a.mp4", "--classes=car", "--frames=3"])
+@pytest.mark.parametrize("flag", ["a.mp4", "--classes=car", "--frames=3", "--totals=t.csv"])
 def test_what_a_site_would_ignore_is_refused(flag, capsys):
     assert main(["track", "--config=site.toml", flag]) == 1 and "--config" in capsys.readouterr().err

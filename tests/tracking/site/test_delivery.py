@@ -2,17 +2,18 @@
 
 import contextlib
 import json
+import math
 import queue
 
 import pytest
 
 from streamproc import SetupError
 from streamproc_tracking._site.config import ReceiverConfig
-from streamproc_tracking._site.delivery import EventDelivery
-from streamproc_tracking._site.outbox import EventOutbox
+from streamproc_tracking._site.delivery import EventDelivery, resend_refused
+from streamproc_tracking._site.outbox import BacklogLimit, EventOutbox
 from streamproc_tracking._site.senders import sender_for
 from tests.servers import PATIENCE, eventually
-from tests.tracking.peers import needs_mosquitto
+from tests.tracking.peers import Broker, needs_mosquitto, rows
 
 
 def events(*numbers, camera="door"):
@@ -32,29 +33,33 @@ def deliver(outbox):
 
         def start(**keys):
             receiver, said = ReceiverConfig(**keys), queue.SimpleQueue()
-            outbox.address_to({"r": receiver.backlog})
-            delivery = EventDelivery("r", sender_for(receiver), outbox, said.put)
-            stack.callback(delivery.stop)
-            return lambda new: (outbox.add("door", new, {}), delivery.wake()), lambda: said.get(
-                timeout=PATIENCE
-            )
+            outbox.limits = {"r": BacklogLimit(receiver.backlog or math.inf, receiver.backlog_mb * 1e6)}
+            stack.callback(EventDelivery("r", sender_for(receiver), outbox, said.put).stop)
+            return lambda new: outbox.commit("door", None, {}, new), lambda: said.get(timeout=PATIENCE)
 
         yield start
 
 
-def test_the_outbox_keeps_backlogs_counts_and_keys_for_the_next_process(outbox, tmp_path):
-    outbox.address_to({"a": 2, "b": 10})
-    outbox.add("door", events(1, 2, 3), {"line": {"in": 3}})
-    outbox.delivered("b", min(outbox.oldest("b", 1)))
+def test_the_outbox_keeps_its_backlogs_for_the_next_process(outbox, tmp_path):
+    size = len(json.dumps(*events(1)))
+    outbox.limits = {"count": BacklogLimit(2, math.inf), "bytes": BacklogLimit(math.inf, 3 * size)}
+    outbox.commit("door", None, {}, events(1, 2, 3, 4))
+    outbox.remove("bytes", outbox.oldest("bytes", 1))
     with pytest.raises(SetupError, match="another `streamproc track`"):
         EventOutbox(tmp_path / "site.sqlite")
-    assert outbox.dropped() == {"a": 1}
+    assert outbox.dropped() == {"count": 2, "bytes": 1}
     outbox.close()
     with contextlib.closing(EventOutbox(tmp_path / "site.sqlite")) as again:
-        assert again.counts("door") == {"line": {"in": 3}} and again.waiting() == {"a": 2, "b": 2}
-        again.address_to({"b": 10})
-        again.add("door", events(1, 3, 4), {})
-        assert list(again.oldest("b", 10).values()) == events(2, 3, 4)
+        assert again.waiting() == {"count": 2, "bytes": 2}
+        again.limits = {"bytes": BacklogLimit(math.inf, 3 * size)}
+        again.commit("door", None, {}, events(5, 6))
+        assert list(again.oldest("bytes", 10).values()) == events(4, 5, 6)
+
+
+def test_the_default_backlog_is_not_limited_by_a_count(deliver, outbox, webhook):
+    webhook.close()
+    deliver(webhook=webhook.url)[0](events(*range(110_000)))
+    assert outbox.waiting() == {"r": 110_000} and not outbox.dropped()
 
 
 def test_a_file_that_is_no_outbox_is_left_alone(tmp_path):
@@ -123,3 +128,82 @@ def test_a_broker_s_refusal_is_told(deliver, broker):
     publish, next_line = deliver(mqtt=broker.url.replace("hunter", "wrong"))
     publish(events(1))
     assert next_line() == "receiver r: the broker says: Not authorized; 1 events wait"
+
+
+@pytest.fixture
+def hurried(monkeypatch):
+    monkeypatch.setattr("streamproc_tracking._site.delivery._MAX_PAUSE_SECONDS", 0.001)
+
+
+def refused(tmp_path):
+    return [each["event"] for each in rows(tmp_path / "site.refused.jsonl")]
+
+
+@pytest.mark.parametrize("status", [400, 409, 422, 403, 500, 503, None])
+def test_no_event_holds_up_the_rest_and_one_that_is_refused_can_be_sent_again(
+    hurried, deliver, outbox, webhook, tmp_path, status
+):
+    webhook.answers = dict.fromkeys(["k2", "k3", "k5"], status)
+    deliver(webhook=webhook.url)[0](events(*range(1, 30)))
+    eventually(lambda: not outbox.waiting())
+    assert refused(tmp_path) == events(2, 3, 5) and len(webhook.events) == 26
+    webhook.answers = {}
+    assert resend_refused(outbox) == 3 and refused(tmp_path) == []
+    eventually(lambda: webhook.events[26:] == events(2, 3, 5))
+
+
+def test_a_409_for_an_event_that_may_have_arrived_is_no_refusal(hurried, deliver, outbox, webhook, tmp_path):
+    webhook.answers = {"k2": 504}
+    publish, next_line = deliver(webhook=webhook.url)
+    publish(events(1, 2))
+    assert "504" in next_line()
+    webhook.answers = {"k2": 409}
+    publish(events(3))
+    eventually(lambda: not outbox.waiting())
+    assert webhook.events == events(1, 3) and refused(tmp_path) == []
+
+
+def test_an_outage_of_any_length_puts_no_event_aside(hurried, deliver, outbox, webhook, tmp_path):
+    webhook.status = 500
+    deliver(webhook=webhook.url)[0](events(1, 2, 3))
+    eventually(lambda: webhook.headers.qsize() > 60)
+    webhook.status = 200
+    eventually(lambda: not outbox.waiting())
+    assert sorted(webhook.events, key=str) == events(1, 2, 3) and refused(tmp_path) == []
+
+
+def test_a_webhook_that_closes_idle_connections_is_not_failing(outbox, webhook):
+    sender = sender_for(ReceiverConfig(webhook=webhook.url))
+    for number in 1, 2, 3:
+        assert list(sender.send(events(number))) == [None]
+        assert webhook.hung_up.acquire(timeout=PATIENCE)
+    sender.close()
+    assert webhook.events == events(1, 2, 3)
+
+
+@needs_mosquitto
+def test_a_broker_s_receive_maximum_is_kept_to(deliver, monkeypatch, tmp_path):
+    from paho.mqtt.client import Client
+
+    unacknowledged, publish = [], Client.publish
+
+    def counting(client, *args, **keys):
+        unacknowledged.append(len(client._out_messages))
+        return publish(client, *args, **keys)
+
+    monkeypatch.setattr(Client, "publish", counting)
+    with contextlib.closing(Broker(tmp_path, "max_inflight_messages 3")) as broker:
+        deliver(mqtt=broker.url)[0](events(*range(60)))
+        eventually(lambda: broker.events() == events(*range(60)))
+    # paho forgets a message just after it has reported its acknowledgement.
+    assert len(unacknowledged) == 60 and max(unacknowledged) <= 3
+
+
+@needs_mosquitto
+def test_what_a_broker_will_not_take_is_kept_aside(hurried, deliver, outbox, tmp_path):
+    (tmp_path / "acl").write_text("user site\ntopic read #\ntopic write streamproc/door\n")
+    forbidden, large = events(2, camera="yard"), [events(4)[0] | {"name": "x" * 2000}]
+    with contextlib.closing(Broker(tmp_path, f"acl_file {tmp_path}/acl", "max_packet_size 1000")) as broker:
+        deliver(mqtt=broker.url)[0]([*events(1), *forbidden, *events(3), *large, *events(5, 6)])
+        eventually(lambda: not outbox.waiting() and len(broker.events()) == 4)
+    assert refused(tmp_path) == forbidden + large

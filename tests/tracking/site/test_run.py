@@ -2,16 +2,18 @@
 
 import json
 import signal
+from collections import Counter
 
 import av
 import pytest
 from websockets.sync.client import connect
 
 from tests.servers import PATIENCE, eventually
-from tests.tracking.peers import LINE, Track, needs_mosquitto, rows
+from tests.tracking.peers import LINE, Track, lose_sessions, needs_mosquitto, rows, table
 from tests.tracking.scenes import SQUARES, scene, write_video
 
 ZONE = "zones.till = [[80, 10], [150, 10], [150, 60], [80, 60]]"
+EVERYWHERE = "zones.all = [[0, 0], [1, 0], [1, 1], [0, 1]]"
 TO_FILE = '[receivers.log]\nfile = "events.jsonl"\n'
 
 
@@ -98,10 +100,57 @@ def test_sighup_changes_some_cameras_and_leaves_the_rest(serve, camera, tmp_path
 
 
 @pytest.mark.slow
+def test_two_sites_with_a_camera_of_one_name_each_keep_their_own_stream(server, camera, tmp_path):
+    camera.up.set()
+
+    def site(name, more=LINE):
+        (tmp_path / name).mkdir(exist_ok=True)
+        (tmp_path / name / "site.toml").write_text(TO_FILE + cameras(camera.url, porch=more))
+        return Track(tmp_path / name / "site.toml", "--server", server.url)
+
+    def events(name):
+        return rows(tmp_path / name / "events.jsonl")
+
+    def counts_on(track, name):
+        count = len(events(name))
+        track.until(lambda: len(events(name)) > count + 1)
+
+    with site("north") as north:
+        counts_on(north, "north")
+    with site("south") as south:
+        counts_on(south, "south")
+        with site("north") as north:
+            counts_on(north, "north")
+    with site("south") as south:
+        counts_on(south, "south")
+    uids = [{event["key"].rpartition("-")[0] for event in events(name)} for name in ("north", "south")]
+    assert len(uids[0]) == len(uids[1]) == 1 and uids[0] != uids[1]
+    for name in "north", "south":
+        assert_counted_on(events(name))
+
+
+@pytest.mark.parametrize("stopped", [False, True])
+def test_everybody_leaves_the_zones_of_a_camera_that_is_removed(track, server, camera, tmp_path, stopped):
+    camera.up.set()
+    (site := tmp_path / "site.toml").write_text(TO_FILE + cameras(camera.url, hall=EVERYWHERE))
+    other = TO_FILE + cameras(recording(tmp_path / "a.mp4", 3), other="")
+    with Track(site, "--server", server.url) as running:
+        running.until(lambda: rows(tmp_path / "events.jsonl"))
+        site.write_text(other)
+        running.send_signal(signal.SIGKILL if stopped else signal.SIGHUP)
+        if not stopped:
+            assert running.wait(PATIENCE) == 0
+    assert track("--config", site)[0] == 0
+    events = {event["key"]: event["type"] for event in rows(tmp_path / "events.jsonl")}
+    assert Counter(events.values())["enter"] == Counter(events.values())["leave"] > 0
+
+
+@pytest.mark.slow
 def test_counts_carry_on_through_each_way_that_track_or_its_server_can_end(serve, camera, webhook, tmp_path):
     server, site = serve(SQUARES), tmp_path / "site.toml"
     site.write_text(
-        f'{TO_FILE}[receivers.hook]\nwebhook = "{webhook.url}"\n' + cameras(camera.url, gate=LINE)
+        f'totals = "t.csv"\ninterval = "1s"\n{TO_FILE}[receivers.hook]\nwebhook = "{webhook.url}"\n'
+        + cameras(camera.url, gate=f"{LINE}\n{EVERYWHERE}")
     )
     camera.up.set()
     webhook.status = 503
@@ -119,12 +168,19 @@ def test_counts_carry_on_through_each_way_that_track_or_its_server_can_end(serve
     with Track(site, "--server", server.url) as track:
         three_more(track)
         assert len({event["key"].rpartition("-")[0] for event in rows(tmp_path / "events.jsonl")}) == 1
-        server.kill()
-        server.start()
+        lose_sessions(server, tmp_path)
         three_more(track)
         track.terminate()
         track.wait(PATIENCE)
-    assert_counted_on(events := rows(tmp_path / "events.jsonl"))
+    events = list({event["key"]: event for event in rows(tmp_path / "events.jsonl")}.values())
+    assert_counted_on([event for event in events if event["name"] == "door"])
+    kinds, totals = Counter(event["type"] for event in events), table(tmp_path / "t.csv")
+    for column, kind in {"in": "in", "out": "out", "entered": "enter", "left": "leave"}.items():
+        assert sum(int(row[column]) for row in totals) == kinds[kind]
+    last = [event for event in events if event["name"] == "all"][-1]
+    assert kinds["enter"] - kinds["leave"] == last["counts"]["inside"]
+    dwell = sum(event.get("seconds", 0) for event in events)
+    assert sum(float(row["dwell_seconds"]) for row in totals) == pytest.approx(dwell, abs=0.1)
     assert {event["key"] for event in webhook.events} == {event["key"] for event in events}
     assert "hunter2" not in track.log + json.dumps(events)
 

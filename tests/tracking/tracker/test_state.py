@@ -102,5 +102,5 @@ def test_only_the_best_of_very_many_boxes_are_tracked():
 
 
 def test_a_snapshot_from_a_later_release_is_refused():
-    with pytest.raises(ValueError, match="version 3"):
-        Tracker.restore(Tracker().snapshot() | {"version": 3})
+    with pytest.raises(ValueError, match="version 99"):
+        Tracker.restore(Tracker().snapshot() | {"version": 99})

@@ -122,10 +122,10 @@ def test_labels_that_flicker_in_a_crowd_keep_their_ids():
     assert_one_id_each(frames, run(frames))
 
 
-def test_a_label_gives_way_to_one_that_lasts():
-    results = run([[box(100, kind=int(n >= 100))] for n in range(115)])
+def test_a_label_outlasts_a_spell_of_another_and_gives_way_to_one_that_lasts():
+    results = run([[box(100, kind=int(n >= 300))] for n in range(410)])
     assert all_ids(results) == {1}
-    assert [results[n].classes[0] for n in (104, 114)] == [0, 1]
+    assert [results[n].classes[0] for n in (345, 409)] == [0, 1]
 
 
 def test_the_order_of_the_boxes_changes_nothing():
@@ -167,3 +167,12 @@ def test_appearance_tells_apart_two_who_changed_places_unseen():
     assert ids_afterwards(np.array([red, blue]), np.array([blue, red])) == [2, 1]
     assert ids_afterwards(np.array([red, blue]), None) == [1, 2]
     assert ids_afterwards(None, np.array([blue, red])) == [1, 2]
+
+
+@pytest.mark.parametrize("score", [0.9, 0.5])
+def test_somebody_of_whom_a_wall_hides_two_thirds_keeps_their_id(score):
+    frames = [
+        [[80 + 2 * n, 150, 120 + 2 * n, *([183, score] if 30 <= n < 100 else [250, 0.9]), 0]]
+        for n in range(130)
+    ]
+    assert all(tracks.ids.tolist() == [1] for tracks in run(frames))

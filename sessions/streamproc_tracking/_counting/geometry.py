@@ -11,6 +11,8 @@ from streamproc_tracking._types import Floats, Rows
 
 #: Each line's or zone's corners, by name.
 Places = dict[str, list[list[float]]]
+#: A picture's width and height.
+Size = tuple[int, int]
 
 _MAX_PLACES, _MAX_CORNERS, _MAX_NAME, _MAX_COORDINATE = 32, 100, 100, 1e7
 
@@ -34,8 +36,28 @@ def check_units(places: Places, boxes: Rows) -> None:
     for name, corners in places.items():
         if pixels and in_fractions(corners):
             raise ValueError(f"{name!r} is from 0 to 1 but the boxes are in pixels: give both in one unit")
-        if fractions and max(map(max, corners)) > FRACTIONS_BELOW:
+        if fractions and not in_fractions(corners):
             raise ValueError(f"the boxes are from 0 to 1 but {name!r} is in pixels: give both in one unit")
+
+
+def check_in_view(name: str, corners: list[list[float]], size: Size) -> None:
+    """Refuse a line or a zone that no object in a picture of this size could be counted at."""
+    points = np.array(corners) * (size if in_fractions(corners) else 1)
+    # Objects stand within the picture, so none gets to the far side of a line along its edge.
+    low, high = np.ones(2), np.array(size) - 1.0
+    steps = np.roll(points, -1, axis=0) - points
+    steps[steps == 0] = 1e-12
+    # On each axis, an edge is within the picture between two shares of its length.
+    first, last = np.sort([(low - points) / steps, (high - points) / steps], axis=0)
+    in_view = (first.max(axis=1).clip(min=0) < last.min(axis=1).clip(max=1)).any()
+    around = len(points) > 2 and not outside_zone(high[None] / 2, points)[0]
+    # A place within the first few pixels is fractions with a mistake in one number.
+    if not (in_view or around) or points.max() < 5 * FRACTIONS_BELOW < min(size):
+        kind = "line" if len(points) == 2 else "zone"
+        raise ValueError(
+            f"{kind} {name!r} could never count: it lies outside the picture of {size[0]} x {size[1]}; "
+            "give its points in those pixels, or all as fractions from 0 to 1"
+        )
 
 
 def _read(kind: str, given: Any) -> Places:
@@ -70,7 +92,8 @@ def _is_point(point: Any) -> bool:
 
 
 def in_fractions(corners: list[list[float]]) -> bool:
-    return all(0 <= value <= 1 for corner in corners for value in corner)
+    """Corners in fractions of the picture may reach past its edges."""
+    return all(abs(value) < FRACTIONS_BELOW for corner in corners for value in corner)
 
 
 def against_line(points: Floats, line: Floats) -> tuple[Floats, Floats]:

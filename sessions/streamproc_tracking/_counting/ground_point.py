@@ -1,0 +1,173 @@
+"""Where an object stands, judged from all of its boxes so far.
+
+An object that moves takes both edges of its box along. A box that is too tall, or that ends where an obstacle
+hides the legs, has moved one edge only. So when a box's size is not the track's usual size, the object is
+placed by the edge that went where it was expected, and by the usual size.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+#: A height or a width that differs from the usual one by more than this fraction is odd.
+_ODD_HEIGHT, _ODD_WIDTH = 0.12, 0.35
+#: An object that comes nearer or goes away changes its width as its height, to within this share of the
+#: change. Its size may then change by this further fraction a second.
+_SAME_SHAPE, _SCALING_RATE = 0.5, 0.5
+#: Time constants in seconds: for the usual size as it grows and as it shrinks, the point and its velocity.
+_GROW_SECONDS, _SHRINK_SECONDS, _POINT_SECONDS, _VELOCITY_SECONDS = 0.15, 2.0, 0.05, 0.4
+#: A box stands for the time since the one before, up to this. Between detections a bad box is carried along
+#: for a fifth of a second, so nothing that lasts for less than this is believed.
+_ONE_BOX_SECONDS = 0.25
+#: The usual size holds out against larger boxes for half as long as it has lasted, counted up to this.
+_MAX_SUPPORT_SECONDS = 6.0
+#: An odd size becomes the usual one once the object has moved this many times its size with it. A second of
+#: boxes that have the usual shape counts as `_SCALED_TRAVEL`.
+_LARGER_TRAVEL, _SMALLER_TRAVEL, _SCALED_TRAVEL = 1.0, 4.0, 4.0
+#: A whole box that is further than this from where it was expected, in sizes, is ignored at first.
+_JUMP = 0.3
+
+
+@dataclass
+class _AxisEstimate:
+    """The ground point's coordinate on one axis, and the box's usual size along that axis."""
+
+    #: By the last box alone, and smoothed.
+    last: float
+    smooth: float
+    size: float
+    velocity: float = 0.0
+    #: For how many seconds boxes have had the usual size.
+    support: float = 0.0
+    #: The first size in a run of odd boxes, how long that run is, and how far the object has moved in it.
+    odd_size: float = 0.0
+    odd_seconds: float = 0.0
+    odd_travel: float = 0.0
+
+    def learn(self, size: float, seconds: float, quickly: bool) -> None:
+        """Count a box of the usual size, which shrinks slowly because boxes are often cut short."""
+        slowness = _GROW_SECONDS if quickly or size > self.size else _SHRINK_SECONDS
+        self.size += (size - self.size) * _gain(seconds, slowness)
+        weight = min(seconds, _ONE_BOX_SECONDS)
+        self.support = min(self.support + weight, _MAX_SUPPORT_SECONDS)
+        self.odd_seconds, self.odd_travel = max(self.odd_seconds - weight / 2, 0.0), 0.0
+
+    def outvoted_by(self, size: float, seconds: float, travel: float) -> bool:
+        """Count an odd box, and say whether such boxes are now the better guess at the object's size."""
+        if not self.odd_seconds or (size > self.size) != (self.odd_size > self.size):
+            self.odd_size, self.odd_seconds, self.odd_travel = size, 0.0, 0.0
+        self.odd_seconds += min(seconds, _ONE_BOX_SECONDS)
+        self.odd_travel += travel
+        if min(self.support, self.odd_seconds) <= _ONE_BOX_SECONDS:
+            return self.odd_seconds > self.support + 1e-6
+        if size > self.size:
+            return self.odd_seconds > self.support / 2 or self.odd_travel > _LARGER_TRAVEL
+        # Time alone never shows that an object is smaller: it may stand behind a counter for an hour.
+        return self.odd_travel > _SMALLER_TRAVEL
+
+
+@dataclass
+class GroundPoint:
+    """The bottom centre of the whole object, of which a box may show too little or too much."""
+
+    x: _AxisEstimate
+    y: _AxisEstimate
+    #: The track's age at its first and its last box.
+    first_age: float
+    age: float
+    #: How many boxes have moved the point, and the seconds since the last that did.
+    boxes: int = 1
+    elapsed: float = 0.0
+    #: Whether the last box corrected the object's size, which moves the point and not the object.
+    revised: bool = False
+
+    @classmethod
+    def start(cls, box: list[float], age: float) -> Self:
+        x1, y1, x2, y2 = box
+        x, width, height = (x1 + x2) / 2, max(x2 - x1, 1e-9), max(y2 - y1, 1e-9)
+        return cls(_AxisEstimate(x, x, width), _AxisEstimate(y2, y2, height), age, age)
+
+    @property
+    def scale(self) -> float:
+        return math.sqrt(self.x.size * self.y.size)
+
+    @property
+    def disputed(self) -> bool:
+        """Whether its first boxes disagree about its size, and it is too early to say which are right."""
+        return any(axis.odd_seconds and axis.support <= _ONE_BOX_SECONDS for axis in (self.x, self.y))
+
+    def see(self, box: list[float], age: float) -> None:
+        """Take the track's latest box, which it got at this age."""
+        step, self.revised = age - self.age, False
+        if step < 1e-6:
+            return
+        self.age = age
+        self.elapsed += step
+        seconds = self.elapsed
+        if self.boxes == 1:
+            self.x.support = self.y.support = min(seconds, _ONE_BOX_SECONDS)
+        x1, y1, x2, y2 = box
+        wider, taller = (x2 - x1) / self.x.size, (y2 - y1) / self.y.size
+        scaled = abs(wider - taller) < _SAME_SHAPE * abs(taller - 1)
+        x = self._measure(self.x, x1, x2, 0.5, _ODD_WIDTH, step, scaled)
+        y = self._measure(self.y, y1, y2, 1.0, _ODD_HEIGHT, step, scaled)
+        expected = [axis.last + axis.velocity * seconds for axis in (self.x, self.y)]
+        jumped = self.boxes > 2 and math.dist((x, y), expected) > _JUMP * self.scale
+        if jumped and seconds < _ONE_BOX_SECONDS and not self.revised:
+            return
+        self.elapsed, self.boxes = 0.0, self.boxes + 1
+        # A young track's velocity is its mean so far.
+        gain = max(_gain(seconds, _VELOCITY_SECONDS), seconds / (age - self.first_age))
+        for axis, point in (self.x, x), (self.y, y):
+            axis.velocity += ((point - axis.last) / seconds - axis.velocity) * gain
+            axis.smooth += axis.velocity * seconds
+            axis.smooth += (point - axis.smooth) * _gain(seconds, _POINT_SECONDS)
+            axis.last = point
+
+    def snapshot(self) -> dict[str, Any]:
+        return vars(self) | {"x": dict(vars(self.x)), "y": dict(vars(self.y))}
+
+    @classmethod
+    def restore(cls, saved: dict[str, Any]) -> Self:
+        point = cls(**saved)
+        point.x, point.y = _AxisEstimate(**saved["x"]), _AxisEstimate(**saved["y"])
+        return point
+
+    def _measure(
+        self,
+        axis: _AxisEstimate,
+        low: float,
+        high: float,
+        anchor: float,
+        odd: float,
+        step: float,
+        scaled: bool,
+    ) -> float:
+        """The point's coordinate by this box. `anchor` is its place from `low` (0) to `high` (1)."""
+        size = max(high - low, 1e-9)
+        point, spare = low + anchor * size, size - axis.size
+        # The spare length may be at the high edge, at the low edge or at both.
+        choices = [point - (anchor - share) * spare for share in (0, 1, 0.5)]
+        expected = axis.last + axis.velocity * self.elapsed
+        if abs(spare) <= (odd + scaled * _SCALING_RATE * step) * axis.size:
+            axis.learn(size, step, quickly=scaled)
+            # It moves only as far as both edges agree, or slowly hidden legs would drag it along.
+            return point if scaled else sorted([choices[0], choices[1], expected])[1]
+        located = min(choices, key=lambda choice: abs(choice - expected))
+        if located == point or abs(low) < 0.01 * size:
+            # The box's own point is right, or the picture's top or left edge cuts the box off.
+            axis.learn(size, step, quickly=True)
+            return point
+        travel = math.hypot(self.x.velocity, self.y.velocity) / self.scale * step
+        if not axis.outvoted_by(size, step, travel + scaled * _SCALED_TRAVEL * min(step, _ONE_BOX_SECONDS)):
+            return located
+        self.revised |= abs(size - axis.odd_size) <= odd * size and (
+            axis.support <= _ONE_BOX_SECONDS or not scaled
+        )
+        axis.last, axis.smooth = axis.last + point - located, axis.smooth + point - located
+        axis.size, axis.support, axis.odd_seconds = size, axis.odd_seconds, 0.0
+        return point
+
+
+def _gain(seconds: float, time_constant: float) -> float:
+    return 1 - math.exp(-seconds / time_constant)
