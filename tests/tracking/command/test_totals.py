@@ -148,19 +148,19 @@ def test_a_camera_s_totals_are_exact_through_kills_of_track(server, camera, tmp_
         "--interval=1s",
     ]
 
-    def results():
+    def last_counts():
         files = sorted(tmp_path.glob("*.jsonl"), key=lambda path: len(path.name))
-        return [row for path in files for row in rows(path)]
+        return [{"door": {"in": 0}}, *(row["counts"] for path in files for row in rows(path))][-1]
 
     for end in subprocess.Popen.kill, subprocess.Popen.terminate:
-        count = len(results())
+        count = last_counts()["door"]["in"]
         with subprocess.Popen(command) as process:
             try:
-                eventually(lambda count=count: len(results()) > count + 100)
+                eventually(lambda count=count: last_counts()["door"]["in"] > count + 1)
             finally:
                 end(process)
                 process.wait(PATIENCE)
-    totals, counts = Counter(), results()[-1]["counts"]
+    totals, counts = Counter(), last_counts()
     for row in table(tmp_path / "t.csv"):
         totals.update({name: int(row[name]) for name in ("in", "out", "entered", "left")})
     entered = counts["all"]["entered"]
