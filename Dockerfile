@@ -13,9 +13,9 @@ RUN pip install --no-cache-dir --constraint /src/constraints.txt "/src${EXTRAS:+
 
 USER streamproc
 WORKDIR /data
-# Downloaded and exported models, and the state folder if there is one.
+# Downloaded and exported models, and the state folder.
 VOLUME /data
-ENV STREAMPROC_HOST=0.0.0.0 STREAMPROC_CACHE=/data/cache HF_HOME=/data/hub
+ENV STREAMPROC_HOST=0.0.0.0 STREAMPROC_CACHE=/data/cache HF_HOME=/data/hub STATE_DIRECTORY=/data/state
 EXPOSE 8765
 
 # The first start downloads the models.

@@ -29,6 +29,13 @@ def keep_large_buffers() -> None:
             libc.mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)
 
 
+def return_free_memory() -> None:
+    """Make glibc give back the memory that it keeps for reuse, once states have gone to the store."""
+    if sys.platform == "linux":
+        with contextlib.suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)
+
+
 def take_turns() -> None:
     """Use SCHED_BATCH, under which waking does not preempt another process, so batches grow larger.
 

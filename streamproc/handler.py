@@ -24,6 +24,10 @@ class Handler:
     snapshot_frames: int = 256
     snapshot_bytes: int = 2 * 2**20
     snapshot_seconds: float = 1.0
+    #: After this long without a frame, a stream's state goes to the store and is released.
+    sleep_seconds: float = 60.0
+    #: How long a stream is kept once its client has gone; None leaves it to --detached-seconds.
+    keep_seconds: float | None = None
     #: True refuses live mode.
     lossless: bool = False
     #: False takes no snapshots: a crash or an exception then loses the session.

@@ -8,6 +8,15 @@ from tests.servers import Server
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 
+@pytest.fixture(scope="session", autouse=True)
+def state_home(tmp_path_factory):
+    """A server on a fixed port keeps its sessions here, and not among the user's own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state-home")))
+        patch.delenv("STATE_DIRECTORY", raising=False)
+        yield
+
+
 @pytest.fixture
 def serve():
     """Starts `streamproc serve` with these arguments, for the length of the test."""

@@ -49,6 +49,8 @@ class Speech(streamproc.Handler):
     """
 
     lossless = True
+    # The state holds somebody's voice, and is of no use once the talker has gone.
+    keep_seconds = 300.0
 
     def __init__(
         self,

@@ -6,9 +6,10 @@ import os
 
 from streamproc._children import STATE_DB, STATE_SECRET
 from streamproc._engine.stores.backend import StoreError
-from streamproc._engine.stores.folder import FILE_NAME, Folder, folder_path
 from streamproc._engine.stores.signing import Signer
+from streamproc._engine.stores.sqlite.folder import FILE_NAME, Folder, folder_path
 from streamproc._extras import needs_extra
+from streamproc._router.record import Record
 from streamproc.errors import SetupError
 
 HELP = "copy a state folder's sessions into a state database"
@@ -36,15 +37,20 @@ def run(args: argparse.Namespace) -> int:
         raise SetupError("give the database's URL after the folder, or set STREAMPROC_STATE_DB")
     connection, signer = PostgresConnection(parse_url(url)), Signer()
     with contextlib.closing(Folder(path)) as folder, contextlib.closing(connection):
-        # They come oldest first, and a later session of one name has replaced an earlier one.
-        records = list({record.identity.name: record for record in folder.records}.values())
+        uids, damaged = folder.uids(), []
+
+        def read(uid: str) -> Record | None:
+            if (record := folder.read(uid)) is None:
+                damaged.append(uid)
+            return record
+
         schema.set_up(connection)
         try:
-            copied = PostgresTable(connection, signer, "", 0).copy_in(records)
+            copied = PostgresTable(connection, signer, "").copy_in(filter(None, map(read, uids)))
         except StoreError as error:
             raise SetupError(f"the copy failed, and can be run again: {error.detail}") from None
-    there = f"; {len(records) - copied} there already" if copied < len(records) else ""
-    print(f"copied {copied} session{'s' * (copied != 1)}{there}")
-    if folder.damaged:
-        raise SetupError(f"{folder.damaged} more could not be read, and stayed behind")
+    there = len(uids) - len(damaged) - copied
+    print(f"copied {copied} session{'s' * (copied != 1)}{f'; {there} there already' if there else ''}")
+    if damaged:
+        raise SetupError(f"{len(damaged)} more could not be read, and stayed behind")
     return 0

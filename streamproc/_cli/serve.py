@@ -12,7 +12,8 @@ from streamproc._engine.fleet import Service
 from streamproc._gateway import access, logs
 from streamproc._gateway.tls import Certificate
 from streamproc._router.limits import Limits
-from streamproc._run.server import Config, choose_storage, serve
+from streamproc._run.server import Config, serve
+from streamproc._run.stores import choose_storage
 from streamproc._worker.arguments import unknown
 from streamproc._worker.loading import split_target
 from streamproc.errors import SetupError
@@ -34,11 +35,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--set", action="append", default=[], metavar="NAME.KEY=VALUE", help="a handler's setting"
     )
-    parser.add_argument("--state-dir", metavar="DIR", help="keep sessions here, to survive a restart")
+    parser.add_argument(
+        "--state-dir",
+        metavar="DIR",
+        help="where sessions are kept (default: $STATE_DIRECTORY, or ~/.local/state/streamproc/PORT)",
+    )
     parser.add_argument(
         "--state-db",
         metavar="URL",
         help=f"or in Postgres (postgresql://...), for any gateway to carry on; needs {STATE_SECRET}",
+    )
+    parser.add_argument(
+        "--no-state", action="store_true", help="write nothing to disk: sessions end with the server"
     )
     parser.add_argument("--debug", action="store_true", help="send tracebacks to clients")
     parser.add_argument(
@@ -100,7 +108,7 @@ def run(args: argparse.Namespace) -> int:
         allow_no_keys=args.allow_no_keys,
     )
     certificate = Certificate(args.cert, args.key) if args.cert else None
-    storage = choose_storage(args.state_dir, args.state_db)
+    storage = choose_storage(args.port, args.state_dir, args.state_db, args.no_state)
     # Libraries, such as Ray, start processes of their own.
     for variable in SECRETS:
         os.environ.pop(variable, None)

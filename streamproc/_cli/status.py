@@ -95,7 +95,9 @@ def _fleet(gateways: list[dict[str, Any]]) -> list[str]:
 
 
 def table(status: dict[str, Any]) -> str:
-    rows: list[list[object]] = [["WORKER", "STATE", "PID", "DEVICE", "STREAMS", "MEAN BATCH", "RESTARTS"]]
+    rows: list[list[object]] = [
+        ["WORKER", "STATE", "PID", "DEVICE", "STREAMS", "MEAN BATCH", "RESTARTS", "VERSION"]
+    ]
     for worker in status["workers"]:
         mean = f"{worker['items'] / worker['batches']:.1f}" if worker["batches"] else "-"
         device = f"{worker['device']} on {worker['node']}" if worker["node"] else worker["device"]
@@ -107,9 +109,14 @@ def table(status: dict[str, Any]) -> str:
             worker["streams"],
             mean,
             worker["restarts"],
+            worker["version"] or "-",
         ]
         rows.append(cells)
     lines = aligned(rows)
+    if asleep := [
+        f"{each['asleep']} of {name}" for name, each in status["handlers"].items() if each["asleep"]
+    ]:
+        lines.append(f"asleep: {', '.join(asleep)}")
     if gateways := status.get("gateways"):
         lines += ["", *_fleet(gateways)]
     problems = [
@@ -117,4 +124,5 @@ def table(status: dict[str, Any]) -> str:
         for name, each in status["handlers"].items()
         if each["start_error"]
     ]
+    problems += [f"{each['id']} is hung: {each['hang']}" for each in status["workers"] if each["hang"]]
     return "\n".join(lines + [one_line(problem) for problem in [*problems, status["store_error"]] if problem])

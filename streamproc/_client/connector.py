@@ -47,6 +47,8 @@ class Core(Protocol):
     def prefers_reopen(self) -> bool: ...
     @property
     def must_move(self) -> bool: ...
+    @property
+    def dormant(self) -> bool: ...
 
     def connected(self, shared: bool) -> None: ...
     def disconnected(self) -> None: ...
@@ -97,7 +99,9 @@ class Connector:
                 self._siblings.remove(self)
             else:
                 channel.close()
-        elif core.large and core.must_move and self._dialling is None:
+        elif self._dialling is None and (
+            core.large and core.must_move if channel else self._ever_connected and not core.dormant
+        ):
             self.start_dialling()
         self._waiting.notify()
 
@@ -125,7 +129,7 @@ class Connector:
         self._channel = None
         self._stop_dialling()
         self._core.disconnected()
-        if not self._core.done:
+        if not (self._core.done or self._core.dormant):
             self.start_dialling()
         self.flush()
 
@@ -174,7 +178,8 @@ class Connector:
     async def _back_off(self, down_for: float, cause: errors.Error) -> None:
         limit = max(self._siblings.reconnect_for, 0 if self._channel is None else _MIN_SILENCE_SECONDS)
         # A reported loss is checked at once, with another gateway or with the same address again.
-        if isinstance(cause, errors.SessionLost):
+        # A connection that was closed for idleness is no sign of trouble either.
+        if isinstance(cause, errors.SessionLost | errors.Idle):
             return
         if self._ever_connected and down_for >= limit:
             cause = self._failover.loss or cause

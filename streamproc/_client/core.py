@@ -1,6 +1,7 @@
 """The client's side of the wire protocol for one session. No I/O."""
 
 import contextlib
+import logging
 import secrets
 from collections.abc import Callable
 from typing import Any, Literal
@@ -13,6 +14,8 @@ from streamproc._client.reply import NewestItems, Partial, Reply
 from streamproc._client.window import Pending, SendWindow
 from streamproc._protocol import codec, wire
 from streamproc._protocol.framing import LARGE_BYTES
+
+logger = logging.getLogger("streamproc")
 
 #: The most bytes of one frame's unread partials that are held. The oldest are dropped first.
 MAX_PARTIAL_BYTES = 32 * 2**20
@@ -70,6 +73,7 @@ class SessionCore:
         self.large = len(options) >= LARGE_BYTES
         self._large_answers = self._has_had_partials = False
         self._options = Raw(options)
+        self.adoptable = adopt
         self._reopen, self._adopt, self._asks_again = reopen, adopt, asks_again
         #: Whether the current connection is for small messages only.
         self._small_only = False
@@ -86,10 +90,21 @@ class SessionCore:
         #: None unless the gateway shares its store with other gateways.
         self._epoch: int | None = None
         self._close_sent = self._durable = False
+        self._adopted_at: int | None = None
 
     @property
     def expects_answer(self) -> bool:
         return bool(self._window.in_flight) or self.ending or not self.attached
+
+    @property
+    def dormant(self) -> bool:
+        """Whether the server has closed an idle connection, and there is no need for another yet."""
+        return isinstance(self.refusal, errors.Idle) and self._window.empty and not self.ending
+
+    @property
+    def has_unsaved_answers(self) -> bool:
+        """Whether the server's store may lack frames that were answered."""
+        return bool(self._window.kept)
 
     @property
     def can_resume(self) -> bool:
@@ -158,14 +173,15 @@ class SessionCore:
         self._send_what_fits()
 
     def detach(self) -> None:
-        """End once the frames are answered, and leave the session on the server."""
+        """End once the frames are answered and the server has saved the state, which it then keeps."""
         self._detaching = not self.ending or self._detaching
         self.end()
 
     def abort(self, reason: errors.Error) -> None:
-        """Give up at once, and let the server free the session."""
+        """Give up at once. The server frees the session, unless it was opened for clients to adopt."""
         if not self.done:
-            self.outgoing.append(wire.encode(wire.Abort()))
+            if not self.adoptable:
+                self.outgoing.append(wire.encode(wire.Abort()))
             self.fail(reason)
 
     def give_up(self, error: errors.Error) -> None:
@@ -186,8 +202,6 @@ class SessionCore:
 
     def _send_what_fits(self) -> None:
         window, opened = self._window, self.opened
-        if self._detaching and window.empty:
-            self.done, self.attached = True, False
         if not self.attached or opened is None:
             return
         while (
@@ -196,9 +210,9 @@ class SessionCore:
             and (pending := window.next_to_send(opened))
         ):
             self._send(pending)
-        if self.ending and not (window.unsent or self._close_sent or self._detaching):
+        if self.ending and not self._close_sent and (window.empty if self._detaching else not window.unsent):
             self._close_sent = True
-            self.outgoing.append(wire.encode(wire.Close()))
+            self.outgoing.append(wire.encode(wire.Detach(window.ack) if self._detaching else wire.Close()))
 
     def _send(self, pending: Pending) -> None:
         pending.frame.ack = self._window.ack
@@ -247,6 +261,9 @@ class SessionCore:
                     self._no_result(message, wire.exception(message))
                 case wire.Failure():
                     self._on_refusal(wire.exception(message))
+                case wire.Detached() if self._detaching and self._close_sent:
+                    self.done, self.attached = True, False
+                    self._window.clear()
                 case wire.Closed() if not self._window.empty:
                     raise errors.BadMessage(f"the server closed where frame {self._window.ack} was due")
                 case wire.Closed():
@@ -265,6 +282,10 @@ class SessionCore:
             )
         if self._token is None and opened.adopted:
             window.start_at(opened.next_seq)
+            self._adopted_at = opened.next_seq
+            if opened.missing_from is not None:
+                what = "the adopted session %s was not saved, and may lack answered frames from %d on"
+                logger.warning(what, opened.uid, opened.missing_from)
         self.opened, self._token, self.attached = opened, opened.token, True
         self._durable, self._epoch = opened.durable is not None, opened.epoch
         self._unanswered_opens -= 1
@@ -328,10 +349,13 @@ class SessionCore:
 
     def _accept_refusal(self, error: errors.Error) -> None:
         gone = self._token is not None and (
-            isinstance(error, errors.SessionLost | errors.Idle)
+            isinstance(error, errors.SessionLost)
+            or (isinstance(error, errors.Idle) and not error.retryable)
             or (isinstance(error, errors.ShuttingDown) and not self._durable)
         )
         if gone and self._reopen and not self.ending:
+            # A state that was lost as soon as it was adopted would be lost again, as when it cannot be read.
+            self._adopt = self.adoptable and self._adopted_at != self._window.ack
             self._start_afresh()
             self._window.start_over()
         elif isinstance(error, errors.Superseded) and self._unanswered_opens:

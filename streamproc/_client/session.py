@@ -19,6 +19,8 @@ from streamproc._protocol import codec
 MAX_UNREAD = 65_536
 #: How many windows a live source may run ahead of the loop that reads its outcomes.
 _LIVE_WINDOWS = 4
+#: How long an exception that leaves the `with` block of an adoptable session waits for it to be saved.
+_DETACH_SECONDS = 5.0
 
 
 class AsyncFuture:
@@ -90,6 +92,14 @@ class SessionProperties:
         return self._core.opened is not None and self._core.opened.adopted
 
     @property
+    def missing_from(self) -> int | None:
+        """Of an adopted session: the `seq` from which its state may lack frames that were answered.
+
+        None if it lacks none. It is set only if the earlier client and its server both ended without saving.
+        """
+        return self._core.opened.missing_from if self._core.opened else None
+
+    @property
     def options(self) -> dict[str, Any]:
         """The options in force, which for an adopted session are those that it was first opened with."""
         return codec.decode(self._core.options) or {}
@@ -118,10 +128,15 @@ class AsyncSession(StreamHandle[SessionCore], SessionProperties):
         self._unread: deque[Reply] = deque(maxlen=MAX_UNREAD if core.live else None)
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is not None:
+        if kind is None:
+            if not self._reported:
+                await self.close()
+        # The collector raises GeneratorExit on any thread, where nothing may wait.
+        elif self._core.adoptable and kind is not GeneratorExit and not self._waiting.forked:
+            with contextlib.suppress(errors.Error, TimeoutError):  # the block's own exception says more
+                await self.detach(_DETACH_SECONDS)
+        else:
             self._abort()
-        elif not self._reported:
-            await self.close()
 
     async def submit(self, frame: Any, *, timeout: float | None = None, keep: bool = False) -> AsyncFuture:
         """Send one frame, waiting first for room in the window unless the session is live.
@@ -208,17 +223,24 @@ class AsyncSession(StreamHandle[SessionCore], SessionProperties):
     async def detach(self, timeout: float | None = None) -> None:
         """Finish the frames that were sent, and leave the stream on the server for a client to adopt.
 
-        Frames that are unanswered after `timeout` seconds fail here, and may still be applied there.
+        It returns once the server has saved the state. Frames that are unanswered after `timeout` seconds
+        fail here, and may still be applied there; `TimeoutError` says that answered ones are not saved yet.
         """
-        core = self._core
+        core, unsaved = self._core, False
         self._change(core.detach)
         try:
-            with contextlib.suppress(TimeoutError):
-                await self._waiting.until(lambda: core.done, timeout)
+            await self._open()
+            await self._waiting.until(lambda: core.done, timeout)
+            if core.error is not None and not self._reported:
+                raise self._report(core.error)
+        except TimeoutError:
+            unsaved = core.has_unsaved_answers
         finally:
             self._change(lambda: core.fail(errors.Cancelled("the session was detached")))
             self._reported = True
         await self._waiting.until(lambda: self._connector.finished)
+        if unsaved:
+            raise TimeoutError(f"the server has not saved the stream {self.id!r} within {timeout:g} s")
 
     # From the user's thread or task to the core
 

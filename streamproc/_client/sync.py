@@ -94,7 +94,8 @@ class Session(SessionProperties):
     def detach(self, timeout: float | None = None) -> None:
         """Finish the frames that were sent, and leave the stream on the server for a client to adopt.
 
-        Frames that are unanswered after `timeout` seconds fail here, and may still be applied there.
+        It returns once the server has saved the state. Frames that are unanswered after `timeout` seconds
+        fail here, and may still be applied there; `TimeoutError` says that answered ones are not saved yet.
         """
         run(self._session.detach(timeout))
 

@@ -26,6 +26,7 @@ class ViewerCore:
 
     # `large` gives a viewer a connection of its own, and `expects_answer` has it checked often.
     large = expects_answer = True
+    dormant = False
     must_move = prefers_reopen = False
 
     def __init__(self, asks_again: Callable[[errors.Error, bool], bool]) -> None:

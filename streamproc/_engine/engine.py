@@ -13,6 +13,11 @@ from streamproc._engine.storage import TICK_SECONDS, Storage
 from streamproc._links import Placement
 from streamproc._router.limits import Limits
 from streamproc._router.router import Router
+from streamproc._runtime import return_free_memory
+
+_SHORTEST_SWEEP_SECONDS = 0.01
+#: Memory is given back to the system each time that this much state has fallen asleep.
+_TRIM_BYTES = 8 * 2**20
 
 
 class Engine:
@@ -21,25 +26,24 @@ class Engine:
         services: list[Service],
         placement: Placement,
         limits: Limits,
+        storage: Storage,
         *,
-        storage: Storage | None = None,
         debug: bool = False,
         url: str = "",
     ) -> None:
         """`url` is what other gateways' status calls this one."""
         flush_soon = Coalesced(self._flush)
-        self.router = Router(limits, time.monotonic, flush_soon, storage.writer if storage else None, debug)
+        self.router = Router(limits, time.monotonic, flush_soon, storage.writer, debug)
         self.placement = placement
         self._loop = asyncio.get_running_loop()
         self.storage = storage
         self._armed_for = math.inf
         self._deadline_timer: asyncio.TimerHandle | None = None
         self.fleet = Fleet(self.router, services, placement, flush_soon)
-        self.cluster = None
-        if storage is not None:
-            self.cluster = storage.attach(self.router, lambda: summarise(self.router, self.healthy, url))
-            self._tick(storage)
-        self.port = Port(self.router, self.cluster)
+        self.directory = storage.attach(self.router, lambda: summarise(self.router, self.healthy, url))
+        self.port = Port(self.router, self.directory)
+        self._bytes_at_trim = 0
+        self._tick()
         self._sweep(due=time.monotonic())
 
     @property
@@ -52,7 +56,7 @@ class Engine:
     def status(self, space: str | None = None) -> dict[str, Any]:
         """With a `space`, only that one's stream IDs are listed."""
         return describe(self.router, self.fleet, self.healthy, space) | describe_store(
-            self.storage, self.cluster
+            self.storage, self.directory
         )
 
     async def stop(self, hurry: asyncio.Event | None = None) -> None:
@@ -61,14 +65,14 @@ class Engine:
         while not self.router.wind_down(force=time.monotonic() > deadline or bool(hurry and hurry.is_set())):
             await asyncio.sleep(0.01)
         self._sweeper.cancel()
-        if self.storage is not None:
+        if not self._ticker.cancelled():  # `stop` may be called twice
             self._ticker.cancel()
             await self.storage.close()
         await self.fleet.stop()
 
-    def _tick(self, storage: Storage) -> None:
-        self._ticker = self._loop.call_later(TICK_SECONDS, self._tick, storage)
-        storage.tick()
+    def _tick(self) -> None:
+        self._ticker = self._loop.call_later(TICK_SECONDS, self._tick)
+        self.storage.tick()
 
     def _flush(self) -> None:
         """Whatever one turn of the loop has read goes to each worker as one message."""
@@ -85,10 +89,14 @@ class Engine:
         self.router.enforce_deadlines()
 
     def _sweep(self, due: float) -> None:
-        limits = self.router.limits
-        seconds = min(1.0, limits.detached_seconds / 4, limits.idle_seconds / 4)
+        pools = self.router.pools.values()
+        waits = [seconds for pool in pools for seconds in (pool.sleep_seconds, pool.keep_seconds)]
+        seconds = min(1.0, max(min(self.router.limits.idle_seconds, *waits) / 4, _SHORTEST_SWEEP_SECONDS))
         now = time.monotonic()
         self._sweeper = self._loop.call_later(seconds, self._sweep, now + seconds)
         if now - due > seconds:
-            self.router.excuse_silence()
+            self.router.reset_idle_timers()
         self.router.sweep()
+        if self.storage.writer.asleep_bytes > self._bytes_at_trim + _TRIM_BYTES:
+            self._bytes_at_trim = self.storage.writer.asleep_bytes
+            return_free_memory()

@@ -91,7 +91,7 @@ class Fleet:
         if stop_first or not worker.slot.ready:
             worker.drain()
         else:
-            self.replace(worker.slot)
+            self.replace(worker.slot, new_code=True)
 
     def scale(self, handler: str, workers: int) -> None:
         """Add workers, or drain some for good, and even the load out."""
@@ -102,7 +102,7 @@ class Fleet:
         if self._router.stopping:
             raise SetupError("the server is stopping")
         pool, staying = self._router.pools[handler], self._staying(handler)
-        streams = self._router.registry.streams_by_handler[handler]
+        streams = len(self._router.registry.awake[handler])
         if workers < len(staying) and streams > workers * pool.max_streams:
             raise SetupError(
                 f"{handler!r} has {streams} streams and a worker holds {pool.max_streams}, "
@@ -147,6 +147,7 @@ class Fleet:
         in_use = Counter(each.slot.device for each in self._staying(handler))
         device = min(self._placement.devices, key=lambda device: in_use[device])
         slot = self._router.add_slot(handler, f"{handler}-{next(self._numbers[handler])}", device)
+        slot.deployment = slot.pool.deployments.latest
         self._supervisors[slot] = Supervisor(self._router, slot, self, self._wake)
         return slot
 
@@ -174,25 +175,25 @@ class Fleet:
             max_call_seconds=limits.max_call_seconds,
             frozen_seconds=limits.frozen_seconds,
             handover=self._handover(slot),
+            modules=known.modules if (known := slot.deployment or slot.pool.deployments.latest) else {},
+            pinned=slot.deployment is not None,
+            version_libraries=not self._router.store.shared,
         )
         return self._placement.launch(spec, owner)
 
     def _handover(self, slot: Slot) -> link.Handover | None:
-        """What it has to take over, if a worker of its ID is still serving."""
-        pool, registry = slot.pool, self._router.registry
-        old = next((each for each in pool.slots if each.id == slot.id and each.serving), None)
-        if old is None:
+        """What new code has to be able to take over, if a worker of its ID is still running."""
+        pool = slot.pool
+        if slot.deployment is not None or not any(each.id == slot.id and each.ready for each in pool.slots):
             return None
-        snapshots = filter(None, (registry[name].snapshot for name in old.streams.values()))
-        return link.Handover(
-            streams=math.ceil(registry.streams_by_handler[pool.name] / self._wanted[pool.name]),
-            snapshot=min(snapshots, key=lambda pieces: sum(map(len, pieces)), default=[]),
-        )
+        streams = math.ceil(len(self._router.registry.awake[pool.name]) / self._wanted[pool.name])
+        return link.Handover(streams, list(self._router.trial(pool)))
 
-    def replace(self, slot: Slot) -> None:
+    def replace(self, slot: Slot, new_code: bool = False) -> None:
         """Start its successor. The slot serves on until that one is ready."""
         if not (slot.draining or slot in self._successors):
             new = self._router.add_slot(slot.pool.name, slot.id, slot.device)
+            new.deployment = None if new_code else slot.deployment
             self._successors[slot] = self._supervisors[new] = Supervisor(self._router, new, self, self._wake)
 
     def has_successor(self, slot: Slot) -> bool:
@@ -223,6 +224,7 @@ class Fleet:
             what = "worker %s stays as it is, because its successor cannot start: %s"
             logger.error(what, slot.id, one_line(failure.message), extra={"worker": slot.id})
             return False
+        self._router.worker_failed_to_start(slot, failure.message)
         if not self.started.done():
             error = SetupError(f"the handler {slot.pool.name!r} cannot start: {failure.message}")
             if failure.trace:

@@ -1,57 +1,82 @@
-"""The list of streams, in pages."""
+"""The list of streams, in pages. A page is merged from those of each gateway's memory, and of the store."""
 
 import base64
 import heapq
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
+from streamproc._engine.stores.backend import SleeperQuery, SleepingSession
 from streamproc._router.record import Caller, StreamName
 from streamproc._router.router import Router
+from streamproc._router.states import ASLEEP
+from streamproc._router.stream_stats import StreamStats
 from streamproc.errors import SetupError
 
 MAX_PAGE = 1000
 
+Page = dict[str, Any]
 
-def page(router: Router, caller: Caller, handler: str, search: str, limit: int, after: str) -> dict[str, Any]:
-    """`after` is an earlier page's `next`. Streams that come and go meanwhile shift no other."""
-    if not 1 <= limit <= MAX_PAGE:
-        raise SetupError(f"limit must be a number from 1 to {MAX_PAGE}, not {limit}")
-    start, search = _place(after) if after else ("", "", ""), search.casefold()
+
+class StreamQuery(NamedTuple):
+    caller: Caller
+    handler: str = ""
+    search: str = ""
+    limit: int = 100
+    #: An earlier page's `next`. Streams that come and go meanwhile shift no other.
+    after: str = ""
+
+    def of_the_store(self) -> SleeperQuery:
+        """Raises if the query is not valid."""
+        if not 1 <= self.limit <= MAX_PAGE:
+            raise SetupError(f"limit must be a number from 1 to {MAX_PAGE}, not {self.limit}")
+        space, start = None if self.caller.admin else self.caller.space, _place(self.after)
+        return SleeperQuery(space, self.handler, self.search.casefold(), start, self.limit + 1)
+
+
+def page(router: Router, query: StreamQuery) -> Page:
+    """Of the streams in this process. Those that are asleep are left to the store's page to count."""
+    space, handler, search, start, limit = query.of_the_store()
     names = [
         name
         for name in router.registry.names()
-        if (caller.admin or name.space == caller.space)
-        and handler in ("", name.handler)
-        and search in name.id.casefold()
+        if space in (None, name.space) and handler in ("", name.handler) and search in name.id.casefold()
     ]
-    following = heapq.nsmallest(limit + 1, (name for name in names if _order(name) > start), key=_order)
-    shown = following[:limit]
-    return {
-        "streams": [
-            router.registry[name].describe() | ({"space": name.space} if caller.admin else {})
-            for name in shown
-        ],
-        "total": len(names),
-        "next": _cursor(shown[-1], caller) if len(following) > limit else None,
+    following = heapq.nsmallest(limit, (name for name in names if _order(name) > start), key=_order)
+    total = sum(router.registry[name].state is not ASLEEP for name in names)
+    return _page({name: router.registry[name].describe() for name in following}, total, query)
+
+
+def sleepers_page(sleepers: list[SleepingSession], total: int, query: StreamQuery) -> Page:
+    idle = {"state": "asleep", "worker": None, "attached": False, "lag": 0.0, "viewers": 0} | StreamStats(
+        0
+    ).read()
+    found = {
+        name: {"handler": name.handler, "id": name.id, "uid": uid, "mode": "live" if live else "lossless"}
+        | idle
+        for name, uid, live in sleepers
     }
+    return _page(found, total, query)
 
 
-def merge(pages: dict[str, dict[str, Any]], caller: Caller, limit: int) -> dict[str, Any]:
-    """One page from those of several gateways, by their IDs."""
+def merge(pages: list[Page], query: StreamQuery) -> Page:
     found: dict[StreamName, dict[str, Any]] = {}
-    for gateway, each in pages.items():
-        for stream in each["streams"]:
-            name = StreamName(stream.get("space", ""), stream["handler"], stream["id"])
-            # For a moment after a move, two gateways have it.
-            if name not in found or stream["attached"]:
-                found[name] = stream | {"gateway": gateway}
-    shown = sorted(found, key=_order)[:limit]
-    more = len(found) > limit or any(each["next"] for each in pages.values())
+    for stream in (stream for each in pages for stream in each["streams"]):
+        name = StreamName(stream.get("space", ""), stream["handler"], stream["id"])
+        # Two gateways have a stream for a moment after a move, and the store has those that are asleep.
+        if name not in found or stream["attached"]:
+            found[name] = stream
+    return _page(found, sum(each["total"] for each in pages), query, any(each["next"] for each in pages))
+
+
+def _page(
+    found: dict[StreamName, dict[str, Any]], total: int, query: StreamQuery, more: bool = False
+) -> Page:
+    shown, admin = sorted(found, key=_order)[: query.limit], query.caller.admin
     return {
-        "streams": [found[name] for name in shown],
-        "total": sum(each["total"] for each in pages.values()),
-        "next": _cursor(shown[-1], caller) if more else None,
+        "streams": [found[name] | ({"space": name.space} if admin else {}) for name in shown],
+        "total": total,
+        "next": _cursor(shown[-1], admin) if more or len(found) > query.limit else None,
     }
 
 
@@ -59,13 +84,15 @@ def _order(name: StreamName) -> tuple[str, str, str]:
     return name.handler, name.id, name.space
 
 
-def _cursor(name: StreamName, caller: Caller) -> str:
+def _cursor(name: StreamName, admin: bool) -> str:
     # A space is a hash of a key, so only admins see one. "~" sorts after any of them.
-    place = _order(name if caller.admin else name._replace(space="~"))
+    place = _order(name if admin else name._replace(space="~"))
     return base64.urlsafe_b64encode(msgspec.msgpack.encode(place)).decode()
 
 
 def _place(cursor: str) -> tuple[str, str, str]:
+    if not cursor:
+        return "", "", ""
     try:
         return msgspec.msgpack.decode(base64.urlsafe_b64decode(cursor), type=tuple[str, str, str])
     except (ValueError, msgspec.MsgspecError):

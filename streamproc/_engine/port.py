@@ -4,6 +4,7 @@ It knows no transport.
 """
 
 import asyncio
+import contextlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
@@ -12,16 +13,18 @@ from msgspec import Raw
 
 from streamproc import errors
 from streamproc._engine import listing
-from streamproc._engine.cluster.claims import Claim, Claims
-from streamproc._engine.cluster.cluster import Cluster
-from streamproc._engine.viewer import ViewerConnection, ViewerPeer, watch_here
+from streamproc._engine.directory import Claim, Directory
+from streamproc._engine.stores.backend import StoreError
+from streamproc._engine.viewer import ViewerConnection, ViewerPeer
 from streamproc._protocol import wire
-from streamproc._router.attachment import Last
+from streamproc._router.attachment import Farewell
 from streamproc._router.record import Caller, StreamName
 from streamproc._router.router import Router
 from streamproc._router.session import ServerSession
 
 _MAX_PADDING_BYTES = 1024
+#: After this long the list of streams goes out without those that are asleep.
+_LIST_SECONDS = 5.0
 
 
 class Peer(Protocol):
@@ -42,14 +45,14 @@ class Observer(Protocol):
     """Hears how each connection begins and ends. Frames do not pass through it."""
 
     def attached(self, name: StreamName, worker: str | None) -> None: ...
-    def dismissed(self, name: StreamName, worker: str | None, last: Last, had_session: bool) -> None: ...
+    def dismissed(self, name: StreamName, worker: str | None, last: Farewell, had_session: bool) -> None: ...
     def lost(self, name: StreamName, worker: str | None) -> None: ...
 
 
 class Port:
-    def __init__(self, router: Router, cluster: Cluster | None = None) -> None:
+    def __init__(self, router: Router, directory: Directory) -> None:
         self.limits = router.limits
-        self._router, self._cluster = router, cluster
+        self._router, self._directory = router, directory
         self._observers: list[Observer] = []
 
     def observe(self, observer: Observer) -> None:
@@ -67,9 +70,8 @@ class Port:
     ) -> "StreamConnection":
         """A session that is not `resumable` ends with its connection."""
         name = StreamName(caller.space, handler, stream_id)
-        claims = self._cluster.claims if self._cluster else None
         return StreamConnection(
-            self._router, claims, self._observers, peer, caller, name, options_are_text, resumable
+            self._router, self._directory, self._observers, peer, caller, name, options_are_text, resumable
         )
 
     def watch(
@@ -89,37 +91,31 @@ class Port:
             raise errors.Unauthorized("only an admin key may watch another key's streams")
         name = StreamName(caller.space if space is None else space, handler, stream_id)
         view = ViewerConnection(peer, frames, partials, options)
-        view.start(
-            partial(self._cluster.relay.watch, name)
-            if self._cluster
-            else partial(watch_here, self._router, name)
-        )
+        view.start(partial(self._directory.watch, name))
         return view
 
-    def streams(
-        self, caller: Caller, *, handler: str = "", search: str = "", limit: int = 100, after: str = ""
-    ) -> dict[str, Any]:
-        """One page of this gateway's streams that the caller may see."""
-        return listing.page(self._router, caller, handler, search, limit, after)
-
-    async def all_streams(
-        self, caller: Caller, *, handler: str = "", search: str = "", limit: int = 100, after: str = ""
-    ) -> dict[str, Any]:
-        """The same, with those of the gateways that share its store."""
-        if self._cluster is None:
-            return self.streams(caller, handler=handler, search=search, limit=limit, after=after)
-        pages: asyncio.Queue[dict[str, Any]] = asyncio.Queue()
-        self._cluster.stream_list.ask(caller, handler, search, limit, after, pages.put_nowait)
-        return await pages.get()
+    async def streams(self, query: listing.StreamQuery) -> listing.Page:
+        """One page of the streams that the caller may see, on any gateway or in the store."""
+        of_the_store = query.of_the_store()
+        in_memory: asyncio.Queue[list[listing.Page]] = asyncio.Queue()
+        self._directory.streams(query, in_memory.put_nowait)
+        pages = await in_memory.get()
+        stored: asyncio.Queue[Any] = asyncio.Queue()
+        if not (self._router.store_error and self._router.store.shared):
+            self._directory.calls.run(lambda backend: backend.sleepers(of_the_store), stored.put_nowait)
+            with contextlib.suppress(TimeoutError):
+                if not isinstance(found := await asyncio.wait_for(stored.get(), _LIST_SECONDS), StoreError):
+                    pages.append(listing.sleepers_page(found[0], found[1], query))
+        return listing.merge(pages, query)
 
 
 class StreamConnection:
-    """One peer's hold on one stream. A refusal or a breach of the protocol goes to the peer, and ends it."""
+    """One peer's connection to one stream. A refusal or a protocol error is sent, and ends it."""
 
     def __init__(
         self,
         router: Router,
-        claims: Claims | None,
+        directory: Directory,
         observers: list[Observer],
         peer: Peer,
         caller: Caller,
@@ -130,17 +126,16 @@ class StreamConnection:
         self.name = name
         self.next_seq = 0
         self._router, self._observers, self._peer, self._caller = router, observers, peer, caller
-        self._options_are_text, self._resumable = options_are_text, resumable
+        self._options_are_text, self.resumable = options_are_text, resumable
         self._session: ServerSession | None = None
         self._over = False
         #: Whether the peer was sent all there was of an ended session.
         self._finished = False
-        self._claims = claims
+        self._directory = directory
         #: While the store is asked for the stream: that claim, and the peer's calls that came behind `open`.
         self._claim: Claim | None = None
         self._early: list[Callable[[], None]] = []
         self._reading = True
-        self.can_leave = resumable
 
     @property
     def is_open(self) -> bool:
@@ -168,6 +163,8 @@ class StreamConnection:
                 self.ping(message.ack)
             case wire.Close():
                 self.close()
+            case wire.Detach():
+                self.begin_detach(message.ack)
             case wire.Abort():
                 self.abort()
 
@@ -176,14 +173,8 @@ class StreamConnection:
             return
         if self.is_open:
             return self.fail(errors.BadMessage("the stream is already open"))
-        arguments = self._caller, self.name, request, self, self._options_are_text
-        if self._claims is not None:
-            self._claim = Claim(*arguments, self._answered)
-            return self._claims.begin(self._claim)
-        try:
-            self._answered(self._router.open(*arguments))
-        except errors.Error as error:
-            self._answered(error)
+        self._claim = Claim(self._caller, self.name, request, self, self._options_are_text, self._answered)
+        self._directory.open(self._claim)
 
     def _answered(self, answer: ServerSession | errors.Error) -> None:
         self._claim = None
@@ -224,18 +215,25 @@ class StreamConnection:
             except errors.Error as error:
                 self.fail(error)
 
+    def begin_detach(self, ack: int) -> None:
+        if session := self._opened(self.begin_detach, ack):
+            try:
+                self._router.begin_detach(session, ack)
+            except errors.Error as error:
+                self.fail(error)
+
     def abort(self) -> None:
         if session := self._opened(self.abort):
             self._router.discard(session, wire.error("session_lost", "the client aborted the session"))
 
     def keep_alive(self) -> None:
         if session := self._opened(self.keep_alive):
-            self._router.keep_alive(session)
+            session.keep_alive()
 
     def ping(self, ack: int = 0) -> None:
         if not self._over:
             if self._session is not None:
-                self._router.acknowledge(self._session, ack)
+                self._session.acknowledge(ack)
             self._peer.send(wire.Pong())
 
     def deliver(self) -> None:
@@ -264,7 +262,7 @@ class StreamConnection:
                 observer.lost(self.name, session.worker)
         if clean and self._finished:
             self._router.forget(session)
-        elif not self._resumable and not session.attached:
+        elif not self.resumable and not session.attached:
             self._router.discard(session, wire.error("session_lost", "its client cannot resume"))
 
     def _abandon_claim(self) -> None:
@@ -281,7 +279,7 @@ class StreamConnection:
             self.fail(errors.BadMessage("the first message must be open"))
         return None if self._over else self._session
 
-    # For the router, to which this is a `Client`
+    # For the router, to which this is an `AttachedClient`
 
     @property
     def writable(self) -> bool:
@@ -300,7 +298,7 @@ class StreamConnection:
         if not self._early:
             self._peer.set_reading(reading)
 
-    def dismiss(self, last: Last, finished: bool) -> None:
+    def dismiss(self, last: Farewell, finished: bool) -> None:
         self._over, self._finished = True, finished
         self._abandon_claim()
         session = self._session

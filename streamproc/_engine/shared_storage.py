@@ -29,13 +29,13 @@ _CLOSE_SECONDS = 3.0
 class SharedStorage:
     """Blocks until the database has answered, and raises `SetupError` if it does not."""
 
-    def __init__(self, parameters: dict[str, Any], signer: Signer, detached_seconds: float) -> None:
+    def __init__(self, parameters: dict[str, Any], signer: Signer) -> None:
         self._id = secrets.token_hex(6)
         self._connections = writes, claims = PostgresConnection(parameters), PostgresConnection(parameters)
         self._listener = PostgresConnection(parameters)
         schema.set_up(claims)
-        self._writes = ThreadCallQueue(PostgresTable(writes, signer, self._id, detached_seconds))
-        self._claims = ThreadCallQueue(PostgresTable(claims, signer, self._id, detached_seconds))
+        self._writes = ThreadCallQueue(PostgresTable(writes, signer, self._id))
+        self._claims = ThreadCallQueue(PostgresTable(claims, signer, self._id))
         self.writer = StoreWriter(self._writes, time.monotonic, shared=True)
         #: The statements that were running at the last tick, and for how long.
         self._running: dict[object, float] = {}
@@ -43,7 +43,6 @@ class SharedStorage:
 
     def attach(self, router: Router, summarise: Callable[[], dict[str, Any]]) -> Cluster:
         self._cluster = Cluster(self._id, router, self._claims, self.writer, time.monotonic, summarise)
-        self.health = self._cluster.health
         loop = asyncio.get_running_loop()
         threading.Thread(target=self._listen, args=[loop], name="store-mail", daemon=True).start()
         return self._cluster
@@ -71,9 +70,9 @@ class SharedStorage:
                 if seconds > _HUNG_SECONDS:
                     connection.cut()
         if (longest := max(self._running.values(), default=0.0)) > _SLOW_SECONDS:
-            self.health.report("waits", failure("slow", f"no answer for {longest:.0f} s"), longest)
+            self._cluster.health.report("waits", failure("slow", f"no answer for {longest:.0f} s"), longest)
         else:
-            self.health.clear("waits")
+            self._cluster.health.clear("waits")
 
     async def close(self) -> None:
         self._cluster.relay.send_away(wire.error("shutting_down", "the server is stopping"))

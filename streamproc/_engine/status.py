@@ -8,6 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from streamproc._engine.cluster.cluster import Cluster
+from streamproc._engine.directory import Directory
 from streamproc._engine.fleet import Fleet
 from streamproc._engine.storage import Storage
 from streamproc._engine.stores.table import LEASE_SECONDS, Gateway
@@ -40,22 +41,27 @@ def summarise(router: Router, healthy: bool, url: str) -> dict[str, Any]:
         "pid": os.getpid(),
         "state": "stopping" if router.stopping else "ready" if healthy else "unhealthy",
         "handlers": list(router.pools),
-        "streams": router.registry.streams_by_handler.total(),
+        "streams": sum(map(len, router.registry.awake.values())),
         "workers": len(slots),
         "ready_workers": sum(slot.ready for slot in slots),
     }
 
 
-def describe_store(storage: Storage | None, cluster: Cluster | None) -> dict[str, Any]:
-    if storage is None:
-        return {}
-    totals = {"commits": storage.writer.commits, "written_bytes": storage.writer.written_bytes}
-    if cluster is None:
+def describe_store(storage: Storage, directory: Directory) -> dict[str, Any]:
+    writer = storage.writer
+    totals = {
+        "durable": writer.durable,
+        "bytes": writer.usage.bytes_by_space.total(),
+        "commits": writer.commits,
+        "written_bytes": writer.written_bytes,
+        "expired": directory.expired,
+    }
+    if not isinstance(directory, Cluster):
         return {"store": totals}
-    members = cluster.members
+    members = directory.members
     gateways = [_gateway(each) | {"this": each.id == members.id} for each in members.gateways]
     return {
-        "store": totals | {"claimed": cluster.claims.taken, "expired": members.expired},
+        "store": totals | {"claimed": directory.claims.taken},
         "gateways": sorted(gateways, key=lambda each: (each["host"] or "", each["url"] or "", each["id"])),
     }
 
@@ -69,7 +75,8 @@ def _gateway(gateway: Gateway) -> dict[str, Any]:
 
 def _handler(router: Router, pool: WorkerPool) -> dict[str, Any]:
     return {
-        "streams": router.registry.streams_by_handler[pool.name],
+        "streams": len(router.registry.awake[pool.name]),
+        "asleep": router.store.usage.asleep_by_handler[pool.name],
         "waiting": len(pool.waiting),
         "outcomes": dict(pool.totals.outcomes),
         "result_seconds": pool.totals.result_seconds,
@@ -89,6 +96,8 @@ def _worker(router: Router, fleet: Fleet, supervisor: Supervisor, space: str | N
         "device": slot.device,
         "node": supervisor.node,
         "state": fleet.state_of(supervisor),
+        "version": str(slot.version) if slot.version else None,
+        "hang": slot.hang or None,
         "drain_error": fleet.drain_errors.get(slot.id),
         "streams": len(slot.streams),
         "leaving": router.count_leaving(slot),

@@ -12,14 +12,14 @@ from streamproc._links.watchdog import LEAST_STILL_SECONDS
 from streamproc._protocol import link
 from streamproc._router.placement import Slot
 from streamproc._router.router import Router
-from streamproc._text import one_line
+from streamproc._text import indented, one_line
 from streamproc.errors import SetupError
 
 logger = logging.getLogger("streamproc")
 
-#: A worker that dies younger than this is not restarted at once, unless it is the first in a row to.
+#: If two workers in a row die younger than this, the next is started after a pause.
 _YOUNG_SECONDS = 3.0
-#: For one that had streams: one of them may be to blame, and the rest are waiting.
+#: The longest such pause if the worker had streams, since one may be to blame while the rest are waiting.
 _MAX_SHORT_BACKOFF_SECONDS = 1.0
 #: How long a worker gets to release its states.
 _STOP_SECONDS = 5.0
@@ -60,7 +60,7 @@ class Supervisor:
         self._died_young = False
         self._ready_at = 0.0
         self._drain_timer: asyncio.TimerHandle | None = None
-        #: By key and `seq`, since when a step has run on that nobody waits for.
+        #: By key and `seq`: the steps that still run although nobody waits for them, and since when.
         self._abandoned: dict[tuple[int, int], float] = {}
         self._kill_reason = ""
         self._start()
@@ -69,6 +69,8 @@ class Supervisor:
     def state(self) -> str:
         if self.slot.draining:
             return "draining"
+        if self.slot.hang:
+            return "hung"
         return "frozen" if self.slot.frozen else "ready" if self.slot.ready else "starting"
 
     @property
@@ -95,7 +97,7 @@ class Supervisor:
         self._wake()
 
     def stop_if_drained(self) -> None:
-        if not self.slot.draining or self.slot.streams or self._stopping:
+        if self._stopping or not self._router.is_drained(self.slot):
             return
         self._stopping = True
         if self._link is None:
@@ -121,7 +123,7 @@ class Supervisor:
         if self._link is not None:
             self._link.kill()
 
-    # For the link, to which this is an `LinkListener`
+    # For the link, to which this is a `LinkListener`
 
     def on_report(self, report: link.WorkerReport) -> None:
         was_ready = self.slot.ready
@@ -139,6 +141,11 @@ class Supervisor:
                 self._failure = report.events[0]
 
     def on_activity(self, activity: link.Activity) -> None:
+        if not self.slot.ready or self._link is None:
+            return
+        self._check_for_hang(self._link, activity)
+        if self.slot.draining:
+            self._wake()
         now, limit = self._loop.time(), self._router.limits.abandoned_seconds
         steps = self._router.inspect(self.slot, activity)
         self._abandoned = {(s.key, s.seq): self._abandoned.get((s.key, s.seq), now) for s in steps}
@@ -146,7 +153,8 @@ class Supervisor:
             if now - self._abandoned[step.key, step.seq] < limit or self._link is None:
                 continue
             cause = f"work that nobody waits for has run on for {limit:g} s (--abandoned-seconds)"
-            if step.kind in link.BLOCKING or activity.stalled_seconds >= LEAST_STILL_SECONDS:
+            unused = self.slot.draining and not self.slot.streams
+            if unused or step.kind in link.BLOCKING or activity.stalled_seconds >= LEAST_STILL_SECONDS:
                 self._kill_reason = cause
                 self._link.kill()
             elif not self.slot.draining:
@@ -154,6 +162,19 @@ class Supervisor:
                 self._abandoned[step.key, step.seq] = math.inf
                 self._log(logging.WARNING, f"is to be replaced: {cause}")
                 self._host.replace(self.slot)
+
+    def _check_for_hang(self, worker: Link, activity: link.Activity) -> None:
+        was_hung, kill = bool(self.slot.hang), self._router.check_for_hang(self.slot, activity)
+        if activity.stacks:
+            self._log(logging.ERROR, f"has its threads here:\n{indented(activity.stacks)}")
+        if self.slot.hang and not was_hung:
+            self._log(logging.ERROR, f"seems to hang: {self.slot.hang}")
+            worker.ask_for_stacks()
+        elif was_hung and not self.slot.hang:
+            self._log(logging.INFO, "has finished the call that seemed to hang")
+        if kill:
+            self._kill_reason = f"{self.slot.hang} (--hung-seconds)"
+            worker.kill()
 
     def on_gone(self, reason: str, running: list[link.Step]) -> None:
         slot = self.slot
@@ -187,7 +208,6 @@ class Supervisor:
         self._set_timer(self._loop.call_later(pause, self._start))
 
     def _retry(self, failure: link.StartFailed) -> None:
-        self._router.worker_failed_to_start(self.slot, failure.message)
         if not self._host.worker_failed_to_start(self.slot, failure):
             return self.retired.set()
         pause = self._backoff.next()

@@ -1,15 +1,13 @@
-"""A read-only hold on a stream. What its peer is too slow for is skipped, and counted."""
+"""A viewer's connection to a stream. Outcomes that it is too slow to read are skipped, and counted."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Protocol
 
 from msgspec import Raw
 
 from streamproc._protocol import wire
 from streamproc._router.attachment import Last
-from streamproc._router.record import Identity, StreamName
-from streamproc._router.router import Router
+from streamproc._router.record import Identity
 
 
 class ViewerPeer(Protocol):
@@ -72,9 +70,3 @@ class ViewerConnection:
         if self._skipped:
             self._peer.send(wire.Skipped(self._skipped))
             self._skipped = 0
-
-
-def watch_here(router: Router, name: StreamName, view: ViewerConnection) -> Callable[[], None]:
-    session = router.watch(name, view)
-    view.greet(session.identity)
-    return partial(router.unwatch, session, view)

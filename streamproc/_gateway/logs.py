@@ -6,7 +6,7 @@ import time
 from datetime import UTC, datetime
 
 from streamproc._protocol import wire
-from streamproc._router.attachment import Last
+from streamproc._router.attachment import Farewell
 from streamproc._router.record import StreamName
 from streamproc._text import escaped, indented, one_line
 
@@ -71,11 +71,15 @@ class StreamLog:
     def attached(self, name: StreamName, worker: str | None) -> None:
         _debug(name, worker, "is attached")
 
-    def dismissed(self, name: StreamName, worker: str | None, last: Last, had_session: bool) -> None:
+    def dismissed(self, name: StreamName, worker: str | None, last: Farewell, had_session: bool) -> None:
         if isinstance(last, wire.Closed):
             _debug(name, worker, "closed")
-        elif last.code in ("session_lost", "shutting_down") and had_session:
-            # Aborts and shutdowns are routine, and a state lost to a fault has its own line.
+        elif isinstance(last, wire.Detached):
+            _debug(name, worker, "was detached")
+        elif had_session and (
+            last.code in ("session_lost", "shutting_down") or (last.code == "idle" and last.retryable)
+        ):
+            # Aborts, sleep and shutdowns are routine, and a state lost to a fault has its own line.
             _debug(name, worker, f"ended: {one_line(last.message)[:300]}")
         else:
             refusals.log(

@@ -9,6 +9,7 @@ from typing import get_args
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
+from streamproc._engine.cluster.cluster import Cluster
 from streamproc._engine.engine import Engine
 from streamproc._engine.stores.backend import Reason
 from streamproc._protocol import link
@@ -90,10 +91,10 @@ class Metrics:
             yield GaugeMetricFamily(f"streamproc_{name}", meaning, value)
 
     def _of_the_store(self) -> Iterator[Metric]:
-        storage, peers = self._engine.storage, self._engine.cluster
-        if storage is None:
-            return
-        error = storage.health.error
+        storage, directory = self._engine.storage, self._engine.directory
+        size = storage.writer.usage.bytes_by_space.total()
+        yield GaugeMetricFamily("streamproc_store_bytes", "The sessions in the store.", size)
+        error = directory.health.error
         trouble = GaugeMetricFamily("streamproc_store_trouble", "1 for why it fails.", labels=["reason"])
         for reason in get_args(Reason):
             trouble.add_metric([reason], error is not None and error.reason == reason)
@@ -105,12 +106,11 @@ class Metrics:
                 "Bytes of snapshots and outcomes committed.",
                 storage.writer.written_bytes,
             ),
+            ("expired_sessions", "Sleeping sessions that were deleted for their age.", directory.expired),
         ]
-        if peers is not None:
-            counts += [
-                ("claimed_sessions", "Sessions taken from the store, to carry on here.", peers.claims.taken),
-                ("expired_sessions", "Sessions deleted here that nobody claimed.", peers.members.expired),
-            ]
+        if isinstance(directory, Cluster):
+            taken = directory.claims.taken
+            counts.append(("claimed_sessions", "Sessions taken from the store, to carry on here.", taken))
         for name, meaning, value in counts:
             yield CounterMetricFamily(f"streamproc_{name}", meaning, value)
 
@@ -125,7 +125,11 @@ class Metrics:
         router = self._engine.router
         pools = router.pools.values()
         gauges: dict[str, tuple[str, Callable[[WorkerPool], float]]] = {
-            "streams": ("Open streams.", lambda pool: router.registry.streams_by_handler[pool.name]),
+            "streams": ("Streams that are awake.", lambda pool: len(router.registry.awake[pool.name])),
+            "asleep_streams": (
+                "Streams in the store.",
+                lambda pool: router.store.usage.asleep_by_handler[pool.name],
+            ),
             "waiting_streams": ("Streams that have no worker.", lambda pool: len(pool.waiting)),
         }
         for kind, table in [(CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, gauges)]:
@@ -140,6 +144,6 @@ class Metrics:
             for outcome in dict.fromkeys([*_OUTCOMES, *pool.totals.outcomes]):
                 frames.add_metric([pool.name, outcome], pool.totals.outcomes[outcome])
             states = Counter(each.state for each in self._engine.fleet if each.slot.pool is pool)
-            for state in ("starting", "ready", "draining", "frozen"):
+            for state in ("starting", "ready", "draining", "frozen", "hung"):
                 workers.add_metric([pool.name, state], states[state])
         yield from (frames, workers)

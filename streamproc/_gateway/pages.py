@@ -6,7 +6,7 @@ from aiohttp import web
 
 from streamproc._children import ADMIN_KEYS
 from streamproc._engine.fleet import MAX_WORKERS
-from streamproc._engine.listing import MAX_PAGE
+from streamproc._engine.listing import MAX_PAGE, StreamQuery
 from streamproc._gateway import console, metrics
 from streamproc._gateway.request import Refused, header, json_response
 from streamproc._gateway.routes import CALLER, ENGINE, FOREIGN_ORIGIN, Route
@@ -31,8 +31,9 @@ def routes(meter: metrics.Metrics) -> list[Route]:
 async def _health(request: web.Request) -> web.Response:
     engine = request.app[ENGINE]
     why = {"store_error": engine.router.store_error} if engine.router.store_error else {}
+    hung = {slot.id: slot.hang for pool in engine.router.pools.values() for slot in pool.slots if slot.hang}
     status = HTTPStatus.OK if engine.healthy else HTTPStatus.SERVICE_UNAVAILABLE
-    return json_response({"healthy": engine.healthy} | why, status)
+    return json_response({"healthy": engine.healthy} | why | ({"hung": hung} if hung else {}), status)
 
 
 async def _status(request: web.Request) -> web.Response:
@@ -43,12 +44,14 @@ async def _status(request: web.Request) -> web.Response:
 async def _streams(request: web.Request) -> web.Response:
     given = request.query
     try:
-        page = await request.app[ENGINE].port.all_streams(
-            request[CALLER],
-            handler=given.get("handler", ""),
-            search=given.get("q", ""),
-            limit=_number("limit", given.get("limit", "100"), MAX_PAGE),
-            after=given.get("after", ""),
+        page = await request.app[ENGINE].port.streams(
+            StreamQuery(
+                request[CALLER],
+                handler=given.get("handler", ""),
+                search=given.get("q", ""),
+                limit=_number("limit", given.get("limit", "100"), MAX_PAGE),
+                after=given.get("after", ""),
+            )
         )
     except SetupError as error:
         raise Refused(HTTPStatus.BAD_REQUEST, str(error)) from None

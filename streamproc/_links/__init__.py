@@ -30,6 +30,9 @@ class Link(Protocol):
     def stop(self) -> None:
         """Let the worker release its states and exit."""
 
+    def ask_for_stacks(self) -> None:
+        """They come with a later `on_activity`, and the worker goes on."""
+
     def kill(self) -> None:
         """Kill the worker, and the processes that it has started."""
 

@@ -17,7 +17,7 @@ from typing import NoReturn
 
 from streamproc._links import arena
 from streamproc._links.pipe import LENGTH, framed
-from streamproc._links.spawn import SHOW_STACKS
+from streamproc._links.spawn import RECORD_STACKS, SHOW_STACKS
 from streamproc._protocol import link
 from streamproc._runtime import keep_large_buffers, take_turns
 from streamproc._worker.activity_table import ActivityTable
@@ -139,9 +139,12 @@ def main() -> None:
     sys.path.append(os.getcwd())
     socket_fd, table_fd, *arena_fd = map(int, sys.argv[1:])
     server, table = ServerPipe(socket_fd, *arena_fd), ActivityTable(mmap.mmap(table_fd, 0))
-    os.close(table_fd)
+    os.set_inheritable(table_fd, False)
+    os.lseek(table_fd, 0, os.SEEK_END)
+    faulthandler.register(RECORD_STACKS, table_fd)
     # Nothing follows the spec until the worker has said that it is ready.
     runner = Runner(link.decode_spec(server.read()[0]), server, server.send, table)
+    runner.code.install()
     try:
         runner.run(on_loaded=_tune_interpreter)
     except BaseException:

@@ -55,6 +55,9 @@ class ProcessLink(asyncio.Protocol):
     def stop(self) -> None:
         self._write(pipe.STOP)
 
+    def ask_for_stacks(self) -> None:
+        self._process.ask_for_stacks()
+
     def kill(self) -> None:
         self._process.kill()
 

@@ -12,6 +12,8 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from typing import BinaryIO
 
+from msgspec.structs import replace
+
 from streamproc import _children
 from streamproc._links.pipe import BUFFER_BYTES
 from streamproc._links.watchdog import Watchdog, running_on
@@ -20,6 +22,9 @@ from streamproc._worker import activity_table
 
 #: On this signal the worker prints the stack of each of its threads, and exits.
 SHOW_STACKS = signal.SIGUSR2
+#: On this one it adds the stacks to the file of its activity table, and goes on.
+RECORD_STACKS = signal.SIGURG
+_MAX_STACK_BYTES = 2**16
 #: A process that is stuck in the kernel outlasts a kill. It will never run again, so it is left behind.
 _REAP_SECONDS = 2.0
 #: Threads that spin while they wait for work take the cores from whatever they are waiting for.
@@ -40,7 +45,7 @@ class WorkerProcess:
             far_lifeline, self._lifeline = os.pipe()
             theirs.callback(os.close, far_lifeline)
             ours.callback(os.close, self._lifeline)
-            file = theirs.enter_context(_nameless_file())
+            file = self._file = ours.enter_context(_nameless_file())
             file.truncate(activity_table.BYTES)
             self._activity_table = activity_table.ActivityTable(
                 mmap.mmap(file.fileno(), activity_table.BYTES)
@@ -62,6 +67,7 @@ class WorkerProcess:
         #: Set once the watchdog has found that the worker must be killed.
         self._kill_reason: str | None = None
         self._reaped = False
+        self._stacks_at = activity_table.BYTES
 
     @property
     def must_be_killed(self) -> bool:
@@ -73,7 +79,15 @@ class WorkerProcess:
         if self._kill_reason is None and (reason := self._watchdog.reason_to_kill(activity)):
             self._kill_reason = reason
             self._process.send_signal(SHOW_STACKS)
+        if (end := os.fstat(self._file.fileno()).st_size) > self._stacks_at:
+            stacks = os.pread(
+                self._file.fileno(), min(end - self._stacks_at, _MAX_STACK_BYTES), self._stacks_at
+            )
+            self._stacks_at, activity = end, replace(activity, stacks=stacks.decode(errors="replace"))
         return activity
+
+    def ask_for_stacks(self) -> None:
+        self._process.send_signal(RECORD_STACKS)
 
     def kill(self) -> None:
         if not self._reaped:  # afterwards, its ID may belong to another process
@@ -89,6 +103,7 @@ class WorkerProcess:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_REAP_SECONDS)
         os.close(self._lifeline)
+        self._file.close()
         return self._kill_reason or _exit_reason(self._process.returncode), running_on(self._activity_table)
 
 

@@ -36,6 +36,9 @@ class ThreadLink:
     def stop(self) -> None:
         self._mailbox.put([None])
 
+    def ask_for_stacks(self) -> None:
+        """Nothing watches a worker on a thread, so nothing asks."""
+
     def kill(self) -> None:
         """A thread cannot be killed, so it is told to stop and no longer listened to."""
         self._mailbox.put([None])

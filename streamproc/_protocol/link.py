@@ -1,9 +1,11 @@
 """The messages between the router and a worker. Both ends are always the same release.
 
-A `key` names one stay of a session on a worker. A session that moves or rolls back gets a new key,
+A `key` names one assignment of a session to a worker. A session that moves or rolls back gets a new key,
 so whatever is still in flight under the old one is ignored by both ends.
 """
 
+import functools
+import zlib
 from typing import Any
 
 import msgspec
@@ -12,7 +14,7 @@ import msgspec
 OPENING = -1
 #: The `key` that stands for the streams of a shared batch.
 SEVERAL = 0
-#: A step that may have caused one crash gets batches of its own. From this many, it runs alone.
+#: A step that may have caused this many crashes runs with nothing beside it.
 QUARANTINE_CRASHES = 2
 #: The kinds of `Step`. A turn is a stream's code on the worker's loop. The last three are on threads.
 IDLE, TURN, BATCH, DECODE, THREAD, SNAPSHOT = range(6)
@@ -20,13 +22,28 @@ IDLE, TURN, BATCH, DECODE, THREAD, SNAPSHOT = range(6)
 BLOCKING = (TURN, BATCH)
 
 
+@functools.cache
+def method_number(name: str) -> int:
+    """A batched method's name, as a number that fits in the activity table."""
+    return zlib.crc32(name.encode()) + 1
+
+
+class Module(msgspec.Struct, frozen=True, array_like=True):
+    """One module that a worker has imported."""
+
+    path: str
+    digest: str
+    #: Of the user's own code, which is pinned. An installed library's is only compared.
+    source: bytes | None = None
+
+
 class Handover(msgspec.Struct, frozen=True):
     """What a worker that replaces another must be able to take over, or else it does not start."""
 
     #: Its even share of the handler's streams.
     streams: int
-    #: One of theirs, if any has one.
-    snapshot: list[bytes]
+    #: The commands that recover one real stream, and then release it. Empty if there is none.
+    trial: list["Command"]
 
 
 class Spec(msgspec.Struct, frozen=True):
@@ -45,6 +62,12 @@ class Spec(msgspec.Struct, frozen=True):
     max_call_seconds: float | None = None
     frozen_seconds: float = 10.0
     handover: Handover | None = None
+    #: By name, the modules of the code that was deployed. The worker reports each as it now finds it.
+    modules: dict[str, Module] = {}
+    #: Whether it imports their `source`, in place of what is on disk.
+    pinned: bool = False
+    #: Whether libraries count towards its version. The machines that share a store may have different builds.
+    version_libraries: bool = True
 
 
 class Traits(msgspec.Struct, frozen=True):
@@ -54,6 +77,8 @@ class Traits(msgspec.Struct, frozen=True):
     max_streams: int | None
     lossless: bool
     recoverable: bool
+    sleep_seconds: float = 60.0
+    keep_seconds: float | None = None
 
 
 class Step(msgspec.Struct, frozen=True):
@@ -62,8 +87,11 @@ class Step(msgspec.Struct, frozen=True):
     kind: int
     key: int
     seq: int
-    #: For at least how long.
+    #: For at least how long it has run, and for how long it has sent no partial.
     seconds: float = 0.0
+    silent_seconds: float = 0.0
+    #: Of a batch: the `method_number` of its method.
+    method: int = 0
 
 
 class Activity(msgspec.Struct, frozen=True):
@@ -74,6 +102,10 @@ class Activity(msgspec.Struct, frozen=True):
     frozen_seconds: float = 0.0
     #: For how long its loop has stood still outside the handler's code, as when a thread keeps the GIL.
     stalled_seconds: float = 0.0
+    #: Whether it has used the processor since the last look.
+    computing: bool = True
+    #: Where each thread is, if that was asked for.
+    stacks: str = ""
 
 
 class _LinkMessage(msgspec.Struct, array_like=True, tag=True, gc=False):
@@ -130,15 +162,23 @@ class CancelFrame(_LinkMessage):
 
 
 class SaveAndRelease(_LinkMessage):
-    """Finish the current frame, save, and let the stream go."""
+    """Finish the current frame, and any replay up to `position`. Then save, and let the stream go."""
 
     key: int
+    position: int
 
 
 class Release(_LinkMessage):
     """Let the stream go at once."""
 
     key: int
+
+
+class ChangeMode(_LinkMessage):
+    """For the adopter of a stream that cannot be moved."""
+
+    key: int
+    live: bool
 
 
 class Proceed(_LinkMessage):
@@ -150,6 +190,15 @@ class Proceed(_LinkMessage):
 class WorkerReady(_LinkMessage):
     pid: int
     traits: Traits
+    #: A digest of the modules that importing the handler brought in.
+    version: str = ""
+    modules: dict[str, Module] = {}
+
+
+class ModulesImported(_LinkMessage):
+    """Those that the handler has imported since the worker was ready."""
+
+    modules: dict[str, Module]
 
 
 class StartFailed(_LinkMessage):
@@ -221,7 +270,7 @@ class StreamLost(_LinkMessage):
 
 
 class Released(_LinkMessage):
-    """The last event of every stay: the state has been released."""
+    """The last event of every assignment: the state has been released."""
 
     key: int
 
@@ -240,7 +289,7 @@ class BatchRan(_LinkMessage):
     waited: float
 
 
-Command = OpenStream | RunFrame | CloseStream | CancelFrame | SaveAndRelease | Release | Proceed
+Command = OpenStream | RunFrame | CloseStream | CancelFrame | SaveAndRelease | Release | Proceed | ChangeMode
 StreamEvent = (
     StreamOpened
     | FramePartial
@@ -253,7 +302,7 @@ StreamEvent = (
     | Released
     | StateInUse
 )
-Event = StreamEvent | WorkerReady | StartFailed | BatchRan
+Event = StreamEvent | WorkerReady | ModulesImported | StartFailed | BatchRan
 
 
 class WorkerReport(msgspec.Struct, array_like=True, gc=False):

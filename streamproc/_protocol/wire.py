@@ -64,6 +64,14 @@ class Abort(_Message, tag="abort"):
     pass
 
 
+class Detach(_Message, tag="detach"):
+    ack: Count = 0
+
+
+class Detached(_Message, tag="detached"):
+    pass
+
+
 class Opened(_Message, tag="opened"):
     token: str
     uid: str
@@ -77,6 +85,8 @@ class Opened(_Message, tag="opened"):
     adopted: bool = False
     #: Of an adopted session: the options that it was opened with.
     options: Raw = NIL
+    #: Of an adopted session: its state may lack answered frames from this `seq` on.
+    missing_from: int | None = None
     #: Rises each time a gateway claims the session. Only with a store that gateways share.
     epoch: int | None = None
 
@@ -136,9 +146,9 @@ class StreamOptions(_Message, tag="options"):
     data: Raw
 
 
-ClientMessage = Open | Frame | Cancel | Ping | Close | Abort
+ClientMessage = Open | Frame | Cancel | Ping | Close | Abort | Detach
 Outcome = Result | Failure | FrameDropped
-ServerMessage = Opened | PartialResult | Result | Failure | FrameDropped | Pong | Closed
+ServerMessage = Opened | PartialResult | Result | Failure | FrameDropped | Pong | Closed | Detached
 ViewerMessage = (
     StreamOptions | SourceFrame | PartialResult | Result | Failure | FrameDropped | Skipped | Pong | Closed
 )

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from streamproc import errors
 from streamproc._protocol import link, wire
 from streamproc._router.limits import Limits
-from streamproc._router.log_quota import LogQuota
+from streamproc._router.log_quota import LogQuota, is_over_quota
 from streamproc._router.placement import WorkerPool
-from streamproc._router.record import Caller, Identity, StreamName
+from streamproc._router.record import Caller, Identity, Store, StreamName
 from streamproc._router.registry import Registry
+from streamproc._router.sleep import IdleSearch
 
 MAX_ID_LENGTH = 256
 _MAX_NONCE_BYTES = 256
@@ -61,18 +62,21 @@ def check_request(name: StreamName, request: wire.Open, traits: link.Traits) -> 
 
 
 class Admission:
-    """The steps of an `open` that change nothing. With a shared store they come before a claim."""
+    """The checks of an `open`. They can be made before the store is asked for the stream."""
 
     def __init__(
         self,
         limits: Limits,
         pools: dict[str, WorkerPool],
         registry: Registry,
+        store: Store,
+        idle: IdleSearch,
         is_stopping: Callable[[], bool],
         new_uid: Callable[[], str],
     ) -> None:
         self.logs = LogQuota(limits)
         self._limits, self._pools, self._registry = limits, pools, registry
+        self._store, self._idle = store, idle
         self._is_stopping, self._new_uid = is_stopping, new_uid
 
     def check_caller(self, caller: Caller, name: StreamName) -> None:
@@ -105,19 +109,32 @@ class Admission:
         if (current := self._registry.named(name)) is not None and current.attached:
             raise busy(name)
 
-    def check_room(self, caller: Caller, name: StreamName) -> None:
-        if self._registry.named(name) is not None:
-            return  # it takes that one's place
-        pool = self._pools[name.handler]
-        if self._registry.streams_by_handler[pool.name] >= pool.capacity:
+    def check_room(self, caller: Caller, name: StreamName, resumes: bool = False) -> None:
+        """A session that `resumes` is not refused a place on a worker. If need be, it waits for one."""
+        registry, pool = self._registry, self._pools[name.handler]
+        awake, present = registry.awake[pool.name], registry.named(name)
+        if not (resumes or present in awake or self._idle.has_room(pool, awake)):
             full = f"{pool.name!r} is at its limit of {pool.max_streams} streams per worker"
-        elif (
-            caller.max_streams is not None
-            and self._registry.streams_by_space[name.space] >= caller.max_streams
-        ):
+        elif present is not None:
+            return  # it takes that one's place
+        elif caller.max_streams is not None and registry.streams_by_space[name.space] >= caller.max_streams:
             full = f"this key is at its limit of {caller.max_streams} streams"
+        elif registry.streams_by_space.total() >= self._most_connected:
+            full = f"{self._most_connected} streams are connected, awake or asleep (--max-connections)"
         elif self.logs.are_full_for(name.space):
             full = f"the logs hold {self.logs.total} bytes; the limit is {self._limits.max_log_bytes}"
         else:
             return
         raise retry_after(1.0, errors.Overloaded(full))
+
+    @property
+    def _most_connected(self) -> int:
+        """A shared connection has any number of streams, so its sleeping ones need a bound of their own."""
+        return self._limits.max_connections + sum(pool.capacity for pool in self._pools.values())
+
+    def check_store(self, name: StreamName) -> None:
+        """For a session that is new to the store. Those that it has may go on, and grow."""
+        used, limit = self._store.usage.bytes_by_space, self._limits.max_state_bytes
+        if self.recoverable(name.handler) and is_over_quota(used, name.space, limit):
+            full = f"the store holds {used.total()} bytes; the limit is {limit} (--max-state-bytes)"
+            raise retry_after(1.0, errors.Overloaded(full))

@@ -1,13 +1,40 @@
-"""One stay of a session on a worker, and the commands that it sends there."""
+"""A session's time on one worker, and the commands that it sends there."""
 
 from streamproc._protocol import link
 from streamproc._router.log import Entry, Log
 from streamproc._router.placement import Slot
 from streamproc._router.record import Identity
 
+#: No assignment has this key, since theirs count up from 1.
+_TRIAL_KEY = -1
+
+
+def _open_command(key: int, identity: Identity, log: Log, answered: int, crashes: int) -> link.OpenStream:
+    return link.OpenStream(
+        key=key,
+        stream_id=identity.name.id,
+        uid=identity.uid,
+        options=identity.options,
+        options_are_text=identity.options_are_text,
+        live=identity.live,
+        snapshot=log.snapshot,
+        position=log.position,
+        skipped=log.skipped,
+        save_at=answered,
+        crashes=crashes,
+        space=identity.name.space,
+    )
+
+
+def trial_commands(identity: Identity, log: Log, answered: int) -> list[link.Command]:
+    """A recovery of the stream's answered frames, for new code to try on a copy."""
+    frames = [entry.command(_TRIAL_KEY, replay=True) for entry in log.between(log.position, answered)]
+    end = log.position + len(frames)
+    return [_open_command(_TRIAL_KEY, identity, log, end, 0), *frames, link.SaveAndRelease(_TRIAL_KEY, end)]
+
 
 class Assignment:
-    """Each has a new key, so that late events from an earlier one are ignored."""
+    """Each assignment has a new key, so that late events from an earlier one are ignored."""
 
     __slots__ = ("_pieces", "_waits_at", "expected", "key", "slot")
 
@@ -20,22 +47,7 @@ class Assignment:
         self._pieces: list[bytes] = []
         #: The position of the snapshot whose commit the worker waits for.
         self._waits_at: int | None = None
-        slot.send(
-            link.OpenStream(
-                key=self.key,
-                stream_id=identity.name.id,
-                uid=identity.uid,
-                options=identity.options,
-                options_are_text=identity.options_are_text,
-                live=identity.live,
-                snapshot=log.snapshot,
-                position=log.position,
-                skipped=log.skipped,
-                save_at=answered,
-                crashes=crashes,
-                space=identity.name.space,
-            )
-        )
+        slot.send(_open_command(self.key, identity, log, answered, crashes))
         for entry in log.since(log.position):
             entry.start_over()
             self.send_frame(entry, replay=entry.seq < answered)
@@ -49,8 +61,11 @@ class Assignment:
     def close(self, closing: Entry) -> None:
         self.slot.send(link.CloseStream(self.key, closing.seq, closing.crashes))
 
-    def leave(self) -> None:
-        self.slot.send(link.SaveAndRelease(self.key))
+    def leave(self, position: int) -> None:
+        self.slot.send(link.SaveAndRelease(self.key, position))
+
+    def change_mode(self, live: bool) -> None:
+        self.slot.send(link.ChangeMode(self.key, live))
 
     def expect(self, seq: int) -> None:
         self.expected = seq

@@ -13,6 +13,8 @@ from streamproc._router.persistence import Persistence
 from streamproc._router.record import Identity
 
 Last = wire.Closed | wire.Failure
+#: What ends a connection, whether or not the session goes on.
+Farewell = Last | wire.Detached
 
 
 class AttachedClient(Protocol):
@@ -23,28 +25,36 @@ class AttachedClient(Protocol):
         """False while it has not read what it was sent."""
 
     @property
-    def can_leave(self) -> bool:
-        """Whether it can be sent away while the store fails, and still come back."""
+    def resumable(self) -> bool:
+        """Whether its protocol lets it come back on another connection."""
 
     def greet(self, opened: wire.Opened) -> None: ...
     def send(self, message: wire.Outcome | wire.PartialResult) -> None: ...
     def set_reading(self, reading: bool) -> None: ...
 
-    def dismiss(self, last: Last, finished: bool) -> None:
+    def dismiss(self, last: Farewell, finished: bool) -> None:
         """It is detached. `finished` says that it has been sent all there was of an ended session."""
 
 
 class Attachment:
-    """Outlasts the client's connections, so that what one has left unread is there for the next."""
+    """It outlasts the client's connections, so that what one has left unread is there for the next."""
 
     def __init__(
-        self, log: Log, outcomes: Outcomes, persistence: Persistence, window: int, limits: Limits
+        self,
+        log: Log,
+        outcomes: Outcomes,
+        persistence: Persistence,
+        window: int,
+        limits: Limits,
+        restored: bool,
     ) -> None:
         self.cursor = Cursor(outcomes, outcomes.count)
         self.client: AttachedClient | None = None
         self.greeted = False
-        #: Whether a client has been given a token, and whether an adopter still waits for its own.
-        self.has_token, self.adopting = persistence.on, False
+        #: Whether a client has been given a token, and whether the latest client could use one.
+        self.has_token, self.resumable = restored, True
+        #: Whether an adopter waits for its greeting, and whether a client waits for `detached`.
+        self.adopting = self.detaching = False
         self._reading = True
         self._log, self._outcomes, self._persistence = log, outcomes, persistence
         self._window, self._limits = window, limits
@@ -56,16 +66,15 @@ class Attachment:
     @property
     def can_be_sent_away(self) -> bool:
         """Whether there is a client that would lose nothing by it."""
-        return self.client is not None and (
-            not self.greeted or (self.client.can_leave and self._persistence.on)
-        )
+        return self.client is not None and (not self.greeted or (self.resumable and self._persistence.on))
 
     def attach(self, client: AttachedClient, ack: int) -> None:
         self.dismiss(wire.error("superseded", "another connection resumed the session"))
         self._outcomes.forget_before(ack)
         self.cursor = Cursor(self._outcomes, ack)
         self.client, self.greeted, self._reading = client, False, True
-        # At once, or each new connection would add a frame to a queue that is already full.
+        self.resumable = client.resumable
+        # Without this check, each new connection could add one more frame to a full window.
         self.pace()
 
     def adopt(self, client: AttachedClient) -> None:
@@ -73,9 +82,9 @@ class Attachment:
         self.attach(client, self._outcomes.first)
 
     def detach(self) -> None:
-        self.client, self.greeted = None, False
+        self.client, self.greeted, self.detaching = None, False, False
 
-    def dismiss(self, last: Last, finished: bool = False) -> None:
+    def dismiss(self, last: Farewell, finished: bool = False) -> None:
         if (client := self.client) is not None:
             self.detach()
             client.dismiss(last, finished)
@@ -98,6 +107,7 @@ class Attachment:
             durable=persistence.durable if persistence.on else None,
             epoch=persistence.epoch if persistence.shared else None,
             adopted=identity.adopted,
+            missing_from=identity.gap[0] if identity.gap else None,
             options=Raw(identity.options) if identity.adopted else wire.NIL,
         )
         self.client.greet(opened)
@@ -122,14 +132,15 @@ class Attachment:
         # A client that keeps to its window has read all but that many, whether it says so or not.
         if cursor.position - self._window > outcomes.first:
             outcomes.forget_before(cursor.position - self._window)
-        # No socket holds that many bytes, so the oldest have arrived. The last two may be of any size.
+        # A socket cannot buffer that many bytes, so the client has read the oldest outcomes.
+        # The last two are kept in any case, since one alone may be over the limit.
         while outcomes.size > self._limits.max_unread_bytes and outcomes.first < cursor.position - 2:
             outcomes.forget_before(outcomes.first + 1)
         if not self._reading:
             self.pace()
 
     def pace(self) -> None:
-        """Read on while the client keeps to its window."""
+        """Stop reading from a client that is past its window, and start again once it is within it."""
         log = self._log
         reading = log.next_seq - min(self.cursor.position, log.settled) <= self._window and (
             log.unsettled_bytes <= self._limits.window_bytes or log.next_seq - log.settled <= 1

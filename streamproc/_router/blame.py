@@ -1,4 +1,4 @@
-"""After a crash or a hang: which of a stream's steps are suspects, which is guilty, and what follows."""
+"""After a crash or a hang: which of a stream's steps are suspects, which is to blame, and what follows."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from streamproc._router.log import Entry, Log
 
 #: Crashes, as a suspect and with nothing else running, after which a step is given up.
 MAX_STRIKES = 2
-#: A stream's convictions are forgotten after this long without another.
+#: A stream's fatal frames are forgotten after this long without another.
 _MEMORY_SECONDS = 600
 
 #: The error that ends the session, the one frame to give up, or nothing.
@@ -42,7 +42,7 @@ class Progress(NamedTuple):
 
 
 class Blame:
-    """One stream's. It remembers how many of its frames have lately been found guilty."""
+    """Each stream has one, which counts the stream's frames that have lately killed or hung a worker."""
 
     __slots__ = ("_fatal_frames", "_latest", "_limits")
 

@@ -1,5 +1,6 @@
 """What all the sessions of a router share."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -7,16 +8,23 @@ from streamproc._protocol import link
 from streamproc._router.limits import Limits
 from streamproc._router.record import Store, StreamName
 from streamproc._router.tracebacks import Tracebacks
+from streamproc._router.trial_samples import TrialSamples
+
+logger = logging.getLogger("streamproc")
 
 
 @dataclass(frozen=True)
 class SessionContext:
     limits: Limits
     clock: Callable[[], float]
-    store: Store | None
+    store: Store
     #: Whether clients are sent tracebacks.
     debug: bool
+    trials: TrialSamples
     tracebacks: Tracebacks = field(default_factory=Tracebacks)
+
+    def warn(self, name: StreamName, what: str) -> None:
+        logger.warning("stream %r %s", name.id, what, extra={"stream": name.id})
 
     def explain(self, name: StreamName, worker: str | None, fault: link.FrameFailed | link.StreamLost) -> str:
         """Log the traceback, and return the message for the client."""

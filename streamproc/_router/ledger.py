@@ -13,7 +13,7 @@ from streamproc._router.record import Record
 from streamproc._router.stream_stats import StreamStats
 from streamproc._router.viewers import Viewers
 
-#: Room for a frame's attempts in one epoch, so that a later epoch's are all higher.
+#: Partials are numbered from the epoch times this, so that those after a restart void the earlier ones.
 _ATTEMPTS_PER_EPOCH = 1000
 _ABORTS = {"cancelled": "the frame was cancelled", "deadline": "the frame's timeout passed"}
 
@@ -42,13 +42,21 @@ class Ledger:
             raise errors.BadMessage(f"frame {frame.seq} is void, but has had no outcome")
         return log.append(frame, now, answered)
 
-    def accept_close(self) -> Entry:
+    def check_complete(self, message: str) -> None:
+        """Raise if the client has yet to send answered frames again."""
         if self.log.next_seq < self.outcomes.count:
-            raise errors.OutOfOrder(f"close came where frame {self.log.next_seq} was expected")
-        return Entry(self.log.next_seq)
+            raise errors.OutOfOrder(f"{message} came where frame {self.log.next_seq} was expected")
+
+    def restart_at(self, seq: int) -> None:
+        """Go on from the snapshot, with this as the number of the next frame."""
+        self.log.restart_at(seq)
+        self.outcomes.rewind(seq)
+        if seq > self.outcomes.count:
+            self.outcomes.forget_before(seq)
+        self.viewers.restart()
 
     def give_up(self, seq: int, code: str, now: float) -> Entry | None:
-        """None if it is too late, or too early."""
+        """None if the frame has not come yet, or has its outcome, or is already being given up."""
         if not self.outcomes.count <= seq < self.log.next_seq or self.log[seq].abort:
             return None
         self.log[seq].give_up(code, now)

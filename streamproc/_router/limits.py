@@ -28,8 +28,11 @@ class Limits:
         3, "frames of one stream that may kill or hang a worker before it is ended"
     )
     max_ended: int = _limit(10_000, "ended sessions whose last answers are kept for a resume")
-    detached_seconds: float = _limit(60.0, "how long a session waits for its client to come back")
-    idle_seconds: float = _limit(600.0, "how long an attached session may send no frame")
+    max_state_bytes: int = _limit(16384 * MIB, "the sessions in the store, shared among the keys")
+    detached_seconds: float = _limit(
+        86400.0, "how long a session without a client is kept, unless its handler sets keep_seconds"
+    )
+    idle_seconds: float = _limit(600.0, "how long a connection may send no frame; its session is kept")
     open_seconds: float = _limit(10.0, "how long a new connection may take to send a request, or `open`")
     body_seconds: float = _limit(3600.0, "how long an HTTP request's body may take to arrive")
     keepalive_seconds: float = _limit(20.0, "silence after which a client is pinged, and then cut")
@@ -39,6 +42,9 @@ class Limits:
     frozen_seconds: float = _limit(10.0, "how long a worker may be frozen before it is replaced")
     abandoned_seconds: float = _limit(
         30.0, "how long work that nobody waits for may run on before its worker is replaced"
+    )
+    hung_seconds: float = _limit(
+        20.0, "the least time that streams wait behind an unusually long call before it counts as hung"
     )
     max_call_seconds: float | None = _limit(
         None, "how long a model call, a decode, a snapshot or the code between two awaits may run"

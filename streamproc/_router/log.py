@@ -24,17 +24,17 @@ class Entry(msgspec.Struct, eq=False, gc=False):
     received: float = 0.0
     #: The code that the frame was, or is to be, answered with in place of a result.
     abort: str = ""
-    #: When it is given up; once it has been, when the router stops waiting for the worker to say so.
+    #: When its timeout passes. After it is aborted: when the router answers it, unless the worker has.
     deadline: float | None = None
     #: What the handler saw as `stream.backlog`, for a replay to see again.
     backlog: int = 0
     #: How often it has started over after sending partials, and whether it has sent any since.
     attempt: int = 0
     emitted: bool = False
-    #: Crashes while it may have been running, and those after the first while nothing else was.
+    #: The crashes during which it may have been running. A strike is one during which it ran alone.
     crashes: int = 0
     strikes: int = 0
-    #: What it was found guilty of.
+    #: What it did to a worker, once it has been blamed.
     fault: str = ""
 
     def give_up(self, code: str, now: float) -> None:
@@ -70,7 +70,7 @@ class Entry(msgspec.Struct, eq=False, gc=False):
 class Log:
     def __init__(self, snapshot: list[bytes], position: int, skipped: int) -> None:
         self.snapshot = snapshot
-        #: The first frame that the snapshot lacks, and the drops that this frame is to be told of.
+        #: The first frame that the snapshot lacks, and how many frames were dropped just before that one.
         self.position = position
         self.skipped = skipped
         #: Frames below this have been through a worker in this run of the server.
@@ -90,6 +90,13 @@ class Log:
     def since(self, seq: int) -> Iterator[Entry]:
         count = max(0, self.next_seq - seq)
         return reversed(list(itertools.islice(reversed(self._entries), count)))
+
+    def between(self, start: int, end: int) -> Iterator[Entry]:
+        return itertools.islice(self.since(start), max(0, end - start))
+
+    def has_results_below(self, seq: int) -> bool:
+        """Whether a replay up to `seq` would run the handler."""
+        return any(not entry.abort for entry in self.between(self.position, seq))
 
     def append(self, frame: wire.Frame, now: float, answered: bool) -> Entry:
         """An `answered` frame is one that the client sends again after a restart."""
@@ -131,3 +138,9 @@ class Log:
         for _ in range(position - self.position):
             self.frame_bytes -= len(self._entries.popleft().data)
         self.snapshot, self.position, self.skipped = snapshot, position, skipped
+
+    def restart_at(self, seq: int) -> None:
+        """Drop every frame. The snapshot is now the state before frame `seq`."""
+        self._entries.clear()
+        self.position = self.settled = self.next_seq = seq
+        self.frame_bytes = self.unsettled_bytes = 0

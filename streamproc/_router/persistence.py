@@ -1,49 +1,108 @@
-"""What of a session is in the store, and what is on its way there."""
+"""What the store has of one session, and what is on its way there."""
 
-from streamproc._router.record import Record, Store
+import math
+
+from msgspec.structs import replace
+
+from streamproc._router.record import CodeVersion, Gap, Record, Store, Unsaved
+
+#: A session takes no frame that is this far past its last commit. So after a crash, numbers from there on
+#: are known to be unused, although the frames since the commit were never written down.
+MAX_UNSAVED_FRAMES = 1_000_000
 
 
 class Persistence:
-    def __init__(self, record: Record, store: Store | None) -> None:
-        self.epoch = record.epoch
-        self.shared = store is not None and store.shared
-        #: Whether its snapshots go to the store, and the position of the last one that is committed.
-        self.on = record.stored
-        self.durable = record.position if record.stored else None
-        #: Whether its end has yet to be committed.
-        self.ending = False
-        #: Why its last record did not fit.
+    def __init__(self, record: Record, store: Store) -> None:
+        self.epoch, self.shared = record.epoch, store.shared
+        #: Whether each snapshot goes to the store, and the position of the last one that is committed.
+        self.on = record.stored and store.durable
+        self.durable = record.position if self.on else None
+        #: The first `seq` that has to wait for another commit.
+        self.seq_limit = record.position + MAX_UNSAVED_FRAMES if store.durable else math.inf
+        self.unsaved = record.unsaved
+        if record.stored and not record.asleep:
+            self.note_unsaved(used_below=int(self.seq_limit), answered_below=int(self.seq_limit))
+        #: Whether the store has it as asleep, and knows as much of its unsaved frames as this does.
+        self.asleep = record.asleep
+        #: The `ack` of a client that has resumed it and has not yet sent a frame, if `unsaved` is in doubt.
+        self.resumed_at: int | None = None
+        #: The latest record, until it is committed, and why it did not fit.
+        self.pending: Record | None = None
         self.error = ""
         self._uid, self._store = record.identity.uid, store
-        self._keep = False
+        # A shared store has a row for every session, which holds its name.
+        self._has_record = record.stored or store.shared
+
+    @property
+    def ending(self) -> bool:
+        """Whether the session's end has yet to be committed."""
+        return self.pending is not None and bool(self.pending.last)
 
     def set_recoverable(self, recoverable: bool) -> None:
-        self.on = recoverable and self._store is not None
+        self.on = recoverable and self._store.durable
+        if not recoverable:
+            self.seq_limit = math.inf
 
     def in_doubt(self, now: float) -> bool:
-        return self.on and self._store is not None and now > self._store.sure_until
+        """Whether another gateway may have taken the session while this process stood still."""
+        return self.on and now > self._store.sure_until
+
+    # Frames that the snapshot lacks
+
+    def note_unsaved(self, used_below: int, answered_below: int) -> None:
+        old = self.unsaved
+        self.unsaved = Unsaved(
+            max(old.used_below, used_below), max(old.answered_below, answered_below), old.code
+        )
+
+    def rule_out_unsaved(self, used_below: int, answered_below: int) -> None:
+        """The client has shown how far it had come."""
+        old, self.resumed_at = self.unsaved, None
+        self.unsaved = Unsaved(
+            min(old.used_below, used_below), min(old.answered_below, answered_below), old.code
+        )
+        self.asleep = self.asleep and self.unsaved == old
+
+    def adopters_start(self, position: int, gap: Gap | None) -> tuple[int, Gap | None]:
+        """The first `seq` for an adopter of the snapshot at `position`, and the gap that it is told of."""
+        start = max(position, self.unsaved.used_below)
+        if gap is not None and gap[1] == position:  # the previous adopter may not have been told
+            return start, (gap[0], start)
+        return start, (position, start) if self.unsaved.answered_below > position else None
+
+    def note_code(self, code: CodeVersion | None) -> bool:
+        """Returns whether the store has to be told."""
+        old, self.unsaved = self.unsaved.code, replace(self.unsaved, code=code)
+        return self.on and code is not None and not (old is not None and old.is_same_code(code))
+
+    # The store
 
     def save(self, record: Record) -> None:
-        assert self._store is not None
-        self.ending = bool(record.last)
+        self.pending, self.asleep, self._has_record = record, False, True
         self._store.save(record)
 
-    def start_over(self) -> None:
-        """What is committed so far has another token."""
-        self.durable = None
-
     def committed(self, record: Record) -> None:
-        self.durable, self.error = record.position, ""
-        self.ending = self.ending and not record.last
+        self.error = ""
+        if self.on:
+            self.durable, self.seq_limit = record.position, record.position + MAX_UNSAVED_FRAMES
+        if record is self.pending:
+            self.pending, self.asleep = None, record.asleep and record.unsaved == self.unsaved
 
     def not_committed(self, message: str) -> None:
         self.error = message
 
-    def keep(self) -> None:
-        """Leave the record in the store when the session is forgotten."""
-        self._keep = True
+    def wake(self, read: bool) -> None:
+        self.asleep = False
+        self._store.wake(self._uid, self.epoch, self.unsaved, read)
 
-    def forget(self) -> None:
-        # A shared store has a row for every session, which holds its name.
-        if self._store is not None and (self.on or self.shared) and not self._keep:
+    def release(self) -> None:
+        self._store.release(self._uid, self.epoch)
+
+    def keep_record(self) -> None:
+        """Leave the record in the store, whatever becomes of the session here."""
+        self._has_record = False
+
+    def delete(self, even_if_kept: bool = False) -> None:
+        if self._has_record or even_if_kept:
             self._store.delete(self._uid, self.epoch)
+            self._has_record, self.pending, self.error = False, None, ""

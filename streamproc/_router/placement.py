@@ -5,12 +5,18 @@ Streams are known here by name only. Other files read these objects, and change 
 
 from __future__ import annotations
 
+import logging
+import math
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from streamproc._protocol import link
-from streamproc._router.record import StreamName
+from streamproc._router.deployments import Deployment, Deployments, Modules
+from streamproc._router.limits import Limits
+from streamproc._router.record import CodeVersion, StreamName
+
+logger = logging.getLogger("streamproc")
 
 #: Failed starts in a row after which streams stop waiting for a worker.
 MAX_FAILED_STARTS = 3
@@ -23,6 +29,7 @@ class MethodTotals:
     batches: int = 0
     items: int = 0
     seconds: float = 0.0
+    longest_seconds: float = 0.0
 
 
 @dataclass
@@ -44,7 +51,7 @@ class FrameTotals:
 
 
 class Slot:
-    """A worker's place in its pool. It outlasts the processes that fill it."""
+    """A worker's place in its pool, which stays while the worker's process is replaced."""
 
     def __init__(self, id: str, pool: WorkerPool, device: str, on_commands: Callable[[Slot], None]) -> None:
         self.id = id
@@ -55,9 +62,13 @@ class Slot:
         self.draining = False
         #: It has stood still for a while, and may or may not go on.
         self.frozen = False
-        #: Its own, because workers can run different handler code while a change rolls out.
+        #: What holds it up, while streams wait behind a call that seems to hang.
+        self.hang = ""
+        #: The code that it runs, and that a new process here is to run. None takes what is on disk.
+        self.deployment: Deployment | None = None
+        #: Each slot has its own, because workers run different code while a change rolls out.
         self.recoverable = True
-        #: By the key of their stay.
+        #: By the key of their assignment.
         self.streams: dict[int, StreamName] = {}
         self.restarts = 0
         self.cpu_seconds = 0.0
@@ -70,7 +81,14 @@ class Slot:
 
     @property
     def serving(self) -> bool:
-        return self.ready and not (self.draining or self.frozen)
+        return self.ready and not (self.draining or self.frozen or self.hang)
+
+    @property
+    def version(self) -> CodeVersion | None:
+        return self.deployment.version if self.deployment else None
+
+    def runs(self, code: CodeVersion) -> bool:
+        return self.deployment is not None and self.deployment.version.is_same_code(code)
 
     @property
     def load(self) -> int:
@@ -79,17 +97,17 @@ class Slot:
     # Streams
 
     def enter(self, name: StreamName) -> int:
-        """Begin a stay, and return its key."""
+        """Begin an assignment, and return its key."""
         self._last_key += 1
         self.streams[self._last_key] = name
         return self._last_key
 
     def exit(self, key: int) -> None:
-        """End a stay that the worker has already ended."""
+        """End an assignment that the worker has already ended."""
         del self.streams[key]
 
     def evict(self, key: int) -> None:
-        """End a stay that the worker still has. Its place stays taken until `vacated`."""
+        """End an assignment that the worker still has. Its place stays taken until `vacated`."""
         self.exit(key)
         self._vacating.add(key)
         self.send(link.Release(key))
@@ -111,6 +129,25 @@ class Slot:
     def started(self, ready: link.WorkerReady) -> None:
         self.ready, self.pid, self.recoverable = True, ready.pid, ready.traits.recoverable
         self.pool.worker_started(ready.traits)
+        expected = self.deployment
+        self._identify(ready.version, ready.modules)
+        if expected is None or expected is self.pool.deployments.latest:
+            self.pool.deployments.latest = self.deployment
+
+    def note_imports(self, modules: Modules) -> None:
+        if (known := self.deployment) is not None and known.changed(modules):
+            self._identify(known.version.digest, known.modules | modules)
+        elif known is not None:
+            known.add(modules)
+
+    def _identify(self, digest: str, modules: Modules) -> None:
+        expected, in_use = self.deployment, [each.deployment for each in (self, *self.pool.slots)]
+        self.deployment = self.pool.deployments.identify(digest, modules, in_use)
+        if expected is not None and self.deployment is not expected:
+            packages = sorted({name.partition(".")[0] for name in expected.changed(modules)})
+            what = "worker %s cannot run version %s, because installed code has changed (%s); it runs %s"
+            changed = ", ".join(packages[:10]) or "the handler's"
+            logger.error(what, self.id, expected.version, changed, self.version, extra={"worker": self.id})
 
     def note_report(self, report: link.WorkerReport) -> None:
         self.cpu_seconds = report.cpu_seconds
@@ -124,13 +161,18 @@ class Slot:
         totals.batches += 1
         totals.items += ran.size
         totals.seconds += ran.seconds
+        if ran.seconds > totals.longest_seconds:
+            totals.longest_seconds = ran.seconds
 
     def drain(self) -> None:
         """Take no more streams, until the next process."""
         self.draining = True
 
     def emptied(self) -> None:
-        """Its process has ended."""
+        """Its process has ended. After a drain the next one reads the code afresh."""
+        if self.draining:
+            self.deployment = None
+        self.hang = ""
         self.ready, self.draining, self.frozen, self.pid = False, False, False, None
         self._outbox = []
         self._vacating.clear()
@@ -148,7 +190,7 @@ class Slot:
 class WorkerPool:
     """One handler's slots."""
 
-    def __init__(self, name: str, default_max_streams: int) -> None:
+    def __init__(self, name: str, limits: Limits) -> None:
         self.name = name
         self.slots: list[Slot] = []
         #: Unknown until a first worker is ready.
@@ -159,12 +201,22 @@ class WorkerPool:
         self.start_error = ""
         self.restarts = 0
         self.totals = FrameTotals()
-        self._default_max_streams = default_max_streams
+        self.deployments = Deployments()
+        self._limits = limits
 
     @property
     def max_streams(self) -> int:
         """For each worker."""
-        return (self.traits and self.traits.max_streams) or self._default_max_streams
+        return (self.traits and self.traits.max_streams) or self._limits.max_streams
+
+    @property
+    def sleep_seconds(self) -> float:
+        return self.traits.sleep_seconds if self.traits else math.inf
+
+    @property
+    def keep_seconds(self) -> float:
+        own = self.traits.keep_seconds if self.traits else None
+        return self._limits.detached_seconds if own is None else own
 
     @property
     def capacity(self) -> int:
@@ -173,7 +225,8 @@ class WorkerPool:
 
     @property
     def healthy(self) -> bool:
-        return any(slot.ready and not slot.frozen for slot in self.slots)
+        slots = self.slots
+        return any(slot.ready and not slot.frozen for slot in slots) and not any(slot.hang for slot in slots)
 
     @property
     def broken(self) -> bool:
@@ -203,10 +256,24 @@ class WorkerPool:
     def stop_waiting(self, name: StreamName) -> None:
         self.waiting.pop(name, None)
 
-    def choose(self, preferred: Slot | None = None) -> Slot | None:
+    def choose(self, preferred: Slot | None = None, code: CodeVersion | None = None) -> Slot | None:
         """The preferred worker if it can take a stream, else the least loaded that can."""
-        able = [slot for slot in self.slots if slot.serving and slot.load < self.max_streams]
+        able = [slot for slot in self.candidates(code) if slot.load < self.max_streams]
         return preferred if preferred in able else min(able, key=lambda slot: slot.load, default=None)
+
+    def candidates(self, code: CodeVersion | None) -> list[Slot]:
+        """The serving workers, or those that run `code`. If all that run it are draining, they have to do."""
+        slots = self.slots if code is None else [slot for slot in self.slots if slot.runs(code)]
+        last_resort = code is not None and all(slot.draining for slot in slots)
+        return [slot for slot in slots if slot.serving or (last_resort and slot.ready)]
+
+    def may_run(self, code: CodeVersion) -> bool:
+        """Whether a worker runs this code, or one that is starting may turn out to."""
+        can_start = self.failed_starts < MAX_FAILED_STARTS or self.broken
+        return any(
+            slot.runs(code) if slot.ready else can_start and (slot.deployment is None or slot.runs(code))
+            for slot in self.slots
+        )
 
     def after(self, slot: Slot) -> Slot | None:
         """The next serving worker in a ring of them all."""

@@ -1,5 +1,6 @@
-"""Whose a stream is, what of it outlives the server, and what the router asks of the store that keeps it."""
+"""A session's identity, the record of it that is stored, and what the router asks of the store."""
 
+from collections import Counter
 from typing import NamedTuple, Protocol
 
 import msgspec
@@ -23,6 +24,10 @@ class StreamName(NamedTuple):
     id: str
 
 
+#: The first answered frame that an adopted state may lack, and the `seq` at which the adopter starts.
+Gap = tuple[int, int]
+
+
 class Identity(msgspec.Struct, frozen=True):
     """What is fixed when a session is opened or adopted. Stored: fields may only be added, with defaults."""
 
@@ -36,6 +41,34 @@ class Identity(msgspec.Struct, frozen=True):
     #: Fixed, because a client may have this many frames in flight when new handler code lowers it.
     window: int = 64
     adopted: bool = False
+    gap: Gap | None = None
+
+
+class CodeVersion(NamedTuple):
+    """The code that a worker runs."""
+
+    #: Of the modules that importing the handler brings in. Another server gets the same for the same code.
+    digest: str
+    #: The server's run, and how often it has seen a change in modules that are imported only later.
+    run: str
+    revision: int
+
+    def is_same_code(self, other: "CodeVersion") -> bool:
+        """Revisions of two runs cannot be compared, so between runs the digest decides."""
+        return self.digest == other.digest and (self.run != other.run or self.revision == other.revision)
+
+    def __str__(self) -> str:
+        return f"{self.digest}.{self.revision}" if self.revision else self.digest
+
+
+class Unsaved(msgspec.Struct, frozen=True):
+    """What is known of frames that a session's snapshot lacks. Stored, as `Identity` is."""
+
+    #: A handler may have seen any `seq` below the first, and a client the answer to any below the second.
+    used_below: int = 0
+    answered_below: int = 0
+    #: The code that answers them. No other may replay them.
+    code: CodeVersion | None = None
 
 
 class Record(NamedTuple):
@@ -51,6 +84,11 @@ class Record(NamedTuple):
     epoch: int = 0
     #: Of one that has ended: its last message, encoded. Only a shared store is given these.
     last: bytes = b""
+    #: No frame runs while the store says this, so the snapshot is the latest state even after a crash.
+    asleep: bool = False
+    unsaved: Unsaved = Unsaved()
+    #: How long it is kept once no gateway has it. None leaves that to whichever gateway looks.
+    keep_seconds: float | None = None
 
     @property
     def stored(self) -> bool:
@@ -58,13 +96,28 @@ class Record(NamedTuple):
         return bool(self.snapshot or self.last)
 
 
-class Store(Protocol):
-    """Writes in the background, and answers through the router's methods for the store."""
+class StoreUsage(NamedTuple):
+    bytes_by_space: Counter[str]
+    asleep_by_handler: Counter[str]
 
+
+class Store(Protocol):
+    """Works in the background, and answers through the router's methods for the store."""
+
+    #: Whether it outlasts the server. One that does not is given only the sessions that fall asleep.
+    durable: bool
     #: Whether other gateways use it, and so can take a session away.
     shared: bool
     #: Past this time the process has stood still, and must first find out which sessions it still has.
     sure_until: float
+    usage: StoreUsage
 
     def save(self, record: Record) -> None: ...
+
+    def wake(self, uid: str, epoch: int, unsaved: Unsaved, read: bool) -> None:
+        """Mark a sleeping session as awake, and with `read` fetch its snapshot."""
+
+    def release(self, uid: str, epoch: int) -> None:
+        """The session has left this gateway's memory, and its time in the store counts from now."""
+
     def delete(self, uid: str, epoch: int) -> None: ...

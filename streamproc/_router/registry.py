@@ -1,20 +1,22 @@
 """Which sessions exist, by each name that they go by. It reads sessions, and changes none."""
 
 import hmac
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from streamproc._protocol import wire
 from streamproc._router.ended import EndedSessions
 from streamproc._router.limits import Limits
 from streamproc._router.record import StreamName
-from streamproc._router.session import ENDED, ServerSession
+from streamproc._router.session import ServerSession
+from streamproc._router.states import ASLEEP, ENDED, FORGOTTEN, SAVING
 
 
 class Registry:
     def __init__(self, limits: Limits) -> None:
-        #: These two count open sessions.
-        self.streams_by_handler: Counter[str] = Counter()
+        #: The open sessions that have a place on a worker, or need one.
+        self.awake: defaultdict[str, dict[ServerSession, None]] = defaultdict(dict)
+        #: All the open sessions in this process.
         self.streams_by_space: Counter[str] = Counter()
         self._open: dict[StreamName, ServerSession] = {}
         self._ended = EndedSessions(limits)
@@ -26,6 +28,10 @@ class Registry:
     def named(self, name: StreamName) -> ServerSession | None:
         return self._open.get(name)
 
+    def ended(self, name: StreamName) -> ServerSession | None:
+        """The latest session of this name that has ended, and is still kept."""
+        return self._ended.latest(name)
+
     def names(self) -> Iterable[StreamName]:
         return self._open.keys()
 
@@ -33,7 +39,7 @@ class Registry:
         return list(self._open.values())
 
     def sessions(self) -> list[ServerSession]:
-        """Those that have ended too, as with `session`."""
+        """Those that have ended too. So does `session`."""
         return list(self._by_uid.values())
 
     def session(self, uid: str) -> ServerSession | None:
@@ -62,14 +68,21 @@ class Registry:
             return self._ended.add(session)
         self._open[name] = session
         self.streams_by_space[name.space] += 1
-        self.streams_by_handler[name.handler] += 1
 
-    def note_ended(self, session: ServerSession) -> None:
-        name = session.identity.name
-        del self._open[name]
-        self.streams_by_space[name.space] -= 1
-        self.streams_by_handler[name.handler] -= 1
-        self._ended.add(session)
+    def update(self, session: ServerSession) -> None:
+        """Call after a change of its state."""
+        name, state = session.identity.name, session.state
+        if self._open.get(name) is not session:
+            return
+        if state in (SAVING, ASLEEP, ENDED, FORGOTTEN):
+            self.awake[name.handler].pop(session, None)
+        else:
+            self.awake[name.handler][session] = None
+        if state in (ENDED, FORGOTTEN):
+            del self._open[name]
+            self.streams_by_space[name.space] -= 1
+        if state is ENDED:
+            self._ended.add(session)
 
     def surplus(self, space: str) -> ServerSession | None:
         """An ended session that there is no more room for."""

@@ -1,23 +1,31 @@
-"""Moves sessions along: on what clients, workers and the store say, and with time. Their only caller."""
+"""Moves sessions along, on what clients, workers and the store say, and with time."""
 
 import math
 import uuid
 from collections.abc import Callable, Iterator
+from itertools import chain
+
+from msgspec.structs import replace
 
 from streamproc import errors
 from streamproc._protocol import link, wire
 from streamproc._router import admission
 from streamproc._router.attachment import AttachedClient
 from streamproc._router.context import SessionContext
+from streamproc._router.hangs import HangDetector, oldest_blocking
 from streamproc._router.limits import Limits
 from streamproc._router.log import GRACE_SECONDS
 from streamproc._router.placement import Slot, WorkerPool
 from streamproc._router.record import Caller, Identity, Record, Store, StreamName
 from streamproc._router.registry import Registry
-from streamproc._router.session import ENDED, FORGOTTEN, LEAVING, PLACED, WAITING, ServerSession
+from streamproc._router.session import ServerSession
+from streamproc._router.sleep import IdleAction, IdleSearch, idle_action
+from streamproc._router.states import ASLEEP, ENDED, FORGOTTEN, LEAVING, PLACED, WAITING
+from streamproc._router.trial_samples import TrialSamples
 from streamproc._router.viewers import Viewer
 
 REPLACED = wire.error("session_lost", "a new session took the stream's ID")
+_EXPIRED = wire.error("session_lost", "the client did not come back in time")
 _LOGS_ARE_FULL = wire.error(
     "too_large", "the logs are far past --max-log-bytes, and this stream's is too large"
 )
@@ -31,43 +39,62 @@ class Router:
         limits: Limits,
         clock: Callable[[], float],
         wake: Callable[[], None],
-        store: Store | None = None,
+        store: Store,
         debug: bool = False,
         new_uid: Callable[[], str] = lambda: uuid.uuid4().hex,
     ) -> None:
         self.limits = limits
         self.pools: dict[str, WorkerPool] = {}
         self.registry = Registry(limits)
+        self.store = store
+        self._idle = IdleSearch(clock)
         self.admission = admission.Admission(
-            limits, self.pools, self.registry, lambda: self.stopping, new_uid
+            limits, self.pools, self.registry, store, self._idle, lambda: self.stopping, new_uid
         )
         self.next_deadline = math.inf
         self.store_error = ""
         self.stopping = False
-        self._context = SessionContext(limits, clock, store, debug)
+        #: The sessions whose answered frames a shutdown could not save.
+        self.unsaved_at_stop = 0
+        self._trials = TrialSamples(clock)
+        self._context = SessionContext(limits, clock, store, debug, self._trials)
         self._clock, self._wake = clock, wake
+        self._hangs: dict[str, HangDetector] = {}
         self._with_commands: list[Slot] = []
         self._with_deadlines: dict[ServerSession, None] = {}
         self._batch_observers: list[Callable[[Slot, link.BatchRan], None]] = []
 
+    @property
+    def keep_seconds(self) -> dict[str, float]:
+        return {name: pool.keep_seconds for name, pool in self.pools.items()}
+
     def _add(self, record: Record, pool: WorkerPool) -> ServerSession:
-        if not record.last and (older := self.registry.named(record.identity.name)):
+        name = record.identity.name
+        if not record.last and (older := self.registry.named(name)):
             self.discard(older, REPLACED)
+        if not record.last and (ended := self.registry.ended(name)):
+            ended.give_up_name()
         self.registry.add(session := ServerSession(record, pool, self._context))
         return session
 
     def _follow(self, session: ServerSession, preferred: Slot | None = None) -> None:
         """Call after anything that may have changed the session's state."""
         name = session.identity.name
-        pool = self.pools[name.handler]
-        if session.state is WAITING and (session.busy or not self.stopping) and not session.refused_by:
-            if (slot := pool.choose(preferred)) is None:
-                return pool.wait(name)
+        pool, is_open = self.pools[name.handler], self.registry.named(name) is session
+        session.advance()
+        if session.state is WAITING and not session.refused_by:
+            self._place(session, pool, preferred)
+        if session.state is ASLEEP and session.resumable and not (session.attached or session.watched):
+            session.evict()
+        elif session.state in (ENDED, FORGOTTEN) and is_open:
+            self._trials.forget(session.identity)
+        self.registry.update(session)
+        if session.state is WAITING:
+            pool.wait(name)
+            self._make_room(pool)
+        elif is_open:
             pool.stop_waiting(name)
-            session.place(slot)
-        if session.state in (ENDED, FORGOTTEN) and self.registry.named(name) is session:
-            self.registry.note_ended(session)
-            pool.stop_waiting(name)
+        if session.state in (ENDED, FORGOTTEN):
             self._with_deadlines.pop(session, None)
         if session.state is ENDED and not session.reachable:
             session.forget()
@@ -76,6 +103,22 @@ class Router:
         while (surplus := self.registry.surplus(name.space)) is not None:
             surplus.forget()
             self.registry.remove(surplus)
+
+    def _place(self, session: ServerSession, pool: WorkerPool, preferred: Slot | None) -> None:
+        if (code := session.code_to_replay) is not None and not pool.may_run(code):
+            session.lose_unsaved_frames()
+        if session.state is WAITING and (slot := pool.choose(preferred, session.code_to_replay)):
+            session.place(slot)
+
+    def _make_room(self, pool: WorkerPool) -> None:
+        if not self.store_error:
+            for session in self._idle.to_put_to_sleep(pool, self.registry.awake[pool.name]):
+                if not session.sleepy:
+                    self.sleep(session)
+
+    def sleep(self, session: ServerSession) -> None:
+        session.sleep()
+        self._follow(session)
 
     def discard(self, session: ServerSession, reason: wire.Failure) -> None:
         session.discard(reason)
@@ -108,6 +151,7 @@ class Router:
                 raise errors.Unavailable(self.store_error)
             self.admission.check_free(name)
             if (session := self._adopt(identity, request, client)) is None:
+                self.admission.check_store(name)
                 return self.begin(identity, client)
         self._follow(session)
         return session
@@ -130,6 +174,8 @@ class Router:
     def submit(self, session: ServerSession, frame: wire.Frame) -> None:
         if (deadline := session.submit(frame, self.stopping)) is not None:
             self._watch_deadline(session, deadline)
+        if session.state is not PLACED:
+            self._follow(session)
 
     def cancel(self, session: ServerSession, seq: int) -> None:
         session.cancel(seq)
@@ -139,18 +185,22 @@ class Router:
         # A server that is stopping ignores frames, so it must ignore the close behind them too.
         if not self.stopping:
             session.close()
+            self._follow(session)
 
-    def acknowledge(self, session: ServerSession, ack: int) -> None:
-        session.acknowledge(ack)
-
-    def keep_alive(self, session: ServerSession) -> None:
-        session.keep_alive()
+    def begin_detach(self, session: ServerSession, ack: int) -> None:
+        # A server that is stopping has ignored frames, unless the client has all its answers.
+        if not self.stopping or ack == session.answered:
+            session.begin_detach(ack)
+            self.deliver(session)
 
     def deliver(self, session: ServerSession) -> None:
         session.deliver()
+        if session.state is not PLACED or session.sleepy:
+            self._follow(session)
 
     def detach(self, session: ServerSession) -> None:
         session.detach()
+        self._follow(session)
 
     def watch(self, name: StreamName, viewer: Viewer) -> ServerSession:
         admission.check_handler(self.pools, name.handler, self.stopping)
@@ -159,13 +209,11 @@ class Router:
         session.watch(viewer)
         return session
 
-    def unwatch(self, session: ServerSession, viewer: Viewer) -> None:
-        session.unwatch(viewer)
-
     # Workers
 
     def add_slot(self, handler: str, id: str, device: str) -> Slot:
-        pool = self.pools.setdefault(handler, WorkerPool(handler, self.limits.max_streams))
+        pool = self.pools.setdefault(handler, WorkerPool(handler, self.limits))
+        self._hangs.setdefault(handler, HangDetector(pool, self.limits.hung_seconds))
         return pool.add_slot(id, device, self._note_commands)
 
     def _note_commands(self, slot: Slot) -> None:
@@ -201,13 +249,14 @@ class Router:
                     observer(slot, event)
             elif type(event) is link.WorkerReady:
                 self._worker_ready(slot, event)
+            elif type(event) is link.ModulesImported:
+                slot.note_imports(event.modules)
+                for session in self._on(slot):
+                    session.note_code(slot)
+        if slot.pool.waiting:
+            self._make_room(slot.pool)
 
     def _worker_ready(self, slot: Slot, ready: link.WorkerReady) -> None:
-        if slot.pool.traits is None:
-            # Restored sessions could not be resumed until now.
-            for session in self.registry.open_sessions():
-                if session.identity.name.handler == slot.pool.name:
-                    session.keep_alive()
         slot.started(ready)
         self._place_waiting(slot.pool)
 
@@ -227,11 +276,29 @@ class Router:
                 self._follow(session)
         return abandoned
 
+    def check_for_hang(self, slot: Slot, activity: link.Activity) -> bool:
+        """Sets the slot's `hang`, and returns whether to kill the worker for it."""
+        sessions = self._on(slot) if oldest_blocking(activity) else []
+        busy = [(each.identity.uid, each.answered) for each in sessions if each.busy]
+        hang = self._hangs[slot.pool.name].look(slot, activity, busy)
+        slot.hang = hang.description if hang else ""
+        # In a shared batch any of the streams may be the cause, and would hang the next worker too.
+        if hang and hang.step.key != link.SEVERAL:
+            others = [self.registry[name] for key, name in slot.streams.items() if key != hang.step.key]
+            for session in others:
+                if slot.pool.choose(code=session.code_to_replay) not in (None, slot):
+                    session.leave()
+                    session.leave_now()
+                    self._follow(session)
+        return hang is not None and hang.kill
+
     def worker_gone(self, slot: Slot, running: list[link.Step]) -> None:
         """Its process has ended, whether by a crash or after a drain."""
         slot.emptied()
-        for session in self._on(slot):
+        self._hangs[slot.pool.name].forget(slot)
+        for session in (sessions := self._on(slot)):
             session.worker_crashed(running)
+        for session in sessions:
             self._follow(session)
 
     def worker_failed_to_start(self, slot: Slot, message: str) -> None:
@@ -243,6 +310,13 @@ class Router:
         slot.drain()
         for session in self._on(slot):
             session.leave()
+
+    def is_drained(self, slot: Slot) -> bool:
+        """Whether it has no streams, and no stream waits for it as the last worker with the old code."""
+        if not slot.draining or slot.streams:
+            return False
+        codes = filter(None, (self.registry[name].code_to_replay for name in slot.pool.waiting))
+        return not (slot.ready and any(slot in slot.pool.candidates(code) for code in codes))
 
     def hurry(self, slot: Slot) -> None:
         """Move the streams that were asked to leave, without waiting for their frames."""
@@ -260,11 +334,19 @@ class Router:
     def _on(self, slot: Slot) -> list[ServerSession]:
         return [self.registry[name] for name in slot.streams.values()]
 
+    def trial(self, pool: WorkerPool) -> list[link.Command]:
+        """The recovery of one real stream, for new code to try. If any has frames to replay, it has."""
+        awake = sorted(self.registry.awake[pool.name], key=lambda session: session.log_bytes)
+        with_frames = (each.trial() for each in awake if each.code_to_replay and each.recoverable)
+        without = (each.trial() for each in awake)
+        return next(filter(None, chain(with_frames, [self._trials.get(pool.name)], without)), [])
+
     def _place_waiting(self, pool: WorkerPool) -> None:
-        while pool.waiting and pool.choose():
-            name = next(iter(pool.waiting))
-            pool.stop_waiting(name)
-            self._follow(self.registry[name])
+        for name in list(pool.waiting) if pool.waiting and pool.choose() else ():
+            if name in pool.waiting:
+                self._follow(self.registry[name])
+            if not pool.choose():
+                break
 
     def _refuse_waiting(self, pool: WorkerPool) -> None:
         if pool.broken:
@@ -274,24 +356,29 @@ class Router:
 
     # The store
 
-    def restore(self, record: Record) -> None:
-        """Take a stored session back, oldest first. It gets a worker when its client returns."""
-        if (pool := self.pools.get(record.identity.name.handler)) is not None:
-            self._add(record, pool)
+    def restore(self, record: Record) -> ServerSession:
+        """Take a stored session into memory. Unless a client or a viewer attaches, a sweep drops it again."""
+        return self._add(record, self.pools[record.identity.name.handler])
 
     def committed(self, record: Record) -> None:
-        if session := self._writer_of(record):
+        if session := self._in_epoch(record.identity.uid, record.epoch):
             session.committed(record)
+            if session.state is not PLACED:
+                self._follow(session)
+
+    def woken(self, uid: str, epoch: int, snapshot: list[bytes]) -> None:
+        if session := self._in_epoch(uid, epoch):
+            session.woken(snapshot)
+            self._follow(session)
 
     def not_committed(self, record: Record, message: str) -> None:
-        if session := self._writer_of(record):
+        if session := self._in_epoch(record.identity.uid, record.epoch):
             session.not_committed(message)
+            self._follow(session)
 
-    def _writer_of(self, record: Record) -> ServerSession | None:
-        session = self.registry.session(record.identity.uid)
-        if session and (session.epoch, session.identity.token) == (record.epoch, record.identity.token):
-            return session
-        return None
+    def _in_epoch(self, uid: str, epoch: int) -> ServerSession | None:
+        session = self.registry.session(uid)
+        return session if session and session.epoch == epoch else None
 
     def store_failed(self, message: str) -> None:
         """The store keeps trying."""
@@ -306,17 +393,9 @@ class Router:
             if everyone or session.waits_for_store:
                 session.send_away(reason)
 
-    def dismiss(self, session: ServerSession, reason: wire.Failure) -> None:
-        """Send its client away, if that one can come back."""
-        session.send_away(reason)
-
     def deliver_all(self) -> None:
         for session in self.registry.sessions():
             session.deliver()
-
-    def save_soon(self, session: ServerSession) -> None:
-        if not session.busy:
-            session.leave()  # a move saves the state
 
     def give_up(self, session: ServerSession, reason: wire.Failure) -> None:
         """Forget it here, and leave its record for whoever carries it on."""
@@ -342,50 +421,53 @@ class Router:
             if (deadline := session.enforce_deadlines(now)) < math.inf:
                 self._watch_deadline(session, deadline)
 
-    def excuse_silence(self) -> None:
-        """This process was held up, so clients' frames may be waiting unread."""
+    def reset_idle_timers(self) -> None:
+        """Call when clients may have been unable to get through, as after this process has stood still."""
         for session in self.registry.sessions():
             session.keep_alive()
 
     def sweep(self) -> None:
-        """Expire what has waited too long. Call about once a second."""
-        limits = self.limits
+        """Put to sleep, and expire, what has been quiet for long enough. Call about once a second."""
         for pool in self.pools.values():
             self._refuse_waiting(pool)
+            self._trials.expire(pool.name, pool.keep_seconds)
         for session in self.registry.sessions():
-            if session.state is WAITING and (slot := session.refused_by) is not None:
+            pool, refused_by = self.pools[session.identity.name.handler], session.refused_by
+            self._act_on_idleness(session, idle_action(session, pool, self.limits))
+            if session.state is not PLACED or session.sleepy:
                 session.retry()
-                self._follow(session, preferred=slot.pool.after(slot))
-            if session.quiet_seconds <= (
-                limits.idle_seconds if session.attached else limits.detached_seconds
-            ):
-                continue
-            pool = self.pools[session.identity.name.handler]
-            if session.state in (ENDED, FORGOTTEN):
-                self.forget(session)
-            elif pool.traits is None or (session.busy and not pool.broken and not self._is_deserted(session)):
-                continue  # the wait is the server's doing
-            elif session.attached:
-                self.discard(session, wire.error("idle", f"no frame came for {limits.idle_seconds:g} s"))
-            else:
-                self.discard(session, wire.error("session_lost", "the client did not come back in time"))
+                session.drop_snapshot()
+                self._follow(session, preferred=refused_by and pool.after(refused_by))
         now, sessions = self._clock(), self.registry.open_sessions()
         for session in sessions:
             session.tick(now)
         for name in self.admission.logs.weigh({each.identity.name: each.log_bytes for each in sessions}):
             self.discard(self.registry[name], _LOGS_ARE_FULL)
 
-    def _is_deserted(self, session: ServerSession) -> bool:
-        """A frame that never ends must not keep a session for ever after its client has gone."""
-        limits = self.limits
-        patience = limits.detached_seconds + min(limits.abandoned_seconds, limits.idle_seconds)
-        return not session.attached and session.quiet_seconds > patience
+    def _act_on_idleness(self, session: ServerSession, action: IdleAction | None) -> None:
+        if action is None:
+            return
+        idle = wire.error("idle", f"no frame came for {self.limits.idle_seconds:g} s")
+        if action is IdleAction.SLEEP:
+            if not self.store_error and session.idle:
+                session.sleep()
+        elif action is IdleAction.DISCONNECT:
+            session.dismiss(replace(idle, message=f"{idle.message}; the session is kept", retryable=True))
+        elif action is IdleAction.CANCEL_FRAMES and session.give_up_frames():
+            self._expect_an_answer(session)
+        elif session.state in (ENDED, FORGOTTEN):
+            session.forget()
+        else:
+            session.discard(idle if session.attached else _EXPIRED)
 
     def wind_down(self, force: bool = False) -> bool:
         """Take no more frames, finish those accepted, and save. Call until it returns True."""
         self.stopping = True
         for session in self.registry.open_sessions():
-            session.wind_down(force, store_works=not self.store_error)
-            self._follow(session)
+            if self.store.durable:
+                self.sleep(session)
+            if session.state not in (ENDED, FORGOTTEN) and (force or session.can_stop):
+                self.unsaved_at_stop += session.has_unsaved_answers
+                self.give_up(session, wire.error("shutting_down", "the server is stopping"))
         unread = any(each.attached for each in self.registry.sessions())
         return not self.registry.names() and (force or not unread)

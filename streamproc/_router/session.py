@@ -1,10 +1,9 @@
 """One stream's life on the server: its states, and every transition between them.
 
-Only the router calls it, and follows its `state`. Its parts each keep one thing: `Ledger` the frames and
-outcomes, `Assignment` the worker, `Attachment` the client, and `Persistence` what is in the store.
+Only this file changes a session, and the router follows its `state`. Its parts each keep one thing: `Ledger`
+the frames and outcomes, `Assignment` the worker, `Attachment` the client, and `Persistence` the store.
 """
 
-import enum
 import math
 from typing import Any
 
@@ -14,80 +13,61 @@ from msgspec.structs import replace
 from streamproc import errors
 from streamproc._protocol import link, wire
 from streamproc._router import blame
-from streamproc._router.assignment import Assignment
+from streamproc._router.assignment import Assignment, trial_commands
 from streamproc._router.attachment import AttachedClient, Attachment, Last
 from streamproc._router.context import SessionContext
 from streamproc._router.ledger import Ledger
 from streamproc._router.log import GRACE_SECONDS, Entry
-from streamproc._router.persistence import Persistence
+from streamproc._router.persistence import MAX_UNSAVED_FRAMES, Persistence
 from streamproc._router.placement import Slot, WorkerPool
-from streamproc._router.record import Identity, Record
+from streamproc._router.record import CodeVersion, Identity, Record
+from streamproc._router.states import (
+    ASLEEP,
+    ENDED,
+    FORGOTTEN,
+    LEAVING,
+    PLACED,
+    SAVING,
+    TRANSITIONS,
+    WAITING,
+    WAKING,
+    SessionState,
+)
 from streamproc._router.viewers import Viewer
 
 _TOO_EARLY = "a client that adopts a stream must wait for `opened`, which says where its frames begin"
 _UNREAD = wire.error("session_lost", "the session's last answers were not read in time")
 
 
-class SessionState(enum.Enum):
-    #: Read from the store, and not yet asked for.
-    DORMANT = enum.auto()
-    #: It needs a worker.
-    WAITING = enum.auto()
-    PLACED = enum.auto()
-    #: Its worker has been asked to save it and let it go.
-    LEAVING = enum.auto()
-    #: Only its last answers are kept, until the client has them.
-    ENDED = enum.auto()
-    FORGOTTEN = enum.auto()
-
-
-DORMANT, WAITING, PLACED, LEAVING, ENDED, FORGOTTEN = SessionState
-
-#: docs/architecture.md draws these.
-TRANSITIONS = {
-    DORMANT: {WAITING, ENDED},
-    WAITING: {PLACED, ENDED},
-    PLACED: {LEAVING, WAITING, ENDED},
-    LEAVING: {WAITING, ENDED},
-    ENDED: {FORGOTTEN},
-}
-
-
 class ServerSession:
     def __init__(self, record: Record, pool: WorkerPool, context: SessionContext) -> None:
         restored, last = record.stored, wire.from_server(record.last) if record.last else None
-        self._identity, self._context = record.identity, context
-        self._state = ENDED if last else DORMANT if restored else WAITING
+        self.identity, self._pool, self._context = record.identity, pool, context
+        self.state = ENDED if last else ASLEEP if restored else WAITING
         self._ledger = Ledger(record, pool.totals, context.clock())
         self._log, self._outcomes = self._ledger.log, self._ledger.outcomes
         self._persistence = Persistence(record, context.store)
         self._attachment = Attachment(
-            self._log, self._outcomes, self._persistence, record.identity.window, context.limits
+            self._log, self._outcomes, self._persistence, record.identity.window, context.limits, restored
         )
         self._assignment: Assignment | None = None
-        self._last_worker: str | None = None
+        #: The worker that it is on, or was on last.
+        self.worker: str | None = None
         self._active_at = context.clock()
+        #: About the longest of the client's recent pauses between frames. None before its first frame.
+        self.usual_pause: float | None = None
         self._opening = Entry(link.OPENING)
         self._closing: Entry | None = None
         self._last: Last | None = last if isinstance(last, Last) else None
-        #: Whether the handler's `open` has made a state, and whether its worker takes snapshots.
-        self._has_state, self._recoverable = restored, True
+        #: Whether the handler's `open` has made a state, and whether that can be saved to move or sleep.
+        self._has_state, self.recoverable = restored, True
+        #: Whether it is to sleep once all its frames are in a snapshot. Another frame calls that off.
+        self.sleepy = False
+        #: Set until then for an adoption. The store keeps this one, so that a crash undoes it whole.
+        self._before_adoption: Identity | None = None
         self._blame = blame.Blame(context.limits)
         #: The worker that had no room to restore it. It waits for `retry`.
-        self._refused_by: Slot | None = None
-
-    @property
-    def identity(self) -> Identity:
-        return self._identity
-
-    @property
-    def state(self) -> SessionState:
-        return self._state
-
-    @property
-    def worker(self) -> str | None:
-        """The one that it is on, or was on last."""
-        return self._last_worker
+        self.refused_by: Slot | None = None
 
     @property
     def attached(self) -> bool:
@@ -95,13 +75,9 @@ class ServerSession:
 
     @property
     def busy(self) -> bool:
-        """Whether a worker owes it an answer."""
+        """Whether it has a frame, an `open` or a `close` that no worker has finished."""
         owed = self._log.settled < self._log.next_seq or self._closing is not None or not self._has_state
         return owed and self._last is None
-
-    @property
-    def refused_by(self) -> Slot | None:
-        return self._refused_by
 
     @property
     def epoch(self) -> int:
@@ -112,31 +88,45 @@ class ServerSession:
         return self._outcomes.count
 
     @property
-    def movable(self) -> bool:
-        """Whether another server could carry it on."""
-        return self._recoverable
+    def resumable(self) -> bool:
+        return self._attachment.resumable
 
     @property
-    def saved(self) -> bool:
-        """Whether the store has the state after all its frames."""
-        return not self.busy and self._persistence.durable == self._log.next_seq
+    def watched(self) -> bool:
+        return bool(self._ledger.viewers.viewers)
+
+    @property
+    def idle(self) -> bool:
+        """Whether it could sleep now."""
+        return self.recoverable and not (self.busy or (self.attached and not self._attachment.greeted))
 
     @property
     def waits_for_store(self) -> bool:
-        unsaved = self._persistence.durable is None or self._outcomes.holds_back or self._attachment.adopting
-        return (self._persistence.on and unsaved) or self._persistence.ending
+        persistence, attachment = self._persistence, self._attachment
+        if self.state in (SAVING, WAKING) and (self.busy or attachment.detaching):
+            return persistence.on
+        unsaved = persistence.durable is None or self._outcomes.holds_back or attachment.adopting
+        return (persistence.on and unsaved) or persistence.ending
 
     @property
-    def snapshot(self) -> list[bytes]:
-        return self._log.snapshot
+    def has_unsaved_answers(self) -> bool:
+        """Whether a store that outlasts the server lacks frames that were answered."""
+        return self._persistence.on and (self._persistence.durable or 0) < self._outcomes.count
+
+    @property
+    def code_to_replay(self) -> CodeVersion | None:
+        """The code that answered the frames which a new worker would have to replay, if there are any."""
+        log, answered = self._log, self._outcomes.count
+        replays = log.next_seq < answered or log.has_results_below(answered)
+        return self._persistence.unsaved.code if replays else None
 
     @property
     def log_bytes(self) -> int:
-        return self._log.size + self._outcomes.size + len(self._identity.options)
+        return self._log.size + self._outcomes.size + len(self.identity.options)
 
     @property
     def held_bytes(self) -> int:
-        """Of one that has ended."""
+        """The memory that it takes after it has ended."""
         final = len(self._last.data) if isinstance(self._last, wire.Closed) else 0
         return self.log_bytes + final
 
@@ -150,12 +140,12 @@ class ServerSession:
         return self._has_state and self._closing is None
 
     def describe(self) -> dict[str, Any]:
-        identity = self._identity
+        identity = self.identity
         return {
             "handler": identity.name.handler,
             "id": identity.name.id,
             "uid": identity.uid,
-            "state": self._state.name.lower(),
+            "state": "waiting" if self.state is WAKING else self.state.name.lower(),
             "worker": self._assignment.slot.id if self._assignment else None,
             "attached": self.attached,
             "mode": "live" if identity.live else "lossless",
@@ -168,45 +158,124 @@ class ServerSession:
     # Transitions
 
     def _become(self, state: SessionState) -> None:
-        assert state in TRANSITIONS[self._state], f"a session cannot go from {self._state} to {state}"
-        self._state = state
+        assert state in TRANSITIONS[self.state], f"a session cannot go from {self.state} to {state}"
+        self.state = state
 
     def attach(self, client: AttachedClient, ack: int | None, store_error: str) -> None:
         """Send the client the outcomes from `ack` on. Raises a refusal, having disturbed nothing."""
-        first, count = self._outcomes.first, self._outcomes.count
+        first, count, persistence = self._outcomes.first, self._outcomes.count, self._persistence
         ack = first if ack is None else ack
         if ack < first:
             raise errors.SessionLost(f"ack is {ack}, but the outcomes before {first} are no longer kept")
-        # After a restart the client is ahead of the snapshot, and sends the frames between them again.
-        if ack > count and self._state is not DORMANT:
+        # After a crash the client is ahead of the snapshot, and sends the frames between them again.
+        if ack > max(count, persistence.unsaved.answered_below):
             raise errors.BadMessage(f"ack is {ack}, but there have been only {count} outcomes")
         # With a shared store a client comes back because no other gateway is better off. It may wait here.
-        trouble = self._persistence.error or ("" if self._persistence.shared else store_error)
+        trouble = persistence.error or ("" if persistence.shared else store_error)
         if trouble and self.waits_for_store:
             raise errors.Unavailable(trouble)
         self._attachment.attach(client, ack)
         self.keep_alive()
-        if self._state is DORMANT:
-            self._become(WAITING)
+        if persistence.unsaved.used_below > self._log.next_seq:
+            persistence.resumed_at = ack
+        if self.state is ASLEEP and not persistence.asleep:
+            self._wake()  # it was awake when its server died
 
     def adopt(self, client: AttachedClient, token: str, nonce: bytes, live: bool) -> None:
         """Give the stream to a client that has none of its frames. The old token stops working."""
-        self._identity = replace(self._identity, token=token, nonce=nonce, live=live, adopted=True)
+        if self.recoverable:
+            self._before_adoption = self._before_adoption or self.identity
+        self.identity = replace(self.identity, token=token, nonce=nonce, live=live, adopted=True)
+        self._note_frames_owed()
         self._outcomes.rewind(self._log.next_seq)
         self._attachment.adopt(client)
-        if self._persistence.on:
-            self._persistence.start_over()
-            self._write_record()
+        self.sleepy = False
         self.keep_alive()
-        if self._state is DORMANT:
-            self._become(WAITING)
-        else:
-            self._hand_over()
+
+    def sleep(self) -> None:
+        """Go to the store once all its frames are answered, unless another frame comes first."""
+        self.sleepy = self.recoverable
+
+    def advance(self) -> None:
+        """Take the next step towards sleeping, waking or an adoption, if one is due."""
+        state, persistence = self.state, self._persistence
+        if state is ASLEEP:
+            # No frame can run before the adoption's own commit, so that one may as well mark it as awake.
+            if self._before_adoption and self._log.snapshot:
+                self._become_awake()
+                self.advance()
+            elif (
+                self.busy or self._before_adoption or (self._attachment.detaching and not persistence.asleep)
+            ):
+                self._wake()
+        elif state is SAVING:
+            # A frame waits for the commit, unless the commit protects nothing or may never come.
+            if self._before_adoption or (self.busy and (persistence.error or not persistence.on)):
+                self._become_awake()
+                if persistence.on:
+                    self._write_record()
+                self.advance()
+        elif state in (WAITING, PLACED, LEAVING) and self._wants_a_snapshot:
+            if self._log.position < self._log.next_seq:
+                return self.leave()
+            if self._assignment is not None:
+                self._unplace(self._assignment, worker_has_let_go=False)
+            self._hand_over() if self._before_adoption else self._fall_asleep()
+
+    @property
+    def _wants_a_snapshot(self) -> bool:
+        return (self.sleepy or bool(self._before_adoption)) and self.recoverable and not self.busy
+
+    def _fall_asleep(self) -> None:
+        self._become(SAVING)
+        self._note_frames_owed()
+        self._write_record()
+
+    def _note_frames_owed(self) -> None:
+        """After a crash, a client may leave before it has sent all its answered frames again."""
+        if (answered := self._outcomes.count) > self._log.next_seq:
+            self._persistence.note_unsaved(answered, answered)
+
+    def _wake(self) -> None:
+        self._become(WAKING)
+        if self.code_to_replay is None and (latest := self._pool.deployments.latest):
+            self._persistence.note_code(latest.version)
+        self._persistence.wake(read=not self._log.snapshot)
 
     def _hand_over(self) -> None:
-        """Once the old client's frames are applied, a move saves the state and brings in the new mode."""
-        if not self.busy:
-            self.leave()
+        """The snapshot has all the old client's frames. The adopter starts at a `seq` never used."""
+        persistence = self._persistence
+        start, gap = persistence.adopters_start(self._log.position, self.identity.gap)
+        if gap is not None:
+            self._context.warn(self.identity.name, f"was adopted, and may lack frames from {gap[0]} on")
+        self.identity, self._before_adoption = replace(self.identity, gap=gap), None
+        self._ledger.restart_at(start)
+        persistence.rule_out_unsaved(0, 0)
+        if persistence.on:
+            self._write_record()
+        self.advance()
+
+    def lose_unsaved_frames(self) -> None:
+        """No worker runs the code that answered them. Fall back to the snapshot, for a client to adopt."""
+        log, latest = self._log, self._pool.deployments.latest
+        reason = (
+            f"the frames from {log.position} on were answered by version {self.code_to_replay} "
+            f"of the handler, and cannot be replayed through {latest and latest.version}; "
+            "the state before them is kept, and can be adopted"
+        )
+        self._context.warn(self.identity.name, f"has lost frames: {reason}")
+        if not self._before_adoption:  # an adopter is told in its greeting
+            self.dismiss(wire.error("session_lost", reason))
+        answered = self._outcomes.count
+        self._persistence.note_unsaved(max(log.next_seq, answered + self.identity.window + 1), answered)
+        self._ledger.restart_at(log.position)
+        self._closing, self.sleepy = None, not self._before_adoption
+        self.advance()
+
+    def evict(self) -> None:
+        """Leave this process's memory. Whoever wants it next reads it from the store."""
+        self._become(FORGOTTEN)
+        self._persistence.release()
 
     def place(self, slot: Slot) -> None:
         if self._has_state and not slot.recoverable:
@@ -214,19 +283,27 @@ class ServerSession:
             return self.end(reason, keep_record=True)
         self._become(PLACED)
         self._assignment = Assignment(
-            slot, self._identity, self._log, self._outcomes.count, self._opening.crashes
+            slot, self.identity, self._log, self._outcomes.count, self._opening.crashes
         )
-        self._last_worker = slot.id
-        self._recoverable = slot.recoverable
+        self.worker = slot.id
+        self.recoverable = slot.recoverable
         self._persistence.set_recoverable(slot.recoverable)
+        self.note_code(slot)
         if self._closing is not None:
             self._assignment.close(self._closing)
+        if slot.draining or self._wants_a_snapshot:
+            self.leave()
+
+    def note_code(self, slot: Slot) -> None:
+        """Its frames are answered by this worker's code from now on."""
+        if self._persistence.note_code(slot.version) and self._has_state:
+            self._write_record()
 
     def leave(self) -> None:
-        """Move off its worker, if it is on one and can."""
-        if self._state is PLACED and self._assignment is not None and self._recoverable:
+        """Move off its worker, if it is on one and can, with all its answered frames in a snapshot."""
+        if self.state is PLACED and self._assignment is not None and self.recoverable:
             self._become(LEAVING)
-            self._assignment.leave()
+            self._assignment.leave(min(self._outcomes.count, self._log.next_seq))
 
     def _unplace(self, assignment: Assignment, worker_has_let_go: bool) -> None:
         """Start over from the snapshot."""
@@ -235,11 +312,11 @@ class ServerSession:
         assignment.end(worker_has_let_go)
 
     def leave_now(self) -> None:
-        if self._state is LEAVING and self._assignment is not None:
+        if self.state is LEAVING and self._assignment is not None:
             self._unplace(self._assignment, worker_has_let_go=False)
 
     def retry(self) -> None:
-        self._refused_by = None
+        self.refused_by = None
 
     def worker_crashed(self, running: list[link.Step]) -> None:
         assert self._assignment is not None
@@ -264,7 +341,7 @@ class ServerSession:
             log=self._log,
             closing=self._closing,
             has_state=self._has_state,
-            recoverable=self._recoverable,
+            recoverable=self.recoverable,
         )
 
     def _apply(self, consequence: blame.Consequence) -> None:
@@ -286,7 +363,7 @@ class ServerSession:
         self._become(ENDED)
         self._last = last
         if keep_record:
-            self._persistence.keep()
+            self._persistence.keep_record()
         assignment, self._assignment = self._assignment, None
         if assignment is not None:
             assignment.end(worker_has_let_go=False)
@@ -296,19 +373,24 @@ class ServerSession:
     def discard(self, reason: wire.Failure, keep_record: bool = False) -> None:
         """End now, whatever the client has yet to read."""
         self.dismiss(reason)
-        if self._last is None:
+        if self._last is None and self.state is not FORGOTTEN:
             self._stop(reason, keep_record)
             self.deliver()
         self.forget(reason)
 
     def forget(self, reason: wire.Failure = _UNREAD) -> None:
-        if self._state is FORGOTTEN:
+        if self.state is FORGOTTEN:
             return
         self._become(FORGOTTEN)
         self.dismiss(reason)
         assert self._last is not None
         self._ledger.viewers.dismiss(reason if self._persistence.ending else self._last)
-        self._persistence.forget()
+        self._persistence.delete()
+
+    def give_up_name(self) -> None:
+        """A new session takes this ended one's name, and a state folder holds one record for each name."""
+        if not self._persistence.shared:
+            self._persistence.delete(even_if_kept=True)
 
     # The client
 
@@ -319,8 +401,15 @@ class ServerSession:
         self._attachment.acknowledge(frame.ack)
         if frame.seq < self._log.next_seq or self._last is not None or stopping:
             return None
-        now = self._context.clock()
-        entry, self._active_at = self._ledger.accept(frame, self._closing is not None, now), now
+        persistence, now = self._persistence, self._context.clock()
+        if frame.seq >= persistence.seq_limit and frame.seq == self._log.next_seq:
+            raise errors.Unavailable(f"the store has saved none of the last {MAX_UNSAVED_FRAMES} frames")
+        entry = self._ledger.accept(frame, self._closing is not None, now)
+        # An `open` may be a stale one that came late. A frame behind it shows that its `ack` was current.
+        if (ack := persistence.resumed_at) is not None:
+            persistence.rule_out_unsaved(ack + self.identity.window + 1, ack)
+        self.usual_pause = max(now - self._active_at, (self.usual_pause or 0) / 2)
+        self._active_at, self.sleepy = now, False
         if self._assignment is not None:
             self._assignment.send_frame(entry, frame.seq < self._outcomes.count)
         self._attachment.pace()
@@ -336,9 +425,25 @@ class ServerSession:
             return
         if self._attachment.adopting:
             raise errors.BadMessage(_TOO_EARLY)
-        self._closing = self._ledger.accept_close()
+        self._ledger.check_complete("close")
+        self._closing = Entry(self._log.next_seq)
         if self._assignment is not None:
             self._assignment.close(self._closing)
+
+    def begin_detach(self, ack: int) -> None:
+        """The client is leaving, and is told once the store has the state after all its frames."""
+        if self._attachment.adopting:
+            raise errors.BadMessage(_TOO_EARLY)
+        self._ledger.check_complete("detach")
+        self._attachment.acknowledge(ack)
+        self._attachment.detaching, self.sleepy = True, self.recoverable
+        self._persistence.rule_out_unsaved(0, 0)
+
+    def give_up_frames(self) -> bool:
+        """Cancel the frames that have no outcome. False if that would not leave the session idle."""
+        for seq in range(self._outcomes.count, self._log.next_seq):
+            self.cancel(seq)
+        return self.recoverable and self.adoptable
 
     def acknowledge(self, ack: int) -> None:
         self._attachment.acknowledge(ack)
@@ -369,11 +474,21 @@ class ServerSession:
         if not attachment.greeted:
             if not self._may_greet():
                 return self.dismiss(last) if isinstance(last, wire.Failure) else None
-            attachment.greet(self._identity, self._assignment.slot.id if self._assignment else None)
+            if attachment.adopting and self._assignment is not None and not self.recoverable:
+                self._assignment.change_mode(self.identity.live)
+            attachment.greet(self.identity, self._assignment.slot.id if self._assignment else None)
         attachment.send_outcomes()
         if last is not None and not attachment.cursor.behind:
             attachment.dismiss(last, finished=True)
             self.keep_alive()
+        elif attachment.detaching and not (self.busy or attachment.cursor.behind) and self._is_put_away:
+            attachment.dismiss(wire.Detached())
+            self.keep_alive()
+
+    @property
+    def _is_put_away(self) -> bool:
+        """Whether the store has all that it ever will of the frames so far."""
+        return (self.state is ASLEEP and self._persistence.asleep) or not self.recoverable
 
     def _may_greet(self) -> bool:
         # A token is given out only for a session that a restart would find again.
@@ -381,8 +496,9 @@ class ServerSession:
             return False
         if not self._attachment.adopting:
             return True
-        # An adopter could not send the earlier frames again, so they have to be in the snapshot.
-        return self._state is PLACED and (self.saved if self._persistence.on else not self.busy)
+        # An adopter could not send the earlier frames again, so they have to be in a committed snapshot.
+        committed = not (self._before_adoption or self._persistence.pending or self.busy)
+        return committed and self.state in (PLACED, ASLEEP)
 
     # Viewers
 
@@ -422,7 +538,7 @@ class ServerSession:
             case link.StreamClosed():
                 self.end(wire.Closed(Raw(event.data)))
             case link.StreamLost(code="overloaded") if self._has_state:
-                self._refused_by = assignment.slot
+                self.refused_by = assignment.slot
             case link.StreamLost(code="overloaded"):
                 self.end(wire.error(event.code, event.message, retry_after=1.0))
             case link.StreamLost():
@@ -444,7 +560,7 @@ class ServerSession:
             self._ledger.fail(entry, code, message)
         elif not entry.abort:  # it had a result the first time, so the state cannot be rebuilt
             return self.end(wire.error("session_lost", f"frame {seq} failed in a replay: {cause}"))
-        if event.spoiled and not self._recoverable:
+        if event.spoiled and not self.recoverable:
             reason = f"frame {seq} failed, and the handler is not recoverable: {cause}"
             return self.end(wire.error("session_lost", reason))
         if event.spoiled:
@@ -454,22 +570,25 @@ class ServerSession:
         self._answered()
 
     def _answered(self) -> None:
-        if not self._recoverable:
+        if not self.recoverable:
             self._log.cut([], self._log.settled, 0)
-        if self._attachment.adopting:
-            self._hand_over()
+        if self.sleepy or self._before_adoption:
+            self.advance()
         self.deliver()
         if self._attachment.has_left_too_much_unread:
             limit = self._context.limits.max_unread_bytes
             self.discard(wire.error("too_large", f"unread results passed the limit of {limit} bytes"))
 
     def _explain(self, event: link.FrameFailed | link.StreamLost) -> str:
-        return self._context.explain(self._identity.name, self._last_worker, event)
+        return self._context.explain(self.identity.name, self.worker, event)
 
     # The store, and time
 
     def _saved(self, assignment: Assignment, event: link.SnapshotTaken) -> None:
+        self._context.trials.offer(self.identity, self._log, event.position)
         self._log.cut(assignment.take_snapshot(), event.position, event.skipped)
+        if self._wants_a_snapshot and event.position == self._log.next_seq:
+            return self.advance()  # which writes the record
         if event.waits:
             assignment.wait_at(event.position)
         if self._persistence.on:
@@ -477,20 +596,54 @@ class ServerSession:
         else:
             assignment.proceed(event.position)
 
+    def trial(self) -> list[link.Command]:
+        return trial_commands(self.identity, self._log, self._outcomes.count) if self._log.snapshot else []
+
     def _write_record(self) -> None:
         log, last = self._log, b"" if self._last is None else wire.encode(self._last)
         position = self._outcomes.count if last else log.position
-        unread = [] if self._attachment.adopting else self._outcomes.encoded_before(position)
-        self._persistence.save(
-            Record(self._identity, position, log.skipped, unread, log.snapshot, self.epoch, last)
+        record = Record(
+            identity=self._before_adoption or self.identity,
+            position=position,
+            skipped=log.skipped,
+            outcomes=[] if self._attachment.adopting else self._outcomes.encoded_before(position),
+            snapshot=log.snapshot,
+            epoch=self.epoch,
+            last=last,
+            asleep=self.state is SAVING,
+            unsaved=self._persistence.unsaved,
+            keep_seconds=self._pool.keep_seconds,
         )
+        self._persistence.save(record)
 
     def committed(self, record: Record) -> None:
         self._persistence.committed(record)
         self._outcomes.release(record.position)
         if self._assignment is not None:
             self._assignment.proceed(record.position)
+        if self.state is SAVING and self._persistence.pending is None:
+            self._become(ASLEEP)
+            if not self.busy:
+                self.drop_snapshot()
         self.deliver()
+
+    def drop_snapshot(self) -> None:
+        if self.state is ASLEEP:
+            self._log.snapshot = []
+
+    def woken(self, snapshot: list[bytes]) -> None:
+        """`snapshot` is empty if it was not asked for, or if the store has none that can be trusted."""
+        if self.state is not WAKING:
+            return
+        if not (snapshot := snapshot or self._log.snapshot):
+            return self.end(wire.error("session_lost", "the stored session is damaged"), keep_record=True)
+        self._log.snapshot = snapshot
+        self._become_awake()
+
+    def _become_awake(self) -> None:
+        self._become(WAITING)
+        if not self._persistence.on:
+            self._persistence.delete()
 
     def not_committed(self, message: str) -> None:
         """Its record does not fit in a store that works."""
@@ -514,12 +667,16 @@ class ServerSession:
                 continue
             if entry.deadline <= now and not entry.abort:
                 self.cancel(entry.seq, "deadline")
-            # Only a roll-back can make good the answer, if the frame turns out to have run.
-            elif entry.deadline <= now and entry.seq == self._outcomes.count and self._recoverable:
+            elif entry.deadline <= now and entry.seq == self._outcomes.count and self._may_answer_early:
                 self._answer_for_the_worker(entry)
                 continue
             following = min(following, entry.deadline if entry.deadline > now else now + GRACE_SECONDS)
         return following
+
+    @property
+    def _may_answer_early(self) -> bool:
+        """The frame may have run, so a roll-back must be possible. And the store must not say asleep."""
+        return self.recoverable and self.state in (WAITING, PLACED, LEAVING)
 
     def _answer_for_the_worker(self, entry: Entry) -> None:
         self._ledger.fail(entry, entry.abort)
@@ -527,12 +684,8 @@ class ServerSession:
             self._assignment.cancel(entry, answered=True)
         self.deliver()
 
-    def wind_down(self, force: bool, store_works: bool) -> None:
-        """Step aside for a server that stops: once all is answered, read and saved, or else by `force`."""
-        stored = self._persistence.on
-        if stored and not self.busy:
-            self.leave()
-        unsaved = stored and (self._assignment is not None or self._persistence.durable != self._log.position)
-        unread = self.attached and self._attachment.cursor.behind
-        if force or not (self.busy or unread or (unsaved and store_works and not self._persistence.error)):
-            self.discard(wire.error("shutting_down", "the server is stopping"), keep_record=True)
+    @property
+    def can_stop(self) -> bool:
+        """Whether a server that is stopping has answered, sent and saved all that it can of this session."""
+        unsaved = self._persistence.on and self.state is not ASLEEP and not self._persistence.error
+        return not (self.busy or unsaved or (self.attached and self._attachment.cursor.behind))

@@ -29,8 +29,12 @@ class Viewers:
 
     def add(self, viewer: Viewer) -> None:
         if not self.viewers:
-            self._cursor, self._frames = Cursor(self._outcomes, self._outcomes.visible_count), {}
+            self.restart()
         self.viewers[viewer] = None
+
+    def restart(self) -> None:
+        """Show the next outcome next, whatever its number."""
+        self._cursor, self._frames = Cursor(self._outcomes, self._outcomes.visible_count), {}
 
     def remove(self, viewer: Viewer) -> None:
         self.viewers.pop(viewer, None)
@@ -44,7 +48,7 @@ class Viewers:
             viewer.show_partial(partial)
 
     def show(self, last: Last | None) -> None:
-        """Whatever may be shown now. Call it before the client can have any of that forgotten."""
+        """Show the new outcomes. Call it before they go to the client, whose `ack` lets them be forgotten."""
         cursor = self._cursor
         # After a restart the client may have outcomes that this server never made.
         if missed := cursor.skip_forgotten():

@@ -5,7 +5,7 @@ from typing import Any
 
 from streamproc._client.endpoint import Target
 from streamproc._engine.engine import Engine
-from streamproc._engine.listing import MAX_PAGE
+from streamproc._engine.listing import MAX_PAGE, StreamQuery
 from streamproc._engine.port import Port, StreamConnection
 from streamproc._engine.viewer import ViewerConnection
 from streamproc._protocol import wire
@@ -15,7 +15,7 @@ from streamproc.errors import Error, Unauthorized
 
 
 class Embedded:
-    """A client's `Server`, on an engine that somebody else runs."""
+    """A client's `Endpoint`, on an engine that somebody else runs."""
 
     def __init__(self, engine: Engine, caller: Caller) -> None:
         self._engine, self._caller = engine, caller
@@ -30,9 +30,8 @@ class Embedded:
         return self._engine.status(None if self._caller.admin else self._caller.space)
 
     async def streams(self, query: dict[str, str], seconds: float | None) -> dict[str, Any]:
-        return self._engine.port.streams(
-            self._caller, handler=query["handler"], search=query["q"], after=query["after"], limit=MAX_PAGE
-        )
+        asked = StreamQuery(self._caller, query["handler"], query["q"], MAX_PAGE, query["after"])
+        return await self._engine.port.streams(asked)
 
     async def drain(self, worker: str, stop_first: bool) -> dict[str, Any]:
         self._check_admin()

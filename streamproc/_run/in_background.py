@@ -19,7 +19,8 @@ from streamproc._gateway.tls import Certificate
 from streamproc._links import process
 from streamproc._protocol import link
 from streamproc._router.limits import Limits
-from streamproc._run.server import Config, ServerRun, choose_storage
+from streamproc._run.server import Config, ServerRun
+from streamproc._run.stores import choose_storage
 from streamproc._runtime import new_event_loop
 from streamproc._worker.arguments import unknown
 from streamproc._worker.loading import split_target, target_of
@@ -37,6 +38,7 @@ class Server:
 
     def __init__(self, config: Config) -> None:
         self._config = config
+        self._failure: Exception | None = None
         self._begun = threading.Event()
         self._ready: concurrent.futures.Future[str] = concurrent.futures.Future()
         self._thread = threading.Thread(target=self._main, name="streamproc-server", daemon=True)
@@ -54,12 +56,18 @@ class Server:
         self.close()
 
     def close(self) -> None:
-        """Stop as on SIGTERM: answer the frames that were accepted, save, and end the workers."""
+        """Stop as on SIGTERM: answer the frames that were accepted, save, and end the workers.
+
+        Raises `Unavailable` if a session could not be saved.
+        """
         self._begun.wait()
         # A loop that has ended has nothing left to stop.
         with contextlib.suppress(RuntimeError):
             self._loop.call_soon_threadsafe(self._run.stop)
         self._thread.join()
+        failure, self._failure = self._failure, None
+        if failure is not None:
+            raise failure
 
     def _main(self) -> None:
         with asyncio.Runner(loop_factory=new_event_loop) as runner:
@@ -72,8 +80,9 @@ class Server:
             await self._run.serve(self._ready.set_result)
         except Exception as error:
             if self._ready.done():
-                raise
-            self._ready.set_exception(error)
+                self._failure = error
+            else:
+                self._ready.set_exception(error)
 
 
 def serve(
@@ -87,6 +96,7 @@ def serve(
     state_dir: _PathLike | None = None,
     state_db: str | None = None,
     state_secret: str | None = None,
+    no_state: bool = False,
     api_keys: Sequence[str] | None = None,
     admin_keys: Sequence[str] | None = None,
     max_streams_per_key: int = access.DEFAULT_STREAMS_PER_KEY,
@@ -127,7 +137,7 @@ def serve(
         placement=process.placement(devices, cores()),
         host=host,
         port=port,
-        storage=choose_storage(state_dir, state_db, state_secret),
+        storage=choose_storage(port, state_dir, state_db, no_state, state_secret),
         debug=debug,
         limits=Limits(**limits),
         access=rules,

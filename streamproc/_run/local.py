@@ -12,6 +12,8 @@ from streamproc._client.sync import Client
 from streamproc._engine.devices import parse_devices
 from streamproc._engine.engine import Engine
 from streamproc._engine.fleet import Service
+from streamproc._engine.storage import SqliteStorage
+from streamproc._engine.stores.sqlite.table import TEMPORARY, SqliteTable
 from streamproc._links import Placement
 from streamproc._links.thread import ThreadLink
 from streamproc._router.limits import Limits
@@ -25,7 +27,7 @@ _ELSEWHERE = "a local client does not survive a fork, or its event loop: make an
 
 
 class _Local:
-    """A client's `Server`. The engine starts on the loop that first needs it, and stops with the client."""
+    """A client's `Endpoint`. The engine starts on the loop that first needs it, and stops with the client."""
 
     def __init__(self, handler: type[Handler] | str, settings: Mapping[str, Any] | None, device: str) -> None:
         if not isinstance(handler, str | type):
@@ -47,7 +49,12 @@ class _Local:
             raise SetupError(_ELSEWHERE)
         if self._engine is None:
             # A notebook may sit for hours between two frames.
-            self._engine = Engine([self._service], self._placement, Limits(idle_seconds=math.inf))
+            self._engine = Engine(
+                [self._service],
+                self._placement,
+                Limits(idle_seconds=math.inf),
+                SqliteStorage(SqliteTable(TEMPORARY)),
+            )
         await asyncio.shield(self._engine.fleet.started)
         return Embedded(self._engine, Caller())
 

@@ -12,42 +12,16 @@ from dataclasses import dataclass, field
 
 from streamproc._engine.engine import Engine
 from streamproc._engine.fleet import Service
-from streamproc._engine.storage import FolderStorage, Storage
-from streamproc._engine.stores.folder import folder_path
-from streamproc._engine.stores.signing import Signer
-from streamproc._extras import needs_extra
 from streamproc._gateway.access import Access
 from streamproc._gateway.gateway import gateway
 from streamproc._gateway.tls import Certificate
 from streamproc._links import Placement
 from streamproc._router.limits import Limits
+from streamproc._run.stores import StoreChoice
 from streamproc._runtime import keep_large_buffers, new_event_loop, take_turns
-from streamproc.errors import SetupError
+from streamproc.errors import SetupError, Unavailable
 
 logger = logging.getLogger("streamproc")
-
-
-#: Makes the store, on the event loop.
-OpenStorage = Callable[[Limits], Storage]
-
-
-def choose_storage(
-    state_dir: str | os.PathLike[str] | None, state_db: str | None, secrets: str | None = None
-) -> OpenStorage | None:
-    if state_dir is not None and state_db is not None:
-        raise SetupError(
-            "give a state folder or a state database, not both; copy-state moves sessions across"
-        )
-    if state_dir is not None:
-        path = folder_path(state_dir)
-        return lambda limits: FolderStorage(path)
-    if state_db is None:
-        return None
-    with needs_extra("postgres"):
-        from streamproc._engine.shared_storage import SharedStorage
-        from streamproc._engine.stores.postgres.connection import parse_url
-    parameters, signer = parse_url(state_db), Signer(secrets)
-    return lambda limits: SharedStorage(parameters, signer, limits.detached_seconds)
 
 
 @dataclass(frozen=True)
@@ -56,7 +30,7 @@ class Config:
     placement: Placement
     host: str
     port: int
-    storage: OpenStorage | None = None
+    storage: StoreChoice
     debug: bool = False
     limits: Limits = field(default_factory=Limits)
     access: Access = field(default_factory=Access)
@@ -76,7 +50,7 @@ class ServerRun:
         return self._stop.done()
 
     def stop(self) -> None:
-        """Finish the frames that were accepted, and end. A second call skips the finishing."""
+        """Finish the frames that were accepted, save, and end. A second call skips the finishing."""
         if self._stop.done():
             self._hurry.set()
         else:
@@ -88,9 +62,13 @@ class ServerRun:
         with _listen(config.host, config.port, config.access) as listener:
             host = f"[{config.host}]" if ":" in config.host else config.host
             url = f"{'wss' if certificate else 'ws'}://{host}:{listener.getsockname()[1]}"
-            storage = config.storage(config.limits) if config.storage else None
             engine = Engine(
-                config.services, config.placement, config.limits, storage=storage, debug=config.debug, url=url
+                config.services,
+                config.placement,
+                config.limits,
+                config.storage.open(),
+                debug=config.debug,
+                url=url,
             )
             async with gateway(engine, config.access, listener, certificate.context if certificate else None):
                 try:
@@ -98,10 +76,17 @@ class ServerRun:
                     await asyncio.wait([started, self._stop], return_when=asyncio.FIRST_COMPLETED)
                     if started.done():
                         started.result()
+                        logger.info("sessions are kept in %s", config.storage.place)
                         on_ready(url)
                     await self._stop
                 finally:
                     await engine.stop(self._hurry)
+        if count := engine.router.unsaved_at_stop:
+            cause = engine.router.store_error or "they were still busy, or too large for the store"
+            raise Unavailable(
+                f"the server stopped without saving the latest frames of {count} session{'s' * (count > 1)}: "
+                f"{cause}; a client that resumes sends them again"
+            )
 
 
 def _listen(host: str, port: int, access: Access) -> socket.socket:

@@ -6,17 +6,20 @@ process is stopped, and what was running when the worker died.
 
 import itertools
 import mmap
+import threading
 from collections.abc import Iterator
 
-from streamproc._protocol.link import IDLE
+from streamproc._protocol.link import IDLE, method_number
 
 #: More than a worker has threads.
 _ROWS = 4096
-#: A row holds a count of the writes to it, and a `link.Step`'s kind, key and `seq`.
-_FIELDS = 4
+#: A row holds a count of its writes, a `link.Step`'s kind, key, `seq` and method, and a count of partials.
+_FIELDS = 6
 BYTES = _ROWS * _FIELDS * 8
 
 Memory = mmap.mmap | bytearray
+
+_this_thread = threading.local()
 
 
 class ActivityRow:
@@ -27,6 +30,14 @@ class ActivityRow:
     def __init__(self, fields: memoryview) -> None:
         self._fields = fields
         self.clear()
+
+    def own(self) -> None:
+        """Make this the row of the calling thread."""
+        _this_thread.fields = self._fields
+
+    def name_method(self, name: str) -> None:
+        """Call before showing a batch."""
+        self._fields[4] = method_number(name)
 
     def show(self, kind: int, key: int, seq: int) -> None:
         fields = self._fields
@@ -39,6 +50,12 @@ class ActivityRow:
         """Do not call this in a `finally`: the step that ends the worker must remain in the table."""
         self._fields[0] += 1
         self._fields[1] = IDLE
+
+
+def note_partial() -> None:
+    """Show that the calling thread's step is making progress, however long it runs."""
+    if (fields := getattr(_this_thread, "fields", None)) is not None:
+        fields[5] += 1
 
 
 class ActivityTable:

@@ -21,6 +21,8 @@ TRAITS: dict[str, Any] = {
     "snapshot_frames": _Positive,
     "snapshot_bytes": _Positive,
     "snapshot_seconds": _Seconds,
+    "sleep_seconds": _Seconds,
+    "keep_seconds": _Seconds | None,
     "lossless": bool,
     "recoverable": bool,
 }

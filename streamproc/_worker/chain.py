@@ -35,9 +35,11 @@ class Chain(Handler):
         self._handlers = handlers = list(stages.values())
         self._openers = {name: Opener(stage) for name, stage in stages.items()}
         # The strictest stage decides.
-        for trait in ("window", "snapshot_frames", "snapshot_bytes", "snapshot_seconds"):
+        for trait in ("window", "snapshot_frames", "snapshot_bytes", "snapshot_seconds", "sleep_seconds"):
             setattr(self, trait, min(getattr(each, trait) for each in handlers))
         self.max_streams = min((each.max_streams for each in handlers if each.max_streams), default=None)
+        keeps = [each.keep_seconds for each in handlers if each.keep_seconds is not None]
+        self.keep_seconds = min(keeps, default=None)
         self.lossless = any(each.lossless for each in handlers)
         self.recoverable = all(each.recoverable for each in handlers)
 

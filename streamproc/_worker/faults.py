@@ -1,6 +1,7 @@
 """How the exceptions of a handler's code are caught and worded."""
 
 import asyncio
+import re
 import traceback
 
 from streamproc.errors import Error
@@ -14,13 +15,23 @@ FOREIGN_AWAIT = (
 )
 _MAX_MESSAGE = 4000
 _MAX_TRACE = 16_000
+#: Libraries repeat their connection strings in errors. The first group of each pattern is what stays.
+_SECRETS = (
+    # People leave passwords unescaped, so all up to the last @ may be one.
+    re.compile(r"(://[^\s:/]{0,256}:)\S{1,1024}(?=@)"),
+    re.compile(r"(://)[^\s:/@]{20,1024}(?=@)"),
+    re.compile(r"([?&;/][\w-]{0,32}(?:pass\w*|pwd|secret|token|key|sig\w*)=)[^\s&;'\"]+", re.I),
+    re.compile(r"(\bpassword=)(?:'[^']*'|[^\s&;'\"]+)", re.I),
+)
 
 
 def describe(error: BaseException) -> str:
     try:
-        text = str(error)[:_MAX_MESSAGE]
+        text = str(error)
     except HANDLER_FAULTS:  # `__str__` is the handler's code too
         text = ""
+    # Masked before it is shortened, so that no cut can hide that a password is one.
+    text = _mask_secrets(text[: 4 * _MAX_MESSAGE])[:_MAX_MESSAGE]
     if not isinstance(error, Error):
         if isinstance(error, RuntimeError) and "event loop" in text:
             text = f"{text}; {FOREIGN_AWAIT}"
@@ -38,8 +49,17 @@ def locate(error: BaseException) -> str:
 
 def trace(error: BaseException) -> str:
     """The traceback, with the middle cut out of a long message or a long chain of causes."""
-    parts = [_shortened(part, _MAX_MESSAGE) for part in traceback.format_exception(error)]
+    parts = [
+        _shortened(_mask_secrets(_shortened(part, 8 * _MAX_MESSAGE)), _MAX_MESSAGE)
+        for part in traceback.format_exception(error)
+    ]
     return _sendable(_shortened("".join(parts), _MAX_TRACE))
+
+
+def _mask_secrets(text: str) -> str:
+    for pattern in _SECRETS:
+        text = pattern.sub(r"\1***", text)
+    return text
 
 
 def _shortened(text: str, length: int) -> str:

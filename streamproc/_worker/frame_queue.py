@@ -29,6 +29,9 @@ class FrameQueue:
         self.backlog = 0
         self._start_decoding = start_decoding
         self._took_suspect = False
+        self.set_live(live)
+
+    def set_live(self, live: bool) -> None:
         self._shedder: Shedder[QueuedFrame] | None = Shedder() if live else None
 
     def add(self, frame: link.RunFrame) -> None:

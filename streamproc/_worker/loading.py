@@ -16,6 +16,7 @@ from streamproc._protocol.link import Spec
 from streamproc._worker import chain
 from streamproc._worker.arguments import by_stage, unknown
 from streamproc._worker.building import TRAITS, Builder, batched_methods, check
+from streamproc._worker.pinning import WorkerCode
 from streamproc.errors import SetupError
 from streamproc.handler import Handler
 
@@ -65,23 +66,29 @@ def _registered(name: str) -> importlib.metadata.EntryPoint:
     return points[name]
 
 
-def load(spec: Spec) -> Handler:
+def load(spec: Spec, code: WorkerCode | None = None) -> Handler:
+    code = code or WorkerCode(spec)
     files: dict[Path, Any] = {}
     if not (stages := _chain.stages_of(spec.target)):
         with _install_hint(spec.target):
-            cls = _find(spec.target, files)
+            cls = _find(spec.target, files, code)
             if not (stages := _chain.stages_of(cls)):
-                return Builder(check(cls)).build(spec.settings, spec.device)
-    return _load_chain(stages, spec, files)
+                code.note_imported([check(cls)])
+                return Builder(cls).build(spec.settings, spec.device)
+    return _load_chain(stages, spec, files, code)
 
 
-def _load_chain(stages: Mapping[str, _chain.Stage], spec: Spec, files: dict[Path, Any]) -> Handler:
-    builders = {}
+def _load_chain(
+    stages: Mapping[str, _chain.Stage], spec: Spec, files: dict[Path, Any], code: WorkerCode
+) -> Handler:
+    classes = {}
     for name, target in stages.items():
         with _install_hint(target):
-            if _chain.stages_of(cls := _find(target, files)):
+            if _chain.stages_of(cls := _find(target, files, code)):
                 raise SetupError(f"the stage {name!r} is a chain itself: list its stages instead")
-            builders[name] = Builder(check(cls))
+            classes[name] = check(cls)
+    code.note_imported(classes.values())
+    builders = {name: Builder(cls) for name, cls in classes.items()}
     known = {name: builder.settings for name, builder in builders.items()}
     catch_all = next((name for name, builder in builders.items() if builder.takes_any), None)
     try:
@@ -109,7 +116,7 @@ def _install_hint(target: Any) -> contextlib.AbstractContextManager[None]:
     return needs_extra(target) if dist is not None and dist.name == "streamproc" else contextlib.nullcontext()
 
 
-def _find(target: Any, files: dict[Path, Any]) -> Any:
+def _find(target: Any, files: dict[Path, Any], code: WorkerCode) -> Any:
     """`files` caches imported files, since importing one again would break the pickling of its classes."""
     if not isinstance(target, str):
         return target
@@ -118,7 +125,7 @@ def _find(target: Any, files: dict[Path, Any]) -> Any:
         if (path := Path(source).resolve()) not in files:
             if any(path.stem == other.stem for other in files):
                 raise SetupError(f"two stages are in different files named {path.name}: rename one")
-            files[path] = _import_file(Path(source))
+            files[path] = _import_file(Path(source), code)
         module = files[path]
     else:
         module = importlib.import_module(source)
@@ -128,16 +135,18 @@ def _find(target: Any, files: dict[Path, Any]) -> Any:
     return getattr(module, name)
 
 
-def _import_file(path: Path) -> Any:
+def _import_file(path: Path, code: WorkerCode) -> Any:
     # Snapshots name the module, so the name must not depend on the folder, nor shadow a library.
     name = f"_streamproc_file_{path.stem.replace('.', '_')}"
+    try:
+        source = code.source(name, str(path.absolute()))
+    except (FileNotFoundError, IsADirectoryError):
+        raise SetupError(f"there is no file {path}") from None
     spec = importlib.util.spec_from_file_location(name, path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise SetupError(f"there is no file {path}")
+    assert spec is not None
     sys.path.append(str(path.resolve().parent))
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    # From the source: cached bytecode misses an edit made within the second, and a drain must not.
-    exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    exec(compile(source, path.absolute(), "exec"), vars(module))
     return module
 
 

@@ -12,7 +12,8 @@ from streamproc._worker.activity_table import ActivityTable
 from streamproc._worker.command_source import CommandSource, Message, ReadAhead
 from streamproc._worker.context import WorkerContext
 from streamproc._worker.faults import HANDLER_FAULTS, locate, trace
-from streamproc._worker.handover import check_handover
+from streamproc._worker.handover import check_traits, trial_failure
+from streamproc._worker.pinning import WorkerCode
 from streamproc._worker.thread_pool import ThreadPool
 from streamproc._worker.work_queue import WorkQueue
 from streamproc._worker.worker import Worker
@@ -37,6 +38,9 @@ class Runner:
         activity_table: ActivityTable,
     ) -> None:
         self._spec, self._source, self._send_report, self._activity_table = spec, source, send, activity_table
+        self.code = WorkerCode(spec)
+        #: Until the worker is ready, its events go here and not to the router.
+        self._trial_events: list[link.Event] | None = []
         self._read_ahead: ReadAhead | None = None
         self._pools = contextlib.ExitStack()
         self._stopping = False
@@ -45,22 +49,35 @@ class Runner:
 
     def run(self, on_loaded: Callable[[Handler], None] = lambda handler: None) -> None:
         try:
-            handler = loading.load(self._spec)
+            handler = loading.load(self._spec, self.code)
             if self._spec.handover is not None:
-                check_handover(handler, self._spec.handover)
+                check_traits(handler, self._spec.handover)
         except HANDLER_FAULTS as error:
-            return self._send([link.StartFailed(locate(error), trace(error))])
+            return self._report([link.StartFailed(locate(error), trace(error))])
         on_loaded(handler)
         with self._pools:
-            row = self._activity_table.new_row()
+            (row := self._activity_table.new_row()).own()
             context = WorkerContext(handler, self._spec, self._send, row, self._new_pool, self._check_device)
             self._worker = Worker(context, time.monotonic, lambda: self._source.wake())
             if context.decodes:
                 self._source = self._read_ahead = ReadAhead(self._source, self._apply)
-            traits = link.Traits(handler.window, handler.max_streams, handler.lossless, handler.recoverable)
-            self._send([link.WorkerReady(os.getpid(), traits)])
+            if self._spec.handover is not None and (failure := self._try(self._spec.handover.trial)):
+                return self._report([failure])
+            traits = link.Traits(*(getattr(handler, name) for name in link.Traits.__struct_fields__))
+            self.code.note_deployed()
+            self._trial_events = None
+            self._report([link.WorkerReady(os.getpid(), traits, self.code.version, self.code.unreported())])
             while self._worker.tasks or not self._stopping:
                 self._step(self._worker)
+
+    def _try(self, trial: list[link.Command]) -> link.StartFailed | None:
+        assert self._trial_events is not None
+        self._worker.receive(trial)
+        while self._worker.tasks:
+            self._step(self._worker)
+        failure = trial_failure(trial, self._trial_events)
+        trial.clear()  # it holds a snapshot
+        return failure
 
     def _step(self, worker: Worker) -> None:
         due = worker.seconds_until_due()
@@ -84,6 +101,15 @@ class Runner:
         self._worker.receive(message)
 
     def _send(self, events: list[link.Event]) -> None:
+        if self._trial_events is not None:
+            self._trial_events += events
+            return
+        # The router has to know of a module before it hears of a result that the module took part in.
+        if len(sys.modules) != self.code.module_count and (modules := self.code.unreported()):
+            events.insert(0, link.ModulesImported(modules))
+        self._send_report(link.WorkerReport(events, time.process_time()))
+
+    def _report(self, events: list[link.Event]) -> None:
         self._send_report(link.WorkerReport(events, time.process_time()))
 
     def _new_pool(self, name: str, queue: WorkQueue) -> ThreadPool:

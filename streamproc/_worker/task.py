@@ -11,6 +11,7 @@ from typing import Any
 from streamproc import _pickles
 from streamproc._protocol import link
 from streamproc._worker import snapshots
+from streamproc._worker.activity_table import note_partial
 from streamproc._worker.batcher import Call
 from streamproc._worker.context import WorkerContext
 from streamproc._worker.faults import HANDLER_FAULTS, describe, trace
@@ -77,7 +78,8 @@ class StreamTask:
         self.coroutine = self._run(command)
 
         self._close_command: link.CloseStream | None = None
-        self._leaving = self._released = self._waits_for_store = False
+        self._leave_at: int | None = None
+        self._released = self._waits_for_store = False
         self._context = context
         self._handler = context.handler
         self._stream = Stream(command.stream_id, command.uid, self._emit, command.live)
@@ -112,6 +114,14 @@ class StreamTask:
         return Cancelled()
 
     @property
+    def needs_own_batch(self) -> bool:
+        """Whether a suspect's call must run in a batch alone, so that the next crash shows whose fault it is.
+
+        Most crashes are nobody's fault. So after one, a long generation is kept apart for one call only.
+        """
+        return self.crashes > 1 or self.calls == 1
+
+    @property
     def crashes_ahead(self) -> int:
         """The highest count of suspected crashes among the steps that have not begun."""
         close = self._close_command
@@ -133,7 +143,10 @@ class StreamTask:
         elif type(command) is link.CloseStream:
             self._close_command = command
         elif type(command) is link.SaveAndRelease:
-            self._leaving = True
+            self._leave_at = command.position
+        elif type(command) is link.ChangeMode:
+            self._stream.live = command.live
+            self.frames.set_live(command.live)
         elif type(command) is link.Proceed:
             self._waits_for_store = False
         else:
@@ -217,7 +230,7 @@ class StreamTask:
             if self.crashes:
                 self.crashes = 0
                 self._context.flush()  # report that the suspect step passed, before the next one can crash
-            if self._leaving:
+            if self._leave_at is not None and self._position >= self._leave_at:
                 if self._position > self._saved_position:
                     await self._save(None)
                 return
@@ -358,6 +371,7 @@ class StreamTask:
     def _emit(self, data: Any) -> None:
         if self.interrupted:
             raise Cancelled("nobody waits for this frame any more")  # ends a thread that would emit for ever
+        note_partial()
         queued = self.current
         if queued is not None and queued.frame.backlog is None:
             partial = link.FramePartial(

@@ -72,6 +72,7 @@ class ThreadPool:
             ).start()
 
     def _serve(self, row: ActivityRow) -> None:
+        row.own()
         wakeup = threading.Lock()
         wakeup.acquire()
         try:

@@ -36,6 +36,8 @@ class Work(Future[Any]):
         super().__init__()
         self.kind, self.tenant, self.seq = kind, tenant, seq
         self.space = tenant.space
+        #: Of a batch: the name of its method.
+        self.method = ""
         self.since = self.started = self.cost = 0.0
         self._call: tuple[Callable[..., Any], tuple[Any, ...]] | None = fn, args
 
@@ -43,6 +45,8 @@ class Work(Future[Any]):
         """Calls `on_end` before the future is done. Only an exception that ends the worker is raised."""
         assert self._call is not None
         (fn, args), self._call = self._call, None  # so that the result does not keep the input alive
+        if self.method:
+            row.name_method(self.method)
         row.show(self.kind, self.tenant.key, self.seq)
         try:
             outcome, settle = fn(*args), self.set_result

@@ -91,6 +91,7 @@ class Worker:
     def run(self, batch: Batch[StreamTask]) -> None:
         self._context.flush()
         task = batch.sole_owner
+        self._context.row.name_method(batch.method.name)
         self._context.row.show(link.BATCH, *((task.key, task.seq) if task else (link.SEVERAL, 0)))
         batch.run(self._clock, self._context.check_device)
         self._context.row.clear()
@@ -160,6 +161,7 @@ class Worker:
         task = batch.sole_owner
         tenant, seq = (task.tenant, task.seq) if task else (Tenant(link.SEVERAL, ""), 0)
         work = Work(link.BATCH, tenant, seq, batch.run, self._clock, self._context.check_device)
+        work.method = batch.method.name
         work.add_done_callback(done)
         self._background_pools[batch.method].submit(work)
 
@@ -215,7 +217,7 @@ class Worker:
             task.awaited = True
             task.calls += 1
             task.waits_for = self._batcher.add(
-                task, task.space, method, awaited.items, self._now, task.crashes > 0
+                task, task.space, method, awaited.items, self._now, task.crashes > 0 and task.needs_own_batch
             )
             self._waiting_for_batch += 1
         elif awaited is IDLE:

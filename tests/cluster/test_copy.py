@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from streamproc._cli import main
-from streamproc._engine.stores.folder import Folder
+from streamproc._engine.stores.sqlite.folder import Folder
 from tests.cluster.gateways import SECRET
 from tests.compat.release import FOLDER, SESSIONS
 from tests.compat.test_state import resume
@@ -33,9 +33,10 @@ def test_every_session_arrives_whole_and_a_second_copy_adds_nothing(folder, data
         contextlib.closing(Folder(folder)) as old,
         contextlib.closing(PostgresConnection(parse_url(database))) as new,
     ):
-        table = PostgresTable(new, Signer(), "a", 60)
-        taken = table.take(table.find([Query(each.identity.name) for each in old.records]))
-    assert [each[:5] for each in taken] == [each[:5] for each in old.records]
+        table = PostgresTable(new, Signer(), "a")
+        records = list(map(old.read, old.uids()))
+        taken = table.take(table.find([Query(each.identity.name) for each in records]))
+    assert [each[:5] for each in taken] == [each[:5] for each in records]
 
 
 def test_a_stream_that_the_database_has_already_stops_the_whole_copy(folder, postgres, database, capsys):

@@ -174,13 +174,14 @@ def test_a_dead_gateways_streams_are_adopted_or_else_expired_once(start, postgre
     clients = [begin(a, id) for id in ("claimed", "left")]
     a.kill()
     raw = Raw(others[0].url, "claimed")
-    assert raw.ask("open", adopt=True)["uid"] == clients[0][1]["uid"]
+    adopted = raw.ask("open", adopt=True)
+    assert (adopted["uid"], adopted["missing_from"]) == (clients[0][1]["uid"], 2)
     assert Viewer(others[1], "left").first["uid"] == clients[1][1]["uid"]
     assert "silent for" in cli("status", "--server", others[0].url).stdout
     eventually(lambda: len(postgres.sql("SELECT uid FROM streamproc_sessions", url=database)) == 1)
     eventually(lambda: sum(metric(each, "expired_sessions_total") for each in others) == 1)
     assert Raw(others[1].url, "left").ask("open", token=clients[1][1]["token"])["code"] == "session_lost"
-    assert total(raw, 2) == 6
+    assert total(raw, adopted["next_seq"]) == 6
 
 
 @pytest.mark.slow

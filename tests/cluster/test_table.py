@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from streamproc._engine.stores.backend import LARGE_BYTES, Change
+from streamproc._engine.stores.backend import LARGE_BYTES, Change, NoOwner, SleeperQuery, Wake
 from streamproc._engine.stores.signing import Signer
 from streamproc._engine.stores.table import NotTaken, Query
-from streamproc._router.record import Identity, Record, StreamName
+from streamproc._router.record import Identity, Record, StreamName, Unsaved
 from streamproc.errors import SetupError
 from tests.servers import eventually
 from tests.simulation import table as model
@@ -26,11 +26,11 @@ SNAPSHOTS = {"small": [b"one", b"two"], "large": [bytes(LARGE_BYTES), b"two"]}
 
 @pytest.fixture
 def real(database, stack):
-    def make(id, grace=60, secret="secret"):
+    def make(id, secret="secret"):
         connection = PostgresConnection(parse_url(database))
         stack.callback(connection.close)
         schema.set_up(connection)
-        return PostgresTable(connection, Signer(secret), id, grace)
+        return PostgresTable(connection, Signer(secret), id)
 
     return make
 
@@ -40,7 +40,7 @@ def table(request):
     if request.param == "postgres":
         return request.getfixturevalue("real")
     database = model.Database(time.monotonic)
-    return lambda id, grace=60: model.Table(database, id, grace)
+    return lambda id: model.Table(database, id)
 
 
 def identity(uid="uid", name=NAME, token=None):
@@ -64,7 +64,7 @@ def begin(table, **fields):
     assert table.reserve([identity()]) == [True]
     saved = change(5, **fields)
     assert table.write([saved]) == set()
-    return saved.record
+    return saved.to
 
 
 @pytest.mark.parametrize("size", SNAPSHOTS)
@@ -100,7 +100,7 @@ def test_a_write_that_lands_after_its_retry_changes_nothing(table, size):
     begin(a)
     a.write([newest := change(7, snapshot=SNAPSHOTS[size])])
     late.write([change(6, snapshot=SNAPSHOTS[size][::-1])])
-    assert take(a) == newest.record._replace(epoch=2)
+    assert take(a) == newest.to._replace(epoch=2)
 
 
 def test_a_name_has_one_session_until_that_one_ends(table):
@@ -111,7 +111,7 @@ def test_a_name_has_one_session_until_that_one_ends(table):
     assert b.reserve([identity("second")]) == [False]
     a.write([ended := change(8, snapshot=[], last=b"closed")])
     assert row(b) is None and b.reserve([identity("second")]) == [True]
-    assert take(b, "token of uid") == ended.record._replace(epoch=2)
+    assert take(b, "token of uid") == ended.to._replace(epoch=2)
     assert b.find([Query(NAME._replace(space="other"), "token of uid")]) == [None]
 
 
@@ -134,15 +134,26 @@ def test_of_two_claims_in_one_call_the_first_wins(table):
 
 
 def test_only_what_nobody_looks_after_expires_and_only_once(table):
-    a, b = table("a", grace=0.001), table("b")
-    begin(a)
+    a, b = table("a"), table("b")
+    a.write([Change("uid", 1, begin(a)._replace(keep_seconds=0.001))])
     a.beat({})
-    assert b.expire(["handler"], watched_seconds=1) == []
+    assert b.expire({"handler": 60}, watched_seconds=1) == []
     a.leave()
     eventually(lambda: row(b).silence > 0.001)
-    assert b.expire(["handler"], watched_seconds=0) == b.expire(["another"], watched_seconds=99) == []
-    assert b.expire(["handler"], watched_seconds=99) == [NAME]
-    assert a.expire(["handler"], watched_seconds=99) == []
+    assert b.expire({"handler": 60}, watched_seconds=0) == b.expire({"another": 0}, watched_seconds=99) == []
+    assert b.expire({"handler": 60}, watched_seconds=99) == [NAME]
+    assert a.expire({"handler": 60}, watched_seconds=99) == []
+
+
+def test_a_session_is_asleep_until_its_owner_wakes_it(table):
+    a, b = table("a"), table("b")
+    asleep = begin(a)._replace(asleep=True, unsaved=Unsaved(7, 6))
+    a.write([Change("uid", 1, asleep)])
+    a.write([Change("uid", 1, NoOwner())])
+    assert (row(b).owner, take(b)) == (None, asleep._replace(epoch=2))
+    assert a.write([Change("uid", 1, Wake(Unsaved()))]) == {"uid"} and b.read("uid").asleep
+    assert b.write([Change("uid", 2, Wake(Unsaved(9, 6)))]) == set()
+    assert take(a) == asleep._replace(epoch=3, asleep=False, unsaved=Unsaved(9, 6))
 
 
 def test_gateways_see_each_other_and_mail_comes_once_in_order(table):
@@ -156,6 +167,17 @@ def test_gateways_see_each_other_and_mail_comes_once_in_order(table):
 
 
 # Postgres alone
+
+
+def test_a_database_that_was_made_under_the_c_locale_works(postgres, stack):
+    postgres.sql("CREATE DATABASE ascii ENCODING 'SQL_ASCII' TEMPLATE template0")
+    connection = PostgresConnection(parse_url(postgres.url("ascii")))
+    stack.callback(connection.close)
+    schema.set_up(connection)
+    table = PostgresTable(connection, Signer("secret"), "a")
+    table.write([Change("uid", 1, record := begin(table)._replace(asleep=True))])
+    assert take(table) == record._replace(epoch=2)
+    assert table.sleepers(SleeperQuery(None, "", "é", ("", "", ""), 9)) == ([(NAME, "uid", False)], 1)
 
 
 def test_racing_gateways_set_up_once_and_each_name_and_row_goes_to_one(real):
@@ -228,7 +250,7 @@ def test_only_the_latest_snapshots_pieces_are_kept(real):
 
 def test_a_newer_schema_is_refused(real):
     real("a").connection.run("UPDATE streamproc_schema SET version = 99")
-    with pytest.raises(SetupError, match="has schema 99, and this release reads 1"):
+    with pytest.raises(SetupError, match="has schema 99, and this release reads 2"):
         real("b")
 
 

@@ -56,8 +56,8 @@ def trouble(reason, postgres, database):
     ],
 )
 def test_frames_go_on_commits_wait_and_all_say_why(start, postgres, database, reason):
-    server = start("--detached-seconds=1")
-    (raw, opened), (waiter, _) = begin(server, "plain"), begin(server, "waits")
+    server = start()
+    (raw, opened), (waiter, waits) = begin(server, "plain"), begin(server, "waits")
     with trouble(reason, postgres, database):
         waiter.send("frame", seq=2, data={"add": 1, "checkpoint": True})
         eventually(lambda: metric(server, f'store_trouble{{reason="{reason}"}}'))
@@ -69,7 +69,8 @@ def test_frames_go_on_commits_wait_and_all_say_why(start, postgres, database, re
         raw = Raw(server.url, "plain")
         assert raw.ask("open", token=opened["token"], ack=3, epoch=opened["epoch"])["next_seq"] == 3
         assert total(raw, 3) == 7
-        waiter.barrier()
+        assert waiter.receive()["code"] == "unavailable"  # it is sent to try the other gateways
+    waiter, _ = reach(server, "waits", token=waits["token"], ack=2, epoch=waits["epoch"])
     assert waiter.receive()["data"]["total"] == 6
     eventually(lambda: server.get("/healthz")[0] == 200)
     assert "state database" in server.log and postgres.password not in server.log + body.decode()

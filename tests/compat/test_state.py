@@ -87,7 +87,7 @@ def resume(server, session):
     return [outcome.get("data", outcome) for outcome in outcomes]
 
 
-def adopt(server, session):
+def adopt(server, session, killed):
     """The results of the frames that the stored session has not had."""
     *_, handler, stream_id = session["path"].split("/")
     with (
@@ -98,7 +98,9 @@ def adopt(server, session):
         if "uid" in session:  # these were not recorded for the first release
             assert (adopter.uid, adopter.options) == (session["uid"], session["options"])
         outcomes = list(adopter.outcomes(session["frames"]))
-    assert outcomes[0].seq == session["sent"]
+    # A server that was killed may have answered later frames than it had saved.
+    assert adopter.missing_from == (session["sent"] if killed else None)
+    assert outcomes[0].seq > session["sent"] if killed else outcomes[0].seq == session["sent"]
     return [outcome.result for outcome in outcomes]
 
 
@@ -122,14 +124,14 @@ def test_a_session_resumed_by_its_token_gives_the_results_of_an_undisturbed_run(
 @pytest.mark.parametrize(("store", "name"), sessions(STORES, "adopted"))
 def test_an_adopted_session_gives_the_results_of_an_undisturbed_run(server_on, store, name):
     session = STORES[store][name]
-    check(name, adopt(server_on(store), session), session["results"][1:])
+    check(name, adopt(server_on(store), session, killed="killed" in store + name), session["results"][1:])
 
 
 @pytest.mark.slow
 def test_the_first_release_s_sessions_can_be_adopted(request, tmp_path):
     with serving(FIRST, request, tmp_path) as server:
         for name, session in SESSIONS.items():
-            check(name, adopt(server, session), session["results"][1:])
+            check(name, adopt(server, session, killed=True), session["results"][1:])
 
 
 def test_a_closed_session_s_final_result_is_still_there(server_on):

@@ -268,6 +268,16 @@ def test_a_reloaded_page_adopts_its_stream(page, proxy):
     page.evaluate("session.close()")
 
 
+def test_a_session_outlives_an_idle_connection_and_is_detached_for_another(page, proxy_to, serve, server):
+    load(page, proxy_to(serve(*server.args, "--idle-seconds=0.2")))
+    page.evaluate("start('quiet').then(() => send([1, 2]))")
+    eventually(lambda: page.evaluate("session.state") == "idle")
+    assert page.evaluate("send([3])") == [6]
+    page.evaluate("send([4]) && session.detach()")
+    page.evaluate("start('quiet', {adopt: true})")
+    assert page.evaluate("Promise.all([session.missingFrom, send([5])])") == [None, [15]]
+
+
 def test_a_viewer_gets_outcomes_and_counts_what_it_misses(page, proxy, server):
     assert page.evaluate("outcome(client.watch('total', 'nobody'))") == "unknown_stream"
     with (

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import streamproc
-from streamproc._router.session import TRANSITIONS
+from streamproc._router.states import TRANSITIONS
 from tests.servers import ROOT
 
 

@@ -41,7 +41,7 @@ def versions():
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"field": "typo"}, "cannot carry on an open stream: TypeError"),
+        ({"field": "typo"}, "cannot carry on a stream: the handler cannot read the snapshot: TypeError"),
         ({"max_streams": 2}, "has to hold 3 streams, and max_streams is 2"),
         ({"recoverable": False}, "is not recoverable"),
     ],

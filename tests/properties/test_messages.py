@@ -156,6 +156,7 @@ def test_the_log_does_not_keep_a_frames_unknown_fields():
     with World(Setup()) as world:
         connection = world.server.port.connect(Recorder(), Caller(), "ledger", "padded")
         connection.receive(msgpack.packb({"type": "open", "options": OPTIONS}))
+        world.run_until(lambda: world.server.sessions)
         data = msgpack.packb({"type": "frame", "seq": 0, "data": 1, "padding": bytes(2**20)})
         references = sys.getrefcount(data)
         connection.receive(data)

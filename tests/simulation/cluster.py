@@ -10,16 +10,16 @@ from streamproc._engine.stores.backend import StoreError
 from streamproc._engine.stores.writer import StoreWriter
 from streamproc._router.limits import Limits
 from tests.simulation.server import Server
-from tests.simulation.store import Lane
+from tests.simulation.store import Calls
 from tests.simulation.table import Database, Table
 from tests.simulation.world import World
 
-DETACHED_SECONDS = 8
+DETACHED_SECONDS, SLEEP_SECONDS = 8, 2
 #: How long a client waits on a gateway that says nothing.
 SILENCE_SECONDS = 0.5
 
 
-class UnreliableLane(Lane):
+class UnreliableCalls(Calls):
     def __init__(self, store):
         super().__init__(store.new_table())
         self.store = store
@@ -45,11 +45,11 @@ class SharedStore:
     def __init__(self, world):
         self.world, self.id = world, f"gateway-{next(world.numbers)}"
         self.cut_off = self.flaky = self.stalled = False
-        self.writes, self.claims = UnreliableLane(self), UnreliableLane(self)
+        self.writes, self.claims = UnreliableCalls(self), UnreliableCalls(self)
         self._tick_at = 0.0
 
     def new_table(self):
-        return Table(self.world.database, self.id, DETACHED_SECONDS)
+        return Table(self.world.database, self.id)
 
     def open(self):
         self.writer = StoreWriter(self.writes, self.world.clock, shared=True)
@@ -89,9 +89,10 @@ class Gateway(Server):
 class ClusterWorld(World):
     def __init__(self, setup, reached=None):
         limits = Limits(detached_seconds=DETACHED_SECONDS)
-        super().__init__(replace(setup, max_streams=20, limits=limits), reached)
+        super().__init__(replace(setup, max_streams=20, sleep_seconds=SLEEP_SECONDS, limits=limits), reached)
 
     def _start_servers(self):
+        self.a_server_has_died = True  # or has been cut off, or frozen
         self.database, self.database_is_down = Database(self.clock), False
         #: Calls that were given up for lost, and may yet land.
         self.late_calls = []
@@ -143,7 +144,7 @@ class ClusterWorld(World):
         self.land_late_calls()
         for client in self.clients:
             client.wants_to_end = True
-        self.run_until(lambda: all(client.core.done for client in self.clients))
+        self.run_until(lambda: all(client.done for client in self.clients))
         self.run_until(lambda: not (self.links or self.database.rows or self._sessions() or self.step()))
         self.wait(2 * TICK_SECONDS)
         self.run_until(lambda: not self.step())

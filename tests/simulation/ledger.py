@@ -40,11 +40,11 @@ class Reference:
         self.uid = uid
         self.total = start
 
-    def apply(self, frame, seq, skipped, backlog, draw):
-        """`backlog` and `draw` cannot be foreseen, so they are taken from the result."""
+    def apply(self, frame, seq, skipped, backlog, draw, code):
+        """`backlog`, `draw` and `code` cannot be foreseen, so they are taken from the result."""
         stream = streamproc.Stream("", self.uid, print)
         stream.seq = seq
-        total = mix(self.total, frame["number"], seq, stream.seed, skipped, backlog, draw)
+        total = mix(self.total, frame["number"], seq, stream.seed, skipped, backlog, draw, *code)
         if frame["kind"] == "map":
             total = mix(*[mix(total + index) for index in range(frame["number"] % 7)], total)
         elif frame["kind"] != "plain":
@@ -88,8 +88,8 @@ class Ledger(streamproc.Handler):
         return frame
 
     async def process(self, stream, frame):
-        state, kind = stream.state, frame["kind"]
-        self.witness.processes(stream)
+        state, kind, before = stream.state, frame["kind"], stream.state.total
+        self.witness.processes(stream, frame)
         if type(self).decode is streamproc.Handler.decode:
             self.decode_frame(frame)
         if kind == "refused":
@@ -102,7 +102,14 @@ class Ledger(streamproc.Handler):
         run = self.witness.draw()
         draw = run if kind == "checkpoint" else 0
         state.total = mix(
-            state.total, frame["number"], stream.seq, stream.seed, stream.skipped, stream.backlog, draw
+            state.total,
+            frame["number"],
+            stream.seq,
+            stream.seed,
+            stream.skipped,
+            stream.backlog,
+            draw,
+            *self.witness.code,
         )
         self._maybe_kill(frame, "killer in process")
         try:
@@ -114,7 +121,9 @@ class Ledger(streamproc.Handler):
             return object()
         if draw:
             stream.checkpoint()
-        return {"total": state.total, "backlog": stream.backlog, "draw": draw}
+        self.witness.world.parents[state.total] = before
+        seen = {"before": before, "skipped": stream.skipped, "backlog": stream.backlog}
+        return seen | {"total": state.total, "draw": draw, "code": self.witness.code}
 
     async def _work(self, stream, frame, run):
         state, kind = stream.state, frame["kind"]
@@ -135,6 +144,7 @@ class Ledger(streamproc.Handler):
 
     async def close(self, stream):
         self.witness.processes(stream)
+        self.witness.world.parents[mix(stream.state.total)] = stream.state.total
         return await self.step((stream.state, {"kind": "close"}, stream.state.total))
 
     @streamproc.batched(max_size=3, max_wait=0.004)

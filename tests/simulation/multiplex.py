@@ -114,9 +114,9 @@ class SharingClient(Client):
     def moves(self):
         if self.channel is None or self.channel.listener is not None:
             yield from super().moves()
-            if self.core.must_move:
+            if self.core.must_move and not self.dead:
                 yield self._move
-        elif self.link.answered and not self.core.done:
+        elif not self.done and self.link.answered:
             yield self._start
 
     def _dial(self):
@@ -132,6 +132,12 @@ class SharingClient(Client):
         self.core.connected(shared=True)
         self.channel.start(self)
         self._flush()
+
+    def die(self):
+        channel, self.link = self.channel, self.link if self.channel is None else None
+        super().die()
+        if channel is not None:
+            channel.abort()
 
     def _move(self):
         self.world.reach("a stream moved to its own connection")
@@ -158,6 +164,8 @@ class SharingClient(Client):
         self.core.receive(data)
         message = wire.from_server(data)
         if self.world.code_lost_recovery and "new code is not recoverable" in getattr(message, "message", ""):
+            self.world.excuse(self.id, "session_lost")
+        if self.world.code_has_changed and "cannot be replayed through" in getattr(message, "message", ""):
             self.world.excuse(self.id, "session_lost")
         self._check()
         if self.core.refusal is None:

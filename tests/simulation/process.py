@@ -91,8 +91,10 @@ class Threads:
 
 
 class Process:
-    def __init__(self, world, decodes, traits):
+    def __init__(self, world, decodes, traits, source=0):
         self.world = world
+        #: The handler's own source can be pinned. The installed library is whichever the world has now.
+        self.code = source, world.library
         self.handler = handler = (DecodingLedger if decodes else Ledger)(self)
         vars(handler).update(traits)
         handler.keyed.background = handler.step.background = world.setup.background
@@ -117,8 +119,9 @@ class Process:
         self.dies = None
         self.killer = None
         self.states = set()
-        traits = link.Traits(handler.window, handler.max_streams, handler.lossless, handler.recoverable)
-        self._send([link.WorkerReady(1, traits)])
+        traits = link.Traits(*(getattr(handler, name) for name in link.Traits.__struct_fields__))
+        modules = {"library": link.Module("library.py", str(world.library))}
+        self._send([link.WorkerReady(1, traits, f"{source}+{world.library}", modules)])
 
     # What the runner does
 
@@ -227,8 +230,11 @@ class Process:
         self.world.require(state in self.states, "a state was released twice")
         self.states.discard(state)
 
-    def processes(self, stream):
+    def processes(self, stream, frame=None):
         world, state = self.world, stream.state
+        if frame is not None:
+            first = world.frames.setdefault((stream.uid, stream.seq), frame["number"])
+            world.require(first == frame["number"], "a seq was used twice")
         self.uses(state, "frame")
         world.require(state.uid in (None, stream.uid), "two streams share a state")
         state.uid = stream.uid
@@ -239,7 +245,9 @@ class Process:
         world.require(copies == [state], "a stream has two states at once")
         homes = self.server.homes
         last, homes[stream.uid] = homes.get(stream.uid, self), self
-        if last is not self and last.alive:
+        if last is not self and stream.uid in self.server.may_move:
+            self.server.may_move.remove(stream.uid)
+        elif last is not self and last.alive:
             given_up = any(last.uids[key] == stream.uid for key in last.dropped)
             world.require(last.may_lose_streams or given_up, "a stream left a healthy worker")
             world.reach("a stream moved off a living worker")

@@ -1,12 +1,12 @@
 """One run of the server: the real router, with a stand-in for the engine and the supervisors."""
 
+import re
 from collections import Counter
 from functools import partial
 
 from streamproc._engine.port import Port
 from streamproc._protocol import link
 from streamproc._router.router import Router
-from streamproc._router.session import SessionState
 from tests.simulation.process import Process
 
 SWEEP_SECONDS = 1.0
@@ -21,11 +21,13 @@ class Server:
             world.setup.limits,
             world.clock,
             self._wake,
-            store and store.open(),
+            store.open(),
             new_uid=lambda: f"uid-{next(world.numbers)}",
         )
         #: By uid: the process that last ran the stream.
         self.homes = {}
+        #: The uids that have been on their way to sleep or to an adopter since they last moved.
+        self.may_move = set()
         slots = [self.router.add_slot("ledger", f"w{number}", "cpu") for number in range(world.setup.workers)]
         self.processes = dict.fromkeys(slots)
         self.pool = self.router.pools["ledger"]
@@ -35,7 +37,7 @@ class Server:
         self._start_at = self._sweep_at = self._look_at = 0.0
         self._woken = False
         self._blameless_crashes = Counter()
-        self.port = Port(self.router, store and store.attach(self.router))
+        self.port = Port(self.router, store.attach(self.router))
 
     @property
     def sessions(self):
@@ -63,7 +65,7 @@ class Server:
                 yield partial(self._hear, slot, process)
             elif not process.alive:
                 yield partial(self._bury, slot, process)
-            elif slot.draining and not slot.streams and not slot._outbox and not process.stopping:
+            elif self.router.is_drained(slot) and not slot._outbox and not process.stopping:
                 yield process.stop
 
     def _wake(self):
@@ -91,7 +93,9 @@ class Server:
             self._start_at = self.world.now + START_BACKOFF_SECONDS
             self.router.worker_failed_to_start(slot, "it cannot start")
         else:
-            self.processes[slot] = Process(self.world, self.world.setup.decodes, self.world.traits)
+            pinned = slot.deployment
+            source = int(pinned.version.digest.partition("+")[0]) if pinned else self.world.source
+            self.processes[slot] = Process(self.world, self.world.setup.decodes, self.world.traits, source)
             self.processes[slot].server = self
 
     def _hear(self, slot, process):
@@ -144,14 +148,19 @@ class Server:
             for session in self.sessions
         ]
         ended = list(self.router.registry._ended.all())
+        for session, attached, has_work in before:
+            if has_work and not attached and session.quiet_seconds > limits.idle_seconds:
+                world.excuse(session.identity.name.id, "cancelled")
         self.router.sweep()
         for session, attached, has_work in before:
-            if session.state in (SessionState.ENDED, SessionState.FORGOTTEN):
+            if re.search("no frame came|did not come back", getattr(session._last, "message", "")):
                 assert not (has_work and attached) or self.pool.broken, "a session expired with frames queued"
-                self._expired(session, limits.idle_seconds if attached else limits.detached_seconds)
+                assert not (attached and session.recoverable) or self.pool.broken, "idleness ended a state"
+                keep = limits.detached_seconds if session.recoverable else self.pool.sleep_seconds
+                self._expired(session, min(keep, limits.detached_seconds, limits.idle_seconds))
         for session in ended:
             if self.router.registry._ended.get(session.identity.token) is None:
-                self._expired(session, limits.detached_seconds)
+                self._expired(session, min(limits.detached_seconds, limits.idle_seconds))
 
     def _expired(self, session, seconds):
         id = session.identity.name.id
@@ -161,15 +170,16 @@ class Server:
 
     def check_bounds(self):
         router, most = self.router, self.world.most
-        assert (
-            router.registry.streams_by_handler.total()
-            == len(self.sessions)
-            == router.registry.streams_by_space.total()
-        )
+        assert len(self.sessions) == router.registry.streams_by_space.total()
+        awake = {each for each in self.sessions if each.state.name not in ("SAVING", "ASLEEP")}
+        assert awake == set(router.registry.awake["ledger"])
         assert len(router.registry._ended) <= router.limits.max_ended
         for slot in self.processes:
             assert len(slot.streams) <= most["max_streams"], "a worker has too many streams"
         for session in self.sessions:
+            assert session in awake or session.identity.name not in self._placed(), "a sleeper holds a place"
+            if session.sleepy or session._attachment.adopting:
+                self.may_move.add(session.identity.uid)
             log, outcomes = session._log, session._outcomes
             # The frame that passes the window is read before reading stops.
             assert log.next_seq - log.settled <= most["window"] + 1, "too many frames are queued"
@@ -177,6 +187,9 @@ class Server:
             assert outcomes.count - outcomes.first <= 2 * most["window"], "too many outcomes are kept"
             assert log.frame_bytes == sum(len(entry.data) for entry in log.since(log.position))
             assert log.unsettled_bytes == sum(len(entry.data) for entry in log.since(log.settled))
+
+    def _placed(self):
+        return [name for slot in self.processes for name in slot.streams.values()]
 
     def check_empty(self):
         router = self.router

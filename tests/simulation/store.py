@@ -1,14 +1,15 @@
 """The real writer, over a folder whose commits are slow, can fail, and may or may not land before a kill."""
 
-from collections import deque
+from collections import Counter, deque
 
+from streamproc._engine.directory import LocalDirectory
 from streamproc._engine.storage import TICK_SECONDS
-from streamproc._engine.stores.backend import StoreError
-from streamproc._engine.stores.health import StoreHealth
+from streamproc._engine.stores.backend import StoreError, Wake
 from streamproc._engine.stores.writer import StoreWriter
+from streamproc._router.record import Record, StoreUsage
 
 
-class Lane:
+class Calls:
     """A job is done in one move, and answered in a later one."""
 
     def __init__(self, backend):
@@ -40,43 +41,75 @@ class Lane:
 
 
 class Store:
-    def __init__(self, world):
-        self.world = world
-        self.disk = {}
+    """To the writer and the directory it is the table. One that is not `durable` is emptied by a restart."""
+
+    def __init__(self, world, durable):
+        self.world, self.durable = world, durable
+        #: By uid: the record, and when it was last written or released.
+        self.disk, self.since, self.held = {}, {}, set()
         self.full = self.stalled = False
         self._run = 0
-        self._tick_at = 0.0
 
     def open(self):
-        self._run += 1
-        self._calls = Lane(self)
-        self._writer = StoreWriter(self._calls, self.world.clock, shared=False)
+        self._run, self._tick_at = self._run + 1, 0.0
+        if not self.durable:
+            self.disk = {}
+        self.since |= dict.fromkeys(self.held, self.world.now)
+        self._calls, self.held = Calls(self), set()
+        self._writer = StoreWriter(self._calls, self.world.clock, durable=self.durable)
         return self._writer
 
     def attach(self, router):
-        self._health = StoreHealth(router, self.world.clock, shared=False)
-        self._writer.attach(router, self._health)
-        for record in list(self.disk.values()):
-            router.restore(record._replace(epoch=self._run))
+        self._router = router
+        self._directory = LocalDirectory(router, self._calls, self._writer, self.world.clock)
+        return self._directory
 
     def write(self, changes):
         if self.full:
             self.world.reach("a commit failed")
             raise StoreError("full", "the disk is full")
-        written = self.disk | {change.uid: change.record for change in changes}
-        self.disk = {uid: record for uid, record in written.items() if record}
+        for uid, _, to in changes:
+            self.since[uid] = self.world.now
+            (self.held.add if isinstance(to, Record | Wake) else self.held.discard)(uid)
+            if to is None:
+                self.disk.pop(uid, None)
+            elif isinstance(to, Record):
+                self.disk[uid] = to
+            elif isinstance(to, Wake):
+                self.world.reach("a session woke")
+                self.disk[uid] = self.disk[uid]._replace(asleep=False, unsaved=to.unsaved)
+        names = [record.identity.name for record in self.disk.values()]
+        assert len(names) == len(set(names)), "a stream has two records"
         return set()
+
+    def read(self, uid):
+        return self.disk[uid]._replace(epoch=self._run)
+
+    def find(self, names):
+        uids = {record.identity.name: uid for uid, record in self.disk.items()}
+        return [self.read(uids[name]) if name in uids else None for name in names]
+
+    def usage(self):
+        return StoreUsage(Counter({"": len(self.disk)}) + Counter(), Counter())
+
+    def overdue(self, keep_seconds, limit):
+        old = [uid for uid in self.disk if self.world.now - self.since[uid] > keep_seconds["ledger"]]
+        found = [(uid, self.disk[uid].identity.name.id) for uid in old]
+        for uid, id in found:
+            if self._router.registry.session(uid) is None:
+                self.world.excuse(id, "session_lost")
+                self.world.reach("a sleeping session expired")
+        return found
 
     def moves(self):
         if not self.stalled:
             yield from self._calls.moves()
-        if self._health.error and self.world.now >= self._tick_at:
+        if self.world.now >= self._tick_at:
             yield self._tick
 
     def _tick(self):
         self._tick_at = self.world.now + TICK_SECONDS
-        self._writer.tick()
-        self._health.tick()
+        self._directory.tick()
 
     def close(self):
         """As at SIGTERM: all that is pending is written."""

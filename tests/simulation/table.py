@@ -1,9 +1,10 @@
 """The shared store, in memory. tests/cluster/test_table.py holds it and Postgres to the same rules."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
+from streamproc._engine.stores.backend import RETURN_SECONDS, NoOwner, Wake
 from streamproc._engine.stores.table import (
     FIRST_EPOCH,
     LEASE_SECONDS,
@@ -13,7 +14,7 @@ from streamproc._engine.stores.table import (
     digest,
     stage_of,
 )
-from streamproc._router.record import Record
+from streamproc._router.record import Record, StoreUsage
 
 
 @dataclass
@@ -22,7 +23,6 @@ class Stored:
     epoch: int
     owner: str | None
     since: float
-    grace: float
     serial: int = 0
 
     @property
@@ -48,8 +48,8 @@ class Database:
 
 
 class Table:
-    def __init__(self, database, gateway, grace):
-        self.database, self.gateway, self.grace = database, gateway, grace
+    def __init__(self, database, gateway):
+        self.database, self.gateway = database, gateway
         self.serials = itertools.count(1)
 
     def _row(self, stored):
@@ -84,9 +84,7 @@ class Table:
             made.append(identity.uid not in database.rows and self.is_free(identity.name))
             if made[-1]:
                 record = Record(identity, 0, 0, [], [])
-                database.rows[identity.uid] = Stored(
-                    record, FIRST_EPOCH, self.gateway, database.clock(), self.grace
-                )
+                database.rows[identity.uid] = Stored(record, FIRST_EPOCH, self.gateway, database.clock())
         return made
 
     def take(self, rows):
@@ -94,7 +92,7 @@ class Table:
 
     def _take(self, stored):
         stored.epoch, stored.serial, stored.owner = stored.epoch + 1, 0, self.gateway
-        stored.since, stored.grace = self.database.clock(), self.grace
+        stored.since = self.database.clock()
         return stored.record._replace(epoch=stored.epoch)
 
     def drop(self, rows):
@@ -110,14 +108,27 @@ class Table:
         rows, serial, refused = self.database.rows, next(self.serials), set()
         for change in changes:
             stored = rows.get(change.uid)
-            if change.record is None:
+            if change.to is None:
                 if stored and self.may_delete(stored, change):
                     del rows[change.uid]
+            elif isinstance(change.to, NoOwner):
+                self.release({change.uid: change.epoch})
             elif stored and self.may_save(stored, change, serial):
-                stored.record, stored.serial = change.record, serial
+                woken = isinstance(change.to, Wake)
+                stored.record = (
+                    stored.record._replace(asleep=False, unsaved=change.to.unsaved) if woken else change.to
+                )
+                stored.serial = serial
             else:
                 refused.add(change.uid)
         return refused
+
+    def read(self, uid):
+        stored = self.database.rows.get(uid)
+        return stored and stored.record._replace(epoch=stored.epoch)
+
+    def usage(self):
+        return StoreUsage(Counter(), Counter())
 
     def owned(self):
         return {
@@ -132,12 +143,17 @@ class Table:
             if epochs.get(uid) == stored.epoch:
                 stored.owner, stored.since = None, self.database.clock()
 
-    def expire(self, handlers, watched_seconds):
+    def expire(self, keep_seconds, watched_seconds):
         database, expired = self.database, []
         for uid, stored in list(database.rows.items()):
-            name, limit = stored.record.identity.name, stored.grace + LEASE_SECONDS * bool(stored.owner)
-            overdue = min(database.silence(stored), watched_seconds) > limit
-            if overdue and name.handler in handlers and stored.owner != self.gateway:
+            name, lease = stored.record.identity.name, LEASE_SECONDS * bool(stored.owner)
+            if name.handler not in keep_seconds or stored.owner == self.gateway:
+                continue
+            keep = stored.record.keep_seconds or keep_seconds[name.handler]
+            if (
+                database.silence(stored) > keep + lease
+                and watched_seconds > min(keep, RETURN_SECONDS) + lease
+            ):
                 del database.rows[uid]
                 expired.append(name)
         return expired

@@ -44,6 +44,11 @@ def connect(world, **fields):
     return peer
 
 
+def answer(world, peer):
+    world.run_until(lambda: peer.messages)
+    return peer.messages[0]
+
+
 def frame(seq, kind="checkpoint"):
     return wire.Frame(seq, msgspec.Raw(codec.encode({"kind": kind, "number": seq})))
 
@@ -71,12 +76,13 @@ def hand_over(seed, fault):
         (opened,) = new.messages
         first = old.messages[0]
         assert opened.adopted and opened.uid == first.uid and opened.token != first.token
-        assert opened.next_seq == 4 or fault == "server"
-        assert opened.next_seq >= 2 or len(old.messages) < 3, "a checkpointed result was taken back"
+        assert (opened.next_seq, opened.missing_from) == (4, None) or fault == "server"
+        whole_below = opened.next_seq if opened.missing_from is None else opened.missing_from
+        assert whole_below >= 2 or len(old.messages) < 3, "a checkpointed result was taken back"
 
         # It has none of the earlier frames, so a kill from now on must not need them.
         world.restart(lands=False)
-        assert [each.code for each in connect(world, token=first.token).of(wire.Failure)] == ["session_lost"]
+        assert getattr(answer(world, connect(world, token=first.token)), "code", None) == "session_lost"
         new = connect(world, token=opened.token, ack=opened.next_seq)
         world.run_until(lambda: new.messages)
         assert getattr(new.messages[0], "next_seq", None) == opened.next_seq, "the adopter cannot resume"
@@ -98,6 +104,24 @@ def test_a_greeting_before_the_commit_is_caught(monkeypatch):
     monkeypatch.setattr(ServerSession, "_may_greet", lambda session: session._has_state and not session.busy)
     with pytest.raises(AssertionError):
         test_an_adopter_carries_on_and_the_old_token_is_dead("none")
+
+
+@pytest.mark.parametrize(("sent_again", "missing_from"), [(0, 0), (2, 2), (4, None)])
+def test_a_client_that_dies_while_it_resumes_leaves_only_what_it_had_not_sent_again(sent_again, missing_from):
+    with World(Setup(snapshot_frames=50)) as world:
+        old = connect(world)
+        token = answer(world, old).token
+        for seq in range(4):
+            old.connection.submit(frame(seq, "plain"))
+        world.run_until(lambda: len(old.of(wire.Outcome)) == 4)
+        world.restart(lands=False)
+        answer(world, resumed := connect(world, token=token, ack=4))
+        for seq in range(sent_again):
+            resumed.connection.submit(frame(seq, "plain"))
+        resumed.connection.detach(clean=False)
+        opened = answer(world, adopt(world))
+    # Its window may have held frames that ran, and were not answered.
+    assert opened.missing_from == missing_from and opened.next_seq >= 4 + world.setup.window
 
 
 def test_adopting_needs_a_detached_session_and_patience():

@@ -13,8 +13,7 @@ from streamproc._protocol import codec, wire
 from streamproc._router.outcomes import Outcomes
 from streamproc._router.persistence import Persistence
 from streamproc._router.record import Caller
-from streamproc._router.session import ServerSession
-from tests.simulation.cluster import DETACHED_SECONDS, ClusterWorld
+from tests.simulation.cluster import DETACHED_SECONDS, SLEEP_SECONDS, ClusterWorld
 from tests.simulation.ledger import GOOD
 from tests.simulation.table import Table
 from tests.simulation.test_adoption import Peer
@@ -140,6 +139,27 @@ class Story:
         client.wants_to_end = True
         self._traffic()
 
+    def hand_over(self):
+        """A client detaches or dies, perhaps with its gateway, and another adopts its stream."""
+        world = self.world
+        for client in [each for each in world.active() if not each.wants_to_end][:1]:
+            client.script.clear()
+            if self.random.random() < 0.5:
+                client.die()
+            else:
+                client.wants_to_end = client.wants_to_detach = True
+                world.run_until(lambda client=client: client.done)
+            world.wait(self.random.choice([0, 0, 2.5]))
+            self.random.choice([self.kill, self.freeze, self._traffic, self._traffic])()
+            world.adopt(client)
+        self._traffic()
+
+    def fall_asleep(self):
+        for client in self.world.active():
+            client.script.clear()
+        self.world.wait(self.random.choice([SLEEP_SECONDS + 1, SLEEP_SECONDS + 3]))
+        self._traffic()
+
     def race_for_an_id(self):
         if len(self.world.active()) < 4:
             id = f"contested-{self.random.randrange(2)}"
@@ -173,18 +193,19 @@ def simulate(seeds, events=EVENTS, length=8):
                 error.add_note(f"seed {seed}")
                 raise
         for viewer in story.viewers:
-            check_viewer(viewer, reached)
+            check_viewer(viewer, reached, adopted=bool(world.adopters))
     return reached
 
 
-def check_viewer(viewer, reached):
-    """Each outcome comes once and in order, and every gap is told."""
+def check_viewer(viewer, reached, adopted):
+    """Each outcome comes once and in order, and every gap is told, but for those of an adoption."""
     expected = None
     for message in viewer.messages:
         if isinstance(message, wire.Skipped):
             expected += message.count
         elif getattr(message, "seq", None) is not None:
-            assert expected in (None, message.seq), "a viewer's outcomes are out of order"
+            in_order = expected in (None, message.seq) or (adopted and expected < message.seq)
+            assert in_order, "a viewer's outcomes are out of order"
             expected = message.seq + 1
             reached["a viewer saw an outcome"] += 1
 
@@ -201,6 +222,9 @@ def test_the_promises_hold_and_the_rare_paths_are_reached():
         "a connection ended with shutting_down",
         "a viewer saw an outcome",
         "a session closed",
+        "a session was detached",
+        "a session was adopted",
+        "an adopter was told of missing frames",
         "cancelled",
         "deadline",
         "dropped",
@@ -258,11 +282,6 @@ def holding_nothing(outcomes, outcome, hold=False, real=Outcomes.add):
     real(outcomes, outcome, False)
 
 
-def never_ending(saving, record, real=Persistence.save):
-    real(saving, record)
-    saving.ending = False
-
-
 WRONG = "wrong (final )?result|ended with|came where|came after"
 #: What is replaced and by what, the events that find it soonest, and the check that must fail.
 BUGS = {
@@ -281,8 +300,8 @@ BUGS = {
     ),
     "a close is answered before its commit": (
         Persistence,
-        "save",
-        never_ending,
+        "ending",
+        False,
         ["close"],
         "closed, but held",
     ),
@@ -295,7 +314,6 @@ BUGS = {
         ),
         *(["cut"], WRONG),
     ),
-    "a claim that came late is kept": (ServerSession, "answered", 2**53, ["cut"], "BadMessage"),
     "an outage counts as silence": (Membership, "in_touch_seconds", 99, ["lose_the_database"], "SessionLost"),
 }
 

@@ -61,7 +61,7 @@ def test_streams_that_wait_for_the_store_at_every_checkpoint_keep_every_promise(
     monkeypatch.setattr("streamproc._worker.task._CHECKPOINTED_BYTES", 0)
     wait_at, waits = Assignment.wait_at, []
     monkeypatch.setattr(Assignment, "wait_at", lambda stay, position: waits.append(wait_at(stay, position)))
-    simulate(examples=60, shrink=False)
+    simulate(examples=60)
     assert len(waits) > 10
 
 
@@ -119,7 +119,7 @@ def test_an_open_that_is_refused_as_overloaded_may_be_tried_again():
     assert (error.code, error.retryable, error.retry_after) == ("overloaded", True, 1)
 
 
-def test_a_frame_that_never_ends_does_not_keep_a_session_whose_client_has_gone():
+def test_a_frame_that_never_ends_is_cancelled_long_after_its_client_has_gone_and_the_state_is_kept():
     with World(Setup(workers=1)) as world:
         client, (process,) = started(world), world.server.living()
         client.send("thread")
@@ -128,9 +128,12 @@ def test_a_frame_that_never_ends_does_not_keep_a_session_whose_client_has_gone()
         threads.started.clear()
         world.clients.remove(client)
         world.cut(client.link, "server")
-        left_at = world.now
+        world.now += 620
+        world.run(100)
+        assert world.server.sessions[0].busy
         world.run_until(lambda: not world.server.sessions)
-    assert 90 <= world.now - left_at < 92
+    (record,) = world.store.disk.values()
+    assert (record.asleep, record.position) == (True, 2)
 
 
 def test_full_logs_are_held_against_the_key_that_filled_them():

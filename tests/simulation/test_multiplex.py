@@ -9,7 +9,7 @@ from streamproc._engine import multiplex
 from streamproc._protocol import wire
 from streamproc._protocol.multiplex import Join
 from tests.simulation import world
-from tests.simulation.machine import LONG, simulate
+from tests.simulation.machine import LONG, repeat, simulate
 from tests.simulation.multiplex import SharingClient, Trunk
 
 PATHS = [
@@ -44,6 +44,7 @@ def test_channels_that_end_and_never_leave_are_let_go():
         for number in range(1, 200):
             join = Join("ledger", "stream", wire.encode(wire.Open()))
             board.receive(wire.encode([(number, join), (number, wire.encode(wire.Abort()))]))
+            each.run_until(lambda: not board.has_stream)
         assert len(board._channels) == multiplex.MAX_LINGERING and not board.has_stream
         board.sweep()
         board.sweep()
@@ -77,7 +78,7 @@ def a_full_channel_is_forgotten(real, channel):
             multiplex._ServerChannel,
             "receive",
             a_frame_overtakes_those_held_back,
-            "kill_the_server",
+            "kill_the_server_behind_a_slow_disk",
             "OutOfOrder",
         ),
         (
@@ -93,7 +94,7 @@ def a_full_channel_is_forgotten(real, channel):
 def test_a_planted_bug_is_caught(monkeypatch, owner, name, faulty, rule, caught_by):
     monkeypatch.setattr(owner, name, functools.partialmethod(_call, faulty, getattr(owner, name)))
     with pytest.raises(AssertionError, match=caught_by):
-        simulate(examples=1000, shrink=False, only=rule)
+        repeat(rule)
 
 
 def _call(self, faulty, real, *args):

@@ -3,19 +3,23 @@
 import pytest
 
 from streamproc._client.core import SessionCore
-from streamproc._protocol import link
+from streamproc._engine.stores.backend import Wake
+from streamproc._protocol import link, wire
+from streamproc._router import router
 from streamproc._router.attachment import Attachment
 from streamproc._router.blame import Blame
 from streamproc._router.ledger import Ledger
 from streamproc._router.log import Entry
 from streamproc._router.outcomes import Outcomes
-from streamproc._router.placement import Slot
-from streamproc._router.router import Router
+from streamproc._router.persistence import Persistence
+from streamproc._router.placement import Slot, WorkerPool
 from streamproc._router.session import ServerSession
+from streamproc._router.sleep import IdleAction
 from streamproc._worker.batcher import Batch, Call
 from streamproc._worker.task import StreamTask
 from streamproc._worker.worker import Worker
-from tests.simulation.machine import simulate
+from tests.simulation.machine import repeat
+from tests.simulation.store import Store
 
 WRONG = "has a wrong (final )?result"
 BUGS = []
@@ -101,11 +105,14 @@ def an_ended_session_keeps_its_state(real, slot, command):
         real(slot, command)
 
 
-@bug(Router, "sweep", "wait", "a session expired with frames queued")
-def a_slow_model_makes_a_stream_look_idle(real, router):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ServerSession, "busy", property(lambda session: not session._has_state))
-        real(router)
+@bug(
+    router,
+    "idle_action",
+    "wait",
+    "a session expired with frames queued|idleness ended a state|ended with Idle",
+)
+def idleness_ends_the_state(real, session, pool, limits):
+    return IdleAction.EXPIRE if session.quiet_seconds > limits.idle_seconds else real(session, pool, limits)
 
 
 @bug(Entry, "suspect", "send_fatal_frames", "got WorkerCrashed|ended with (SessionLost|HandlerError)")
@@ -114,7 +121,7 @@ def whoever_runs_beside_a_killer_shares_the_blame(real, entry, was_alone):
     entry.strikes += 1
 
 
-@bug(ServerSession, "_done", "freeze", WRONG)
+@bug(ServerSession, "_done", "freeze", f"{WRONG}|failed in a replay")
 def a_frame_that_the_router_has_answered_leaves_its_trace(real, session, stay, event, now):
     session._log[event.seq].abort = ""
     real(session, stay, event, now)
@@ -139,9 +146,31 @@ def a_close_that_was_cut_is_not_sent_again(real, core):
     core._close_sent = was_sent
 
 
+@bug(ServerSession, "begin_detach", "hand_over", "missing after a detach|lacks answered frames")
+def a_detach_returns_before_its_commit(real, session, ack):
+    session._attachment.dismiss(wire.Detached())
+
+
+@bug(Persistence, "note_unsaved", "hand_over", "lacks answered frames|used twice|only \\d+ outcomes")
+def a_crash_is_taken_for_sleep(real, persistence, used_below, answered_below):
+    pass
+
+
+@bug(Store, "write", "hand_over", "lacks answered frames|used twice|only \\d+ outcomes")
+def a_session_wakes_without_telling_the_store(real, store, changes):
+    return real(store, [change for change in changes if not isinstance(change.to, Wake)])
+
+
+@bug(WorkerPool, "may_run", "edit_the_code", WRONG)
+def answered_frames_are_replayed_through_other_code(real, pool, code):
+    for slot in pool.slots:
+        slot.runs = lambda code: True
+    return True
+
+
 @pytest.mark.parametrize(("owner", "name", "faulty", "rule", "caught_by"), BUGS)
 def test_the_simulation_catches(monkeypatch, owner, name, faulty, rule, caught_by):
     real = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *args, **kwargs: faulty(real, *args, **kwargs))
     with pytest.raises(AssertionError, match=caught_by):
-        simulate(examples=1000, shrink=False, only=rule)
+        repeat(rule)

@@ -113,7 +113,7 @@ def test_code_that_stops_being_recoverable_says_so_and_keeps_the_snapshot(seed):
     with World(Setup(seed, workers=1)) as world:
         client = started(world)
         roll_out(world, recoverable=False)
-        world.finish()
+        world.run_until(lambda: client.done and not world.step())
     assert "not recoverable" in str(client.core.error)
     assert list(world.store.disk) == [client.core.opened.uid]
 

@@ -40,6 +40,13 @@ PATHS = [
     "a session closed",
     "the final result was lost in a cut",
     "a session expired",
+    "a session woke",
+    "an idle connection was closed",
+    "a sleeping session expired",
+    "a session was detached",
+    "a session was adopted",
+    "an adopter was told of missing frames",
+    "a client was told that other code would have replayed its frames",
     "a lost session was reopened",
 ]
 

@@ -19,6 +19,7 @@ from tests.simulation.store import Store
 _MAX_STEPS_TO_FINISH = 100_000
 #: Time for an abandoned session to give up its place, but not for a stuck one to be taken for idle.
 _MAX_SECONDS_TO_FINISH = 200
+KEEP_SECONDS = 900
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Setup:
     window: int = 4
     max_streams: int = 4
     snapshot_frames: int = 5
+    sleep_seconds: float = 60
     limits: Limits = field(default_factory=Limits)
 
 
@@ -41,7 +43,8 @@ class World:
 
     def __init__(self, setup, reached=None):
         # Hung threads need a limit. Nothing else is ever shown to the router as having run for long.
-        limits = replace(setup.limits, max_call_seconds=1, max_thread_seconds=1)
+        keep = min(setup.limits.detached_seconds, KEEP_SECONDS)
+        limits = replace(setup.limits, max_call_seconds=1, max_thread_seconds=1, detached_seconds=keep)
         self.setup = setup = replace(setup, limits=limits)
         self.random = random.Random(setup.seed)
         self.numbers = itertools.count(1)
@@ -51,9 +54,20 @@ class World:
         self.excuses = defaultdict(set)
         self.opened_at = {}
         #: The handler's class attributes, for workers that start from now on, and the highest of each so far.
-        names = ("window", "max_streams", "snapshot_frames", "recoverable")
+        names = ("window", "max_streams", "snapshot_frames", "sleep_seconds", "recoverable")
         self.traits = {name: getattr(setup, name) for name in names}
         self.most = dict(self.traits)
+        #: The handler's source and a library that it uses, as they are on disk.
+        self.source = self.library = 0
+        self.a_server_has_died = self.code_has_changed = False
+        #: The number of the frame that ran under each uid and `seq`, and the total that each total came from.
+        self.frames, self.parents = {}, {}
+        #: By uid: each `seq` whose result a client has seen, with its total.
+        self.seen = defaultdict(list)
+        #: By stream ID: its latest uid, the uid of a detach that has returned, and the adopters since.
+        self.uids, self.detached, self.adopters = {}, {}, Counter()
+        #: By stream ID too: the fatal frames that it was sent, and whether a client has closed or aborted it.
+        self.fatal_frames, self.closed = Counter(), set()
         self.clients, self.links = [], []
         self._start_servers()
         self._always_recoverable = setup.recoverable
@@ -61,7 +75,7 @@ class World:
         self._broken = []
 
     def _start_servers(self):
-        self.store = Store(self) if self.setup.stored else None
+        self.store = Store(self, durable=self.setup.stored)
         self.server = Server(self, self.store)
 
     def choose_server(self, client):
@@ -129,22 +143,21 @@ class World:
         self.heal()
         for client in self.clients:
             client.wants_to_end = True
-        self.run_until(lambda: all(client.core.done for client in self.clients))
-        # The second wait is for sessions that were still busy, or not yet made, during the first.
-        for _ in range(2):
+        self.run_until(lambda: all(client.done for client in self.clients))
+        # The later waits are for sessions that were still busy, not yet made, or in memory, during the first.
+        for _ in range(4):
             self.run_until(lambda: not self.step())
-            self.now += self.setup.limits.idle_seconds + 1
+            self.now += max(self.setup.limits.idle_seconds, self.setup.limits.detached_seconds) + 1
         self.run_until(lambda: not self.step())
         self.server.check_empty()
         assert not self.links, "a connection is left"
-        # A snapshot that new code cannot use is kept on purpose.
-        assert not (self.store and self.store.disk and self._always_recoverable), "a stored session is left"
+        assert not (self.store.disk), "a stored session is left"
         assert not self.server.router._with_deadlines
 
     # What users do
 
     def active(self):
-        return [client for client in self.clients if not client.core.done]
+        return [client for client in self.clients if not client.done]
 
     def open(self, id=None, live=False, reopen=False, ballast=0):
         if id is None:
@@ -155,12 +168,21 @@ class World:
         self.clients.append(Client(self, id, live, reopen, ballast))
         return self.clients[-1]
 
+    def adopt(self, earlier, live=False):
+        """A new client takes over from one that has detached or died."""
+        # The earlier client's last message may still be on its way.
+        self.excuse(earlier.id, "stream_busy", *["session_lost"] * (earlier.id in self.closed))
+        self.adopters[earlier.id] += 1
+        self.clients.append(type(earlier)(self, earlier.id, live, earlier.core._reopen, 0, adopt=True))
+        return self.clients[-1]
+
     def cancel(self):
         if frames := [(client, sent) for client in self.active() for sent in client.unanswered]:
             client, sent = self.random.choice(frames)
             client.cancel(sent)
 
     def abort(self, client):
+        self.closed.add(client.id)
         client.abort(errors.Cancelled("aborted"))
 
     # Faults
@@ -209,6 +231,11 @@ class World:
         self._always_recoverable &= self.traits["recoverable"]
         self.code_lost_recovery = self.most["recoverable"] and not self._always_recoverable
 
+    def edit_code(self, library=False):
+        """On disk. Only a library's change reaches a worker that replaces a dead one."""
+        self.code_has_changed = True
+        self.source, self.library = self.source + (not library), self.library + library
+
     def terminate(self, patience):
         """SIGTERM, with `patience` steps to finish in, and a new server."""
         self._excuse_a_restart()
@@ -217,18 +244,20 @@ class World:
                 self.reach("a shutdown was forced" if step >= patience else "a shutdown finished its work")
                 break
             self.run(1)
-        if self.store is not None:
-            self.store.close()
+        self.store.close()
+        died = self.a_server_has_died or step >= patience
         self.restart(lands=False)
+        self.a_server_has_died = died
 
     def restart(self, lands):
         """kill -9, and a new server. A commit under way `lands` or not."""
+        self.a_server_has_died = True
         self._excuse_a_restart()
         for process in self.server.living():
             process.kill()
         for link in self.links:
             self.cut(link, "server")
-        if self.store is not None:
+        if self.store.durable:
             self.store.kill(lands)
             for client in self.active():
                 if client.core._window.kept:
@@ -238,7 +267,7 @@ class World:
         self.server = Server(self, self.store)
 
     def _excuse_a_restart(self):
-        if self.store is None or not self._always_recoverable:
+        if not self.store.durable or not self._always_recoverable:
             for client in self.clients:
                 self.excuse(client.id, "session_lost", "shutting_down")
 
@@ -249,5 +278,4 @@ class World:
             process.dies = process.frozen_at = None
             process.is_full = False
         self.server.failing_starts = 0
-        if self.store is not None:
-            self.store.full = False
+        self.store.full = False

@@ -1,56 +1,32 @@
 """An `open`, where the store is shared: the stream's row is made this gateway's before the router sees it.
 
-A client that has the token takes the row at once, since its coming shows that the owner is no use to it. Any
-other has to ask the owner, which alone knows whether a client is attached, or wait for its lease to lapse.
+A client that has the token takes the row at once: it would not have come here if its owner still served it.
+Any other client has to wait until the owner lets the row go, or until the owner's lease has lapsed.
 """
 
 import itertools
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from streamproc import errors
 from streamproc._engine.cluster.membership import DISOWNED, SUPERSEDED, Membership, disown
 from streamproc._engine.cluster.messages import ClaimRefused, ClaimRequest, MessageBus, SessionTaken
-from streamproc._engine.cluster.store_calls import Grouped, Resume, start, wait
+from streamproc._engine.directory import Claim, try_later
 from streamproc._engine.stores.backend import CallQueue, StoreError
+from streamproc._engine.stores.store_calls import Grouped, Resume, start, wait
 from streamproc._engine.stores.table import FIRST_EPOCH, NotTaken, Query, SessionRow, SessionTable, digest
 from streamproc._protocol import wire
 from streamproc._router import admission
-from streamproc._router.attachment import AttachedClient
-from streamproc._router.record import Caller, Identity, Record, Store, StreamName
+from streamproc._router.record import Identity, Record, Store, StreamName
 from streamproc._router.router import REPLACED, Router
 from streamproc._router.session import ServerSession
+from streamproc._router.states import ASLEEP
 
 logger = logging.getLogger("streamproc")
 
 #: How long a claim waits for an owner that lives, and neither refuses nor lets go.
 _PATIENCE_SECONDS = 15.0
 _NOT_SIGNED = "the stored session is not signed with any of this gateway's secrets"
-
-
-@dataclass(eq=False)
-class Claim:
-    caller: Caller
-    name: StreamName
-    request: wire.Open
-    client: AttachedClient
-    options_are_text: bool
-    #: Called at most once, with the session or the refusal.
-    then: Callable[[ServerSession | errors.Error], None]
-    over: bool = False
-
-    def finish(self, result: ServerSession | errors.Error) -> None:
-        if not self.over:
-            self.over = True
-            self.then(result)
-
-    def abandon(self) -> None:
-        self.over = True
-
-
-def _try_later(message: str) -> errors.Error:
-    return admission.retry_after(0.25, errors.Unavailable(message))
 
 
 class Claims:
@@ -67,15 +43,21 @@ class Claims:
         self.taken = 0
         self._router, self._members, self._bus, self._clock = router, members, bus, clock
         self._store = store
-        self._find: Grouped[Query, SessionRow | None] = Grouped(calls, lambda table, some: table.find(some))
-        self._reserve: Grouped[Identity, bool] = Grouped(calls, lambda table, some: table.reserve(some))
-        self._take: Grouped[SessionRow, Record | NotTaken] = Grouped(
+        self._find: Grouped[SessionTable, Query, SessionRow | None] = Grouped(
+            calls, lambda table, some: table.find(some)
+        )
+        self._reserve: Grouped[SessionTable, Identity, bool] = Grouped(
+            calls, lambda table, some: table.reserve(some)
+        )
+        self._take: Grouped[SessionTable, SessionRow, Record | NotTaken] = Grouped(
             calls, lambda table, some: table.take(some)
         )
-        self._drop: Grouped[SessionRow, bool] = Grouped(calls, lambda table, some: table.drop(some))
+        self._drop: Grouped[SessionTable, SessionRow, bool] = Grouped(
+            calls, lambda table, some: table.drop(some)
+        )
         self._tickets = itertools.count()
         self._pending: dict[int, Claim] = {}
-        self._sleepers: list[Resume] = []
+        self._waiting_for_tick: list[Resume] = []
         bus.on(ClaimRequest, self._wanted)
         bus.on(ClaimRefused, self._refused)
 
@@ -86,12 +68,12 @@ class Claims:
         if self._router.store_error:
             # Their calls may hang, and another gateway may be better off.
             for claim in list(self._pending.values()):
-                claim.finish(_try_later(self._router.store_error))
-        sleepers, self._sleepers = self._sleepers, []
-        for resume in sleepers:
+                claim.finish(try_later(self._router.store_error))
+        waiting, self._waiting_for_tick = self._waiting_for_tick, []
+        for resume in waiting:
             resume(None)
 
-    # As the one that claims. Whatever was found may have changed during any `await`.
+    # As the gateway that claims. Whatever was found may have changed during any `await`.
 
     async def _pursue(self, claim: Claim) -> None:
         ticket, deadline = next(self._tickets), self._clock() + _PATIENCE_SECONDS
@@ -99,31 +81,30 @@ class Claims:
         try:
             self._router.admission.check_caller(claim.caller, claim.name)
             if self._needs_no_store(claim):
-                return self._open(claim)
+                return claim.open(self._router)
             while not claim.over:
                 if self._router.store_error:
-                    raise _try_later(self._router.store_error)
+                    raise try_later(self._router.store_error)
                 if self._clock() > deadline:
-                    raise _try_later("the gateway that has the stream has not let it go yet")
+                    raise try_later("the gateway that has the stream has not let it go yet")
                 row = await self._find(Query(claim.name, claim.request.token))
                 if not claim.over:
                     await self._attempt(claim, ticket, row)
         except StoreError as error:
             self._members.reconcile()  # the call may have made a row ours all the same
-            claim.finish(_try_later(str(error)))
+            claim.finish(try_later(str(error)))
         except errors.Error as error:
             claim.finish(error)
         finally:
             del self._pending[ticket]
 
-    async def _sleep(self) -> None:
-        """Until the next tick."""
-        await wait(self._sleepers.append)
+    async def _next_tick(self) -> None:
+        await wait(self._waiting_for_tick.append)
 
     def _needs_no_store(self, claim: Claim) -> bool:
-        """A client that names this epoch has heard from no later owner, so none can be contradicted."""
+        """A client that names our epoch has had no answer from a later owner, so our session suits it."""
         session = self._router.registry.find(claim.name, claim.request)
-        return session is not None and (claim.request.epoch == session.epoch or not session.movable)
+        return session is not None and (claim.request.epoch == session.epoch or not session.recoverable)
 
     async def _attempt(self, claim: Claim, ticket: int, row: SessionRow | None) -> None:
         if row is None and claim.request.token is not None:
@@ -136,24 +117,22 @@ class Claims:
         if row.owner == self._members.id:
             # Its session has gone from here, and the last write or the release has yet to land.
             self._members.reconcile()
-            return await self._sleep()
+            return await self._next_tick()
         await self._attempt_elsewhere(claim, ticket, row)
 
     async def _attempt_here(self, claim: Claim, row: SessionRow, session: ServerSession) -> None:
         router, request = self._router, claim.request
         if router.registry.find(claim.name, request) is session:
-            if (request.ack or 0) > session.answered:
-                # An `open` that came late took it, and meanwhile the old owner served the client on.
-                return await self._carry_on(claim, row)
-            return self._open(claim)
+            return claim.open(self._router)
         if request.token is not None:
             raise errors.SessionLost(admission.NO_SESSION)
         if router.registry.named(claim.name) is not session:  # it has ended, and the store has yet to hear
-            return await self._sleep()
+            return await self._next_tick()
         router.admission.new_identity(claim.caller, claim.name, request, claim.options_are_text)
         router.admission.check_free(claim.name)
         if request.adopt and session.adoptable:
-            return self._open(claim)
+            return claim.open(self._router)
+        router.admission.check_store(claim.name)
         router.discard(session, REPLACED)
         await self._drop(row)
 
@@ -164,7 +143,7 @@ class Claims:
         if usable and (request.token is not None or is_retry):
             return await self._carry_on(claim, row)
         if owner_lives and (request.token is not None or not row.trusted):
-            raise _try_later(
+            raise try_later(
                 "only the gateway that has the session can resume it" if row.trusted else _NOT_SIGNED
             )
         if not row.trusted:
@@ -172,13 +151,15 @@ class Claims:
         if request.token is not None:
             lost = "its gateway is gone, and the handler is not recoverable" if row.trusted else _NOT_SIGNED
             raise errors.SessionLost(lost)
-        # Only for its refusals, which must come before the stream is disturbed.
+        # This is called only so that a refusal is raised before the stream is disturbed.
         self._router.admission.new_identity(claim.caller, claim.name, request, claim.options_are_text)
-        # The client's own first try never got as far as a token, so there is nothing to ask.
+        if not (usable and request.adopt):
+            self._router.admission.check_store(claim.name)
+        # A row left by this client's own first try has no other client, so its owner need not be asked.
         is_own = is_retry and self._router.admission.recoverable(claim.name.handler)
         if row.owner is not None and owner_lives and not is_own:
             self._bus.send(row.owner, ClaimRequest(ticket, row.uid, request.adopt))
-            await self._sleep()
+            await self._next_tick()
         elif usable and request.adopt:
             await self._carry_on(claim, row)
         elif await self._drop(row):
@@ -189,6 +170,7 @@ class Claims:
         identity = router.admission.new_identity(
             claim.caller, claim.name, claim.request, claim.options_are_text
         )
+        router.admission.check_store(claim.name)
         if not await self._reserve(identity):
             return
         self._clear_name(claim.name)
@@ -223,7 +205,7 @@ class Claims:
             self._clear_name(claim.name)
         router.restore(record)
         if not claim.over:
-            self._open(claim)
+            claim.open(self._router)
 
     def _clear_name(self, name: StreamName) -> None:
         """The store has just given the name to another session, so one that has it here is out of date."""
@@ -233,11 +215,6 @@ class Claims:
     def _tell_owner(self, row: SessionRow) -> None:
         if row.owner is not None and row.owner != self._members.id:
             self._bus.send(row.owner, SessionTaken())
-
-    def _open(self, claim: Claim) -> None:
-        claim.finish(
-            self._router.open(claim.caller, claim.name, claim.request, claim.client, claim.options_are_text)
-        )
 
     def _refused(self, sender: str, message: ClaimRefused) -> None:
         if (claim := self._pending.get(message.ticket)) is not None:
@@ -250,12 +227,12 @@ class Claims:
         if session is not None and router.registry.named(session.identity.name) is session:
             if session.attached:
                 self._bus.send(sender, ClaimRefused(message.ticket))
-            elif not session.movable:
+            elif not session.recoverable:
                 router.discard(session, REPLACED)
-            elif session.saved or not message.keep:
-                # Its record stays, because the letter may be from a client that has been refused since.
+            elif session.state is ASLEEP or (session.busy and not message.keep):
+                # Its record stays, because the request may be from a client that has been refused since.
                 router.give_up(session, SUPERSEDED)
             else:
-                router.save_soon(session)
+                router.sleep(session)
         if router.registry.session(message.uid) is None:
             self._members.reconcile()

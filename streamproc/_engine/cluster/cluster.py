@@ -1,4 +1,4 @@
-"""All that a gateway does because it shares its store, put together."""
+"""The `Directory` of a gateway that shares its store with others."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,7 @@ from streamproc._router.router import Router
 
 
 class Cluster:
-    """`lane` is not the writer's, so that no claim waits behind a commit."""
+    """`calls` is not the writer's, so that no claim waits behind a commit."""
 
     def __init__(
         self,
@@ -33,11 +33,15 @@ class Cluster:
         self.claims = Claims(router, writer, calls, members, bus, clock)
         self.relay = ViewerRelay(router, calls, members, bus, clock)
         self.stream_list = ClusterStreamList(router, members, bus, clock)
-        self._writer = writer
+        self.calls, self._writer = calls, writer
+        self.open, self.watch, self.streams = self.claims.begin, self.relay.watch, self.stream_list.ask
         writer.attach(router, self.health, members.reconcile)
 
+    @property
+    def expired(self) -> int:
+        return self.members.expired
+
     def tick(self) -> None:
-        """Call about ten times a second."""
         self._writer.tick()
         self.members.tick()
         if self.health.tick():

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from streamproc._engine.cluster.messages import MessageBus, SessionTaken
-from streamproc._engine.cluster.store_calls import ask, start
 from streamproc._engine.stores.backend import CallQueue, StoreError
 from streamproc._engine.stores.health import StoreHealth
+from streamproc._engine.stores.store_calls import ask, start
 from streamproc._engine.stores.table import LEASE_SECONDS, Gateway, SessionRow, SessionTable
 from streamproc._engine.stores.writer import StoreWriter
 from streamproc._protocol import wire
@@ -18,7 +18,7 @@ from streamproc._router.session import ServerSession
 logger = logging.getLogger("streamproc")
 
 _BEAT_SECONDS = 0.5
-#: A roll call normally follows a letter or a refused write. This is for when neither came.
+#: How often our rows are compared with our sessions, if no message or refused write has called for it.
 _RECONCILE_SECONDS = 5.0
 #: A process that stood still for this long may have been replaced meanwhile.
 _STALL_SECONDS = 0.5
@@ -29,8 +29,8 @@ DISOWNED = wire.error("unavailable", "this gateway no longer has the session", r
 
 
 def disown(router: Router, session: ServerSession, reason: wire.Failure) -> None:
-    """A client that can is only told to resume: what took the session may be a late `open` of its own."""
-    router.dismiss(session, DISOWNED)
+    """A client that can resume is told to, since it may be its own stale `open` that took the session."""
+    session.send_away(DISOWNED)
     router.give_up(session, reason)
 
 
@@ -54,16 +54,16 @@ class Membership:
         self._bus, self._clock, self._summarise = bus, clock, summarise
         self._ticked_at = self._in_touch_since = self._ready_since = now = clock()
         self._heard_at = -math.inf
-        #: When each chore is next due; never while it runs.
+        #: When each periodic call is next due. It is infinite while the call runs.
         self._beat_at = self._reconcile_at = self._expire_at = now
         self._reconcile_wanted = False
-        #: How often the process has stood still, and how many of those times a roll call has followed.
+        #: How often the process has stood still, and how many of those stalls `reconcile` has followed.
         self._stalls = self._stalls_checked = 0
         bus.on(SessionTaken, lambda sender, message: self.reconcile())
 
     @property
     def in_touch_seconds(self) -> float:
-        """After an outage every lease looks lapsed, so silence counts only for as long as this."""
+        """How long the store has answered without a break. After an outage, every lease looks lapsed."""
         now = self._clock()
         return now - self._in_touch_since if now - self._heard_at < LEASE_SECONDS / 2 else 0.0
 
@@ -87,7 +87,7 @@ class Membership:
             start(self._expire())
 
     def _extend_certainty(self) -> None:
-        """After a stall nothing is shown until a roll call, unless the store is in no state to answer one."""
+        """After a stall, clients get nothing until `reconcile` has run, unless the store cannot be asked."""
         if self._stalls_checked == self._stalls or self._health.error is not None:
             was_unsure = self._clock() > self._writer.sure_until
             self._writer.sure_until = self._ticked_at + _STALL_SECONDS
@@ -142,7 +142,7 @@ class Membership:
         unused = {
             uid: epoch
             for uid, epoch in owned.items()
-            if router.registry.session(uid) is None and not self._writer.is_pending(uid)
+            if router.registry.session(uid) is None and not self._writer.pending(uid)
         }
         if lost:
             uids = [session.identity.uid for session in lost]
@@ -156,13 +156,13 @@ class Membership:
             await ask(self._calls, lambda table: table.release(unused))
 
     async def _expire(self) -> None:
-        self._expire_at, handlers = math.inf, list(self._router.pools)
+        self._expire_at, keep = math.inf, self._router.keep_seconds
         # No client could have claimed anything here before the handlers were ready.
         watched = min(self.in_touch_seconds, self._clock() - self._ready_since)
         try:
-            for name in await ask(self._calls, lambda table: table.expire(handlers, watched)):
+            for name in await ask(self._calls, lambda table: table.expire(keep, watched)):
                 self.expired += 1
-                logger.info("stream %r expired: no client claimed it in time", name.id)
+                logger.debug("stream %r expired: no client came back in time", name.id)
         except StoreError:
             pass  # the lease's renewal says why
-        self._expire_at = self._clock() + min(max(self._router.limits.detached_seconds / 12, 0.5), 5.0)
+        self._expire_at = self._clock() + min(max(min(keep.values()) / 12, 0.5), 5.0)

@@ -1,6 +1,6 @@
-"""Letters between gateways. They go through the store, so gateways need not reach each other.
+"""Messages between gateways. They go through the store, so gateways need not reach each other.
 
-Any letter may be lost or come twice. Whoever needs an answer asks again.
+Any message may be lost or come twice. Whoever needs an answer asks again.
 """
 
 import contextlib
@@ -91,7 +91,7 @@ class MessageBus:
         self._due = self._exchanging = False
 
     @property
-    def crowded(self) -> bool:
+    def congested(self) -> bool:
         return self._outgoing_bytes > _CROWDED_BYTES
 
     def on(self, kind: type[L], reader: Callable[[str, L], None]) -> None:
@@ -106,7 +106,7 @@ class MessageBus:
     def collect(self) -> None:
         self._due = True
         if not self._exchanging:
-            mail = {to: msgspec.msgpack.encode(letters) for to, letters in self._outgoing.items()}
+            mail = {to: msgspec.msgpack.encode(messages) for to, messages in self._outgoing.items()}
             self._outgoing.clear()
             self._outgoing_bytes, self._due, self._exchanging = 0, False, True
             self._calls.run(lambda table: table.exchange(mail), self._exchanged)

@@ -1,4 +1,4 @@
-"""Viewers, where the store is shared. A feed follows its stream from gateway to gateway."""
+"""Viewers, where the store is shared. They follow their stream from gateway to gateway."""
 
 import contextlib
 import math
@@ -9,8 +9,8 @@ from functools import partial
 from streamproc import errors
 from streamproc._engine.cluster.membership import Membership
 from streamproc._engine.cluster.messages import MessageBus, Relayed, Subscribe, Subscribed
-from streamproc._engine.cluster.store_calls import Grouped, start
 from streamproc._engine.stores.backend import CallQueue, StoreError
+from streamproc._engine.stores.store_calls import Grouped, start
 from streamproc._engine.stores.table import Query, SessionRow, SessionTable
 from streamproc._engine.viewer import ViewerConnection
 from streamproc._protocol import wire
@@ -25,7 +25,7 @@ _SEEK_SECONDS = 0.25
 _LAPSE_SECONDS = 3.0
 #: How long a stream's last message is waited for, once its row has gone.
 _LAST_WORD_SECONDS = 1.0
-#: These end a session's stay on one gateway, not the session.
+#: These errors mean that a session has left one gateway, and may go on at another.
 _MOVES = ("superseded", "unavailable", "shutting_down")
 
 
@@ -40,7 +40,7 @@ class _LocalViewers:
         self.name = name
         self.identity: Identity | None = None
         self.session: ServerSession | None = None
-        #: The gateway whose letters count.
+        #: The gateway whose relayed outcomes are believed.
         self.owner: str | None = None
         self.seek_at, self.gone_at = 0.0, math.inf
         #: Each with whether it has been told that it is watching.
@@ -68,9 +68,11 @@ class _LocalViewers:
         missed = 0 if self._next_seq is None else outcome.seq - self._next_seq
         if missed < 0 and sender == self._sender:
             return  # a new owner makes again what the client had not read yet
+        if sender != self._sender:  # an adoption, which may skip numbers
+            missed = 0
         self._next_seq, self._sender = outcome.seq + 1, sender
         for view in self.views:
-            view.miss(max(missed, 0))
+            view.miss(missed)
             view.show(outcome, frame)
 
     def show_partial(self, partial: wire.PartialResult) -> None:
@@ -105,7 +107,7 @@ class _RemoteViewers:
         self._bus, self._recipient = bus, recipient
 
     def show(self, outcome: wire.Outcome | wire.PartialResult, frame: memoryview | None) -> None:
-        if not self._bus.crowded:
+        if not self._bus.congested:
             self._send(outcome, bytes(frame) if frame is not None and self.wants_frames else None)
 
     def show_partial(self, partial: wire.PartialResult) -> None:
@@ -132,14 +134,16 @@ class ViewerRelay:
         clock: Callable[[], float],
     ) -> None:
         self._router, self._members, self._bus, self._clock = router, members, bus, clock
-        self._find: Grouped[Query, SessionRow | None] = Grouped(calls, lambda table, some: table.find(some))
-        self._identity: Grouped[str, Identity | None]
+        self._find: Grouped[SessionTable, Query, SessionRow | None] = Grouped(
+            calls, lambda table, some: table.find(some)
+        )
+        self._identity: Grouped[SessionTable, str, Identity | None]
         self._identity = Grouped(calls, lambda table, some: table.identities(some))
         self._feeds: dict[StreamName, _LocalViewers] = {}
         self._feeds_by_uid: dict[str, _LocalViewers] = {}
         self._seeking: set[_LocalViewers] = set()
         #: By the other gateway and the uid.
-        self._taps: dict[tuple[str, str], _RemoteViewers] = {}
+        self._remote_viewers: dict[tuple[str, str], _RemoteViewers] = {}
         bus.on(Subscribe, self._asked)
         bus.on(Subscribed, self._confirmed)
         bus.on(Relayed, self._relayed)
@@ -149,9 +153,9 @@ class ViewerRelay:
         for feed in list(self._feeds.values()):
             if feed.session is None and now >= feed.seek_at:
                 self._seek_soon(feed)
-        for key, tap in list(self._taps.items()):
-            if now > tap.lapses_at:
-                self._router.unwatch(self._taps.pop(key).session, tap)
+        for key, remote in list(self._remote_viewers.items()):
+            if now > remote.lapses_at:
+                self._remote_viewers.pop(key).session.unwatch(remote)
 
     def send_away(self, last: wire.Failure) -> None:
         """End every feed but those whose stream's client is attached here."""
@@ -193,7 +197,7 @@ class ViewerRelay:
             if feed.identity is not None:
                 del self._feeds_by_uid[feed.identity.uid]
             if feed.session is not None:
-                self._router.unwatch(feed.session, feed)
+                feed.session.unwatch(feed)
 
     def _identify(self, feed: _LocalViewers, identity: Identity) -> None:
         feed.identity, self._feeds_by_uid[identity.uid] = identity, feed
@@ -275,9 +279,9 @@ class ViewerRelay:
         session, key = self._router.registry.session(message.uid), (sender, message.uid)
         if session is None or self._router.registry.named(session.identity.name) is not session:
             return
-        if (tap := self._taps.get(key)) is None or tap.session is not session:
-            tap = self._taps[key] = _RemoteViewers(session, self._bus, sender)
+        if (remote := self._remote_viewers.get(key)) is None or remote.session is not session:
+            remote = self._remote_viewers[key] = _RemoteViewers(session, self._bus, sender)
             with contextlib.suppress(errors.ShuttingDown):
-                self._router.watch(session.identity.name, tap)
-        tap.wants_frames, tap.lapses_at = message.frames, self._clock() + _LAPSE_SECONDS
+                self._router.watch(session.identity.name, remote)
+        remote.wants_frames, remote.lapses_at = message.frames, self._clock() + _LAPSE_SECONDS
         self._bus.send(sender, Subscribed(message.uid))

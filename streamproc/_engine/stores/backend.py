@@ -1,14 +1,16 @@
-"""What every store can do, and how it fails. All its calls block, so they are made on a `CallQueue`."""
+"""What every store can do, and how it fails. All its calls block, so they are made through a `CallQueue`."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, Protocol, TypeVar
 
-from streamproc._router.record import Record
+from streamproc._router.record import Record, StoreUsage, StreamName, Unsaved
 
 #: A larger record is written by itself and in pieces, so that no single copy holds the interpreter for long.
 LARGE_BYTES = 2**20
 
 Reason = Literal["unreachable", "login", "slow", "full", "read_only", "other"]
+#: Nothing expires until its handler has been served for this long, so that clients can come back.
+RETURN_SECONDS = 60.0
 B = TypeVar("B", covariant=True)
 T = TypeVar("T")
 
@@ -21,26 +23,64 @@ class StoreError(Exception):
         self.reason, self.detail = reason, detail
 
 
+class Wake(NamedTuple):
+    """Mark the session as awake."""
+
+    unsaved: Unsaved
+    #: Whether its snapshot is wanted too.
+    read: bool = False
+
+
+class NoOwner(NamedTuple):
+    """Mark the session as in no gateway's memory."""
+
+
 class Change(NamedTuple):
     uid: str
     epoch: int
-    #: None deletes.
-    record: Record | None
+    #: None deletes the session.
+    to: Record | Wake | NoOwner | None
 
     @property
     def size(self) -> int:
-        if (record := self.record) is None:
+        if not isinstance(record := self.to, Record):
             return 0
         parts = [record.identity.options, record.last, *record.outcomes, *record.snapshot]
         return sum(map(len, parts))
 
 
+class SleeperQuery(NamedTuple):
+    """For a page of the sleeping sessions, in the order of handler, ID and space."""
+
+    #: None and "" match any.
+    space: str | None
+    handler: str
+    #: A part of the ID, in `str.casefold`'s form.
+    search: str
+    after: tuple[str, str, str]
+    limit: int
+
+
+class SleepingSession(NamedTuple):
+    name: StreamName
+    uid: str
+    live: bool
+
+
 class Backend(Protocol):
     def write(self, changes: Sequence[Change]) -> set[str]:
-        """Returns the uids that were not saved because their epoch is over.
+        """Returns the uids that were not saved or woken because their epoch is over.
 
         After a `StoreError` any of the changes may have been made. With no changes, it only tests the store.
         """
+
+    def read(self, uid: str) -> Record | None:
+        """None if it is gone, or cannot be trusted."""
+
+    def usage(self) -> StoreUsage: ...
+
+    def sleepers(self, query: SleeperQuery) -> tuple[list[SleepingSession], int]:
+        """The page, and how many match on all pages."""
 
 
 class CallQueue(Protocol[B]):

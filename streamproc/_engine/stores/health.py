@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 
-from streamproc._engine.stores.backend import StoreError
+from streamproc._engine.stores.backend import RETURN_SECONDS, StoreError
 from streamproc._protocol import wire
 from streamproc._router.router import Router
 
@@ -33,7 +33,7 @@ class StoreHealth:
         if not self._errors:
             since = self._clock() - for_seconds
             self._waiters_go_at = since + (PATIENCE_SECONDS if self._shared else 0)
-            self._all_go_at = since + self._longest_stay
+            self._all_go_at = since + self._longest_outage
         if all(each.reason != error.reason for each in self._errors.values()):
             detail = f" ({error.detail})" if error.detail else ""
             logger.error("%s%s; what it holds is intact, and it is tried again", error, detail)
@@ -50,18 +50,19 @@ class StoreHealth:
         self._router.store_recovered()
 
     @property
-    def _longest_stay(self) -> float:
-        """Perhaps only this gateway is cut off. Its clients must move before the others expire them."""
-        return max(self._router.limits.detached_seconds / 4, PATIENCE_SECONDS) if self._shared else math.inf
+    def _longest_outage(self) -> float:
+        """Perhaps only this gateway is cut off. Its clients must move before their sessions expire."""
+        keep = min(RETURN_SECONDS, *(pool.keep_seconds for pool in self._router.pools.values()))
+        return max(keep / 4, PATIENCE_SECONDS) if self._shared else math.inf
 
     def tick(self) -> bool:
         """Returns whether every client that can move was just sent away."""
         if self._shared and self._errors:
-            self._router.excuse_silence()  # clients that want to come back may be refused
+            self._router.reset_idle_timers()  # clients that want to come back may be refused
         if (now := self._clock()) < self._waiters_go_at:
             return False
         self._waiters_go_at = now + (PATIENCE_SECONDS if self._shared else 0.5)
         if everyone := now >= self._all_go_at:
-            self._all_go_at = now + self._longest_stay
+            self._all_go_at = now + self._longest_outage
         self._router.send_away(self.refusal, everyone)
         return everyone

@@ -86,8 +86,11 @@ class SessionTable(Backend, Protocol):
     def release(self, epochs: Mapping[str, int]) -> None:
         """Leave these rows with no owner."""
 
-    def expire(self, handlers: Sequence[str], watched_seconds: float) -> list[StreamName]:
-        """Delete the rows that nobody has looked after for too long, counting at most `watched_seconds`."""
+    def expire(self, keep_seconds: Mapping[str, float], watched_seconds: float) -> list[StreamName]:
+        """Delete these handlers' rows that no gateway has had for as long as their records say, or else this.
+
+        `watched_seconds` is how long this gateway has been able to take their clients.
+        """
 
     def beat(self, summary: dict[str, Any]) -> list[Gateway]:
         """Renew this gateway's lease, and list all gateways."""

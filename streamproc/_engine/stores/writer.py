@@ -1,20 +1,31 @@
-"""The router's store. What piles up during one commit makes the next. No I/O."""
+"""The router's store. The changes that come during one commit go together in the next. No I/O."""
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from streamproc._engine.stores.backend import LARGE_BYTES, Backend, CallQueue, Change, StoreError
+from streamproc._engine.stores.backend import (
+    LARGE_BYTES,
+    Backend,
+    CallQueue,
+    Change,
+    NoOwner,
+    StoreError,
+    Wake,
+)
 from streamproc._engine.stores.health import StoreHealth
-from streamproc._router.record import Record
+from streamproc._router.record import Record, StoreUsage, Unsaved
 from streamproc._router.router import Router
 
 logger = logging.getLogger("streamproc")
 
 _RETRY_SECONDS = 0.5
 _OVERSIZED_RETRY_SECONDS = 2.0
+#: Adding up a shared store reads every row. It is done this often, or so that it takes at most this share.
+_USAGE_SECONDS, _USAGE_SHARE = 1.0, 0.02
 
 
 class _Written(NamedTuple):
@@ -22,14 +33,17 @@ class _Written(NamedTuple):
     refused: set[str]
     #: By uid: large records that do not fit, though the store works.
     oversized: dict[str, StoreError]
+    #: By uid, of the sessions that were woken.
+    snapshots: dict[str, list[bytes]]
+    usage: StoreUsage | None = None
 
 
-def _write_what_fits(changes: list[Change], backend: Backend) -> _Written:
+def _write_what_fits(changes: list[Change], measure: bool, backend: Backend) -> _Written:
     small: list[Change] = []
     large: list[Change] = []
     for change in changes:
         (large if change.size > LARGE_BYTES else small).append(change)
-    written = _Written(backend.write(small) if small or not large else set(), {})
+    written = _Written(backend.write(small) if small or not large else set(), {}, {})
     for change in large:
         try:
             written.refused.update(backend.write([change]))
@@ -38,14 +52,26 @@ def _write_what_fits(changes: list[Change], backend: Backend) -> _Written:
                 raise
             backend.write([])
             written.oversized[change.uid] = error
-    return written
+    for uid, _, to in small:
+        if isinstance(to, Wake) and to.read and (record := backend.read(uid)):
+            written.snapshots[uid] = record.snapshot
+    return written._replace(usage=backend.usage()) if measure else written
 
 
 class StoreWriter:
-    def __init__(self, calls: CallQueue[Backend], clock: Callable[[], float], shared: bool) -> None:
-        self.shared = shared
+    def __init__(
+        self,
+        calls: CallQueue[Backend],
+        clock: Callable[[], float],
+        *,
+        durable: bool = True,
+        shared: bool = False,
+    ) -> None:
+        self.durable, self.shared = durable, shared
         self.sure_until = math.inf
-        self.commits = self.written_bytes = 0
+        self.usage = StoreUsage(Counter(), Counter())
+        #: Of the bytes written, `asleep_bytes` were of sessions that fell asleep.
+        self.commits = self.written_bytes = self.asleep_bytes = 0
         self._calls, self._clock = calls, clock
         # Each is by uid. Only a session's newest change is kept, which bounds them.
         self._waiting: dict[str, Change] = {}
@@ -54,6 +80,7 @@ class StoreWriter:
         #: When to write again after a failure, even if nothing is waiting.
         self._retry_at: float | None = None
         self._retry_oversized_at = 0.0
+        self._measure_at = 0.0
         self._named_as_oversized: set[str] = set()
 
     def attach(
@@ -64,12 +91,21 @@ class StoreWriter:
     def save(self, record: Record) -> None:
         self._add(Change(record.identity.uid, record.epoch, record))
 
+    # A session wakes or is released only after its last record's commit, so neither displaces a record.
+
+    def wake(self, uid: str, epoch: int, unsaved: Unsaved, read: bool) -> None:
+        self._add(Change(uid, epoch, Wake(unsaved, read)))
+
+    def release(self, uid: str, epoch: int) -> None:
+        self._add(Change(uid, epoch, NoOwner()))
+
     def delete(self, uid: str, epoch: int) -> None:
         self._named_as_oversized.discard(uid)
         self._add(Change(uid, epoch, None))
 
-    def is_pending(self, uid: str) -> bool:
-        return uid in self._waiting or uid in self._oversized or uid in (self._writing or ())
+    def pending(self, uid: str) -> Change | None:
+        """The session's newest change that has not been committed."""
+        return self._waiting.get(uid) or self._oversized.get(uid) or (self._writing or {}).get(uid)
 
     @property
     def settled(self) -> bool:
@@ -78,6 +114,9 @@ class StoreWriter:
 
     def tick(self) -> None:
         now = self._clock()
+        if now >= self._measure_at:
+            self._measure_at = math.inf
+            self._calls.run(lambda backend: backend.usage(), partial(self._measured, now))
         if self._oversized and now >= self._retry_oversized_at:
             self._waiting, self._oversized = self._oversized | self._waiting, {}
         if self._retry_at is not None and now >= self._retry_at:
@@ -85,6 +124,14 @@ class StoreWriter:
             self._write()
         else:
             self._write_if_free()
+
+    def _measured(self, since: float, usage: StoreUsage | StoreError) -> None:
+        """Other gateways change a shared store. Any other is measured with each commit."""
+        if not isinstance(usage, StoreError):
+            self.usage = usage
+        if self.shared:
+            now = self._clock()
+            self._measure_at = now + min(max(_USAGE_SECONDS, (now - since) / _USAGE_SHARE), 30.0)
 
     def _add(self, change: Change) -> None:
         self._oversized.pop(change.uid, None)
@@ -97,31 +144,47 @@ class StoreWriter:
 
     def _write(self) -> None:
         self._writing, self._waiting = self._waiting, {}
-        self._calls.run(partial(_write_what_fits, list(self._writing.values())), self._answered)
+        self._calls.run(
+            partial(_write_what_fits, list(self._writing.values()), not self.shared), self._answered
+        )
 
     def _answered(self, written: _Written | StoreError) -> None:
         changes, self._writing = self._writing or {}, None
         if isinstance(written, StoreError):
-            self._waiting, self._retry_at = changes | self._waiting, self._clock() + _RETRY_SECONDS
-            return self._health.report("writes", written)
+            return self._failed(changes, written)
         self._write_if_free()
         self._health.clear("writes")
         self.commits += 1
+        self.usage = written.usage or self.usage
         for uid, change in changes.items():
-            if change.record is None or uid in written.refused:
+            if uid in written.refused:
                 continue
-            if uid in written.oversized:
-                self._set_aside(change, change.record, written.oversized[uid])
-            else:
+            if isinstance(change.to, Wake):
+                self._router.woken(uid, change.epoch, written.snapshots.get(uid, []))
+            elif isinstance(change.to, Record) and uid in written.oversized:
+                self._set_aside(change, change.to, written.oversized[uid])
+            elif isinstance(change.to, Record):
                 self.written_bytes += change.size
+                self.asleep_bytes += change.size if change.to.asleep else 0
                 self._named_as_oversized.discard(uid)
-                self._router.committed(change.record)
+                self._router.committed(change.to)
         if written.refused:
             self._on_refused()
 
+    def _failed(self, changes: dict[str, Change], error: StoreError) -> None:
+        self._retry_at = self._clock() + _RETRY_SECONDS
+        if self.durable:
+            self._waiting = changes | self._waiting
+            return self._health.report("writes", error)
+        # Such a store only saves memory, so a session that it cannot take goes on without it.
+        saves = [(change, change.to) for change in changes.values() if isinstance(change.to, Record)]
+        self._waiting = {uid: each for uid, each in changes.items() if not each.size} | self._waiting
+        for change, record in saves:
+            self._set_aside(change, record, error)
+
     def _set_aside(self, change: Change, record: Record, error: StoreError) -> None:
         message = f"this session's {change.size} bytes cannot be saved: {error}"
-        if not self.is_pending(change.uid):
+        if not self.pending(change.uid):
             self._oversized[change.uid] = change
             self._retry_oversized_at = self._clock() + _OVERSIZED_RETRY_SECONDS
             if change.uid not in self._named_as_oversized:

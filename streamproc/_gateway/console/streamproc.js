@@ -28,7 +28,7 @@ export function connect(url = new URL("..", import.meta.url), { apiKey, reconnec
   return {
     /** Resolves to a Session once the server has opened it.
      * @param {{options?: object, mode?: "lossless"|"live", onLost?: "raise"|"reopen", adopt?: boolean,
-     *   onState?: (state: "open"|"reconnecting"|"closed"|"failed") => void,
+     *   onState?: (state: "open"|"idle"|"reconnecting"|"closed"|"failed") => void,
      *   onReopen?: (cause: StreamprocError) => void}} [settings]
      */
     async session(handler, streamId, settings = {}) {

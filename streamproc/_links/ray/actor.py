@@ -54,6 +54,9 @@ class WorkerActor:
         with contextlib.suppress(OSError):  # `read` tells of the worker's end
             self._socket.sendall(data)
 
+    def ask_for_stacks(self) -> None:
+        self._process.ask_for_stacks()
+
     def read(self) -> Iterator[Item]:
         buffer, room = memoryview(bytearray(pipe.BUFFER_BYTES)), BYTES_PER_READ
         with selectors.DefaultSelector() as selector:

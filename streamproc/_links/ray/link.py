@@ -58,6 +58,7 @@ class RayLink:
         self._reports = pipe.ReportReader()
         #: The steps at the last poll, for the case that the actor is lost together with the worker.
         self._running: list[link.Step] = []
+        self._actor: Any = None
         self._heard = self._started = False
         self._silent_seconds = 0.0
         self._heartbeat_timer = self._loop.call_later(HEARTBEAT_SECONDS, self._check_heartbeat)
@@ -70,6 +71,10 @@ class RayLink:
 
     def stop(self) -> None:
         self._unsent.put(pipe.STOP)
+
+    def ask_for_stacks(self) -> None:
+        if self._actor is not None:
+            _start_thread(self._actor.ask_for_stacks.remote)
 
     def kill(self) -> None:
         self._loop.call_soon(self._end, "it was killed", False)
@@ -144,6 +149,7 @@ class RayLink:
                 num_gpus=self._nodes.share.get("GPU", 0),
                 scheduling_strategy=NodeAffinitySchedulingStrategy(reservation.node.id, soft=False),
             ).remote()
+            self._actor = actor
             release = importlib.metadata.version("streamproc")
             started = actor.start.remote(release, link.encode(spec), code, os.getcwd())
         except Exception as error:

@@ -81,9 +81,13 @@ def test_samples_from_before_and_after_a_crash_are_not_spliced(pair, gate):
 
 
 def test_health_tells_the_truth_while_a_worker_is_replaced(serve, editable, gate):
+    slow = editable.with_name("slow")
+    editable.write_text(
+        f"{editable.read_text()}\nos.path.exists({str(slow)!r}) and pass_gate({gate.path!r})\n"
+    )
     server = serve(f"scripted={editable}:Scripted")
     assert server.get("/healthz")[0] == 200
-    editable.write_text(f"{editable.read_text()}\npass_gate({gate.path!r})\n")
+    slow.touch()
     server.kill_worker()
     gate.wait_until_reached()
     assert server.get("/healthz")[0] == 503
@@ -93,15 +97,19 @@ def test_health_tells_the_truth_while_a_worker_is_replaced(serve, editable, gate
 
 
 def test_streams_get_an_error_when_no_worker_can_start_and_the_server_recovers(serve, editable):
-    server, code = serve(f"scripted={editable}:Scripted"), editable.read_text()
+    (weights := editable.with_name("weights")).touch()
+    editable.write_text(
+        f"{editable.read_text()}\nassert os.path.exists({str(weights)!r}), 'the weights are gone'\n"
+    )
+    server = serve(f"scripted={editable}:Scripted")
     with streamproc.connect(server.url, reconnect_for=1) as client:
         session = client.session("scripted")
-        editable.write_text("raise RuntimeError('the weights are gone')")
+        weights.unlink()
         server.kill_worker()
         with pytest.raises(streamproc.Unavailable, match="the weights are gone"):
             session.submit(1).result()
         assert "next try in 1 s" in eventually(lambda: "in 1 s" in server.log and server.log)
-        editable.write_text(code)
+        weights.touch()
         server.wait_until_ready()
         assert client.call("scripted", 1)["total"] == 1
 
@@ -211,3 +219,22 @@ def test_large_frames_replay_intact_while_their_memory_is_reused(pair, stack):
         if seq == 50:
             pair.kill_worker()
     assert [session.close() for session in sessions] == [{"total": 120}] * 2
+
+
+def test_generations_share_batches_again_after_one_kill(serve, stack):
+    server = serve(SCRIPTED)
+    client = stack.enter_context(streamproc.connect(server.url))
+    futures = [stack.enter_context(client.session("scripted")).submit({"spin": True}) for _ in range(8)]
+
+    def totals():
+        (worker,) = server.status()["workers"]
+        return worker["batches"], worker["items"]
+
+    eventually(lambda: totals()[1] > 4 * totals()[0])
+    server.kill_worker()
+    server.wait_until_ready()
+    before = totals()
+    batches, items = eventually(lambda: totals()[0] > before[0] + 200 and totals())
+    assert (items - before[1]) / (batches - before[0]) > 7
+    for future in futures:
+        future.cancel()

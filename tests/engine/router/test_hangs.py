@@ -218,3 +218,31 @@ def test_an_exception_that_cannot_be_printed_is_only_its_frames_error(unruly, co
     with pytest.raises(streamproc.HandlerError, match="Speechless"):
         session.submit({"result": "an exception without words"}).result()
     assert session.submit({}).result()[:2] == [2, pid]
+
+
+@pytest.mark.parametrize("where", ["loop", "background"])
+def test_a_hang_is_shown_with_its_stack_and_ends_with_no_limit_set(serve, connect, gate, where):
+    hung, neighbour = connect(server := serve(UNRULY, "--hung-seconds", 0.5))
+    pid = neighbour.submit({"background": ""}).result()[1]
+    stuck = hung.submit({where: gate.path})
+    gate.wait_until_reached()
+    waiting = neighbour.submit({"background": ""})
+    assert b"while streams wait" in eventually(
+        lambda: (health := server.get("/healthz"))[0] == 503 and health[1]
+    )
+    eventually(lambda: "in hold" in server.log)
+    with pytest.raises(streamproc.WorkerCrashed):
+        stuck.result()
+    assert waiting.result()[0] == 2 and waiting.result()[1] != pid
+    assert hung.submit({}).result()[0] == 1
+
+
+def test_the_streams_behind_a_hung_call_move_to_another_worker(serve, connect, gate):
+    hung, _, neighbour = connect(server := serve(UNRULY, "--workers", 2, "--hung-seconds", 0.5), count=3)
+    assert neighbour.submit({}).result()[1] == (pid := hung.submit({}).result()[1])
+    stuck = hung.submit({"loop": gate.path})
+    gate.wait_until_reached()
+    assert neighbour.submit({}).result()[1] != pid
+    gate.open()
+    assert stuck.result()[0] == 2
+    eventually(lambda: server.get("/healthz")[0] == 200)

@@ -97,8 +97,7 @@ def test_a_cancel_and_an_expiry_free_one_place_not_two(serve, stack):
     client = stack.enter_context(streamproc.connect(server.url))
     result = stack.enter_context(client.session("scripted")).submit(1).result()
     assert (result["total"], result["held"]) == (1, 1)
-    with pytest.raises(streamproc.Overloaded):
-        client.session("scripted")
+    assert client.session("scripted").submit(1).result()["held"] == 1  # in the place of the idle one
 
 
 def test_a_detached_session_with_work_queued_does_not_expire(serve, gate):

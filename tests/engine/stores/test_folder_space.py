@@ -14,7 +14,7 @@ import pytest
 import streamproc
 from streamproc._cli import main
 from streamproc._engine.stores.backend import Change, StoreError
-from streamproc._engine.stores.folder import FILE_NAME, Folder
+from streamproc._engine.stores.sqlite.folder import FILE_NAME, Folder
 from streamproc._router.record import Identity, Record, StreamName
 from tests.engine.tools import SCRIPTED, SCRIPTED_FILE
 
@@ -68,13 +68,13 @@ def test_space_is_given_back(tmp_path, first_release):
         with contextlib.closing(sqlite3.connect(tmp_path / FILE_NAME)) as database:
             database.executescript(Path(__file__).with_name("state-format-1.sql").read_text())
     with contextlib.closing(Folder(tmp_path)) as folder:
-        before = [record.identity.uid for record in folder.records]
+        before = folder.uids()
         folder.write([session("z", 0), session("large", 12), session("a", 0)])
         assert used(tmp_path) > 12 * MIB
         folder.write([Change("large", 0, None)])
         assert used(tmp_path) < MIB
     with contextlib.closing(Folder(tmp_path)) as folder:
-        assert [record.identity.uid for record in folder.records] == [*before, "z", "a"]
+        assert set(folder.uids()) == {*before, "z", "a"}
 
 
 def fill_and_halve(path, limit):
@@ -83,7 +83,7 @@ def fill_and_halve(path, limit):
     with contextlib.closing(Folder(path)) as folder:
         for count in itertools.count():
             change = session(str(count), 0)
-            change.record.snapshot.append(bytes(200_000))
+            change.to.snapshot.append(bytes(200_000))
             try:
                 folder.write([change])
             except StoreError:

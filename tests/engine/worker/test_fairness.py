@@ -260,4 +260,4 @@ def test_a_fault_that_breaks_the_device_ends_the_worker_and_is_on_the_board(monk
         Runner(link.Spec("faulty", Faulty, device="cuda:0"), mailbox, lambda _: None, board).run()
     mailbox.put([None])
     assert broken == [where]
-    assert (7, 0) in {(key, seq) for _, kind, key, seq in board.read() if kind != link.IDLE}
+    assert (7, 0) in {(key, seq) for _, kind, key, seq, *_ in board.read() if kind != link.IDLE}

@@ -73,7 +73,8 @@ def parse_url(url: str) -> dict[str, Any]:
     places = "".join(str(given.get(name, "")) for name in ("host", "port", "dbname"))
     if "@" in places or (not str(given.get("port", "")).replace(",", "").isdigit() and given.get("port")):
         raise wrong
-    return _DEFAULTS | given
+    # Left to itself, psycopg returns bytes for the text of a database that was made under the C locale.
+    return _DEFAULTS | given | {"client_encoding": "UTF8"}
 
 
 class PostgresConnection:

@@ -1,23 +1,24 @@
 """The tables, and a record's form in them."""
 
+import contextlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from streamproc._engine.stores.backend import StoreError
 from streamproc._engine.stores.postgres.connection import PostgresConnection
 from streamproc._engine.stores.signing import fingerprint
-from streamproc._router.record import Identity, Record
+from streamproc._router.record import Identity, Record, Unsaved
 from streamproc.errors import SetupError
 
-VERSION = 1
+VERSION = 2
 #: Any number that other programs are unlikely to lock.
 _SET_UP_LOCK = int.from_bytes(b"Strmproc")
 
-_TABLES = f"""
+_SCHEMA_1 = """
 CREATE TABLE streamproc_schema (version integer NOT NULL);
-INSERT INTO streamproc_schema VALUES ({VERSION});
+INSERT INTO streamproc_schema VALUES (1);
 
 CREATE TABLE streamproc_sessions (
     uid text PRIMARY KEY,
@@ -29,7 +30,7 @@ CREATE TABLE streamproc_sessions (
     token bytea NOT NULL,
     nonce bytea NOT NULL,
     owner text,
-    -- When the owner last changed, and that owner's --detached-seconds.
+    -- When the owner last changed, and how long the session is kept without one.
     since timestamptz NOT NULL DEFAULT now(),
     grace float8,
     epoch bigint NOT NULL,
@@ -39,7 +40,7 @@ CREATE TABLE streamproc_sessions (
     head bytea NOT NULL,
     -- msgpack [outcome, ..., piece of the snapshot, ...]; or empty, and those are the pieces of `version`.
     body bytea NOT NULL,
-    version bigint[] NOT NULL DEFAULT '{{}}',
+    version bigint[] NOT NULL DEFAULT '{}',
     -- SHA-256 of the head and the body's parts, and an HMAC of that.
     digest bytea NOT NULL,
     signature bytea NOT NULL
@@ -75,14 +76,38 @@ CREATE UNLOGGED TABLE streamproc_mail (
 ALTER TABLE streamproc_mail ALTER body SET STORAGE EXTERNAL;
 CREATE INDEX ON streamproc_mail (recipient);
 """
+# Only columns that may be null are added, so gateways of schema 1 can run on until each is restarted.
+_SCHEMA_2 = """
+ALTER TABLE streamproc_sessions
+    -- The epoch in which it is asleep, so that a gateway which takes it without knowing this clears the mark.
+    ADD asleep bigint,
+    -- msgpack, of `Unsaved`.
+    ADD unsaved bytea,
+    -- For the list of streams and the store's size. The IDs are UTF-8.
+    ADD space text COLLATE "C", ADD id bytea, ADD folded_id bytea, ADD live boolean, ADD bytes bigint;
+-- A gateway of schema 1 saved its sessions before it released them.
+UPDATE streamproc_sessions SET asleep = epoch, grace = NULL WHERE owner IS NULL AND stage = 'saved';
+UPDATE streamproc_schema SET version = 2;
+"""
+_UNLISTED = """
+SELECT uid, head, length(body) + (
+    SELECT coalesce(sum(length(data)), 0) FROM streamproc_pieces WHERE uid = s.uid AND version = s.version
+) FROM streamproc_sessions s WHERE id IS NULL AND stage = 'saved'
+"""
+_LIST = """
+UPDATE streamproc_sessions SET (space, id, folded_id, live, bytes) =
+    (%(space)s, %(id)s, %(folded_id)s, %(live)s, %(bytes)s) WHERE uid = %(uid)s AND id IS NULL
+"""
 
+decode_unsaved = msgspec.msgpack.Decoder(Unsaved).decode
 _decode_head = msgspec.msgpack.Decoder(tuple[Identity, int, int, bytes, int]).decode
 decode_body = msgspec.msgpack.Decoder(list[bytes]).decode
 
 
 def set_up(connection: PostgresConnection) -> None:
     try:
-        version = _version(connection)
+        if (version := _version(connection)) == VERSION:
+            _list_rows_of_schema_1(connection)
     except StoreError as error:
         raise SetupError(f"cannot use the state database: {error.detail}") from None
     if version != VERSION:
@@ -93,7 +118,7 @@ def set_up(connection: PostgresConnection) -> None:
 
 
 def _version(connection: PostgresConnection) -> int:
-    """Makes the tables if there are none. Gateways that start at once take turns."""
+    """Makes or migrates the tables. Gateways that start at once take turns."""
     with connection.transaction():
         connection.run("SET LOCAL lock_timeout = '60s'")
         connection.run("SELECT pg_advisory_xact_lock(%s)", [_SET_UP_LOCK])
@@ -101,9 +126,29 @@ def _version(connection: PostgresConnection) -> int:
         if not connection.run(
             "SELECT 1 FROM pg_class WHERE relname = 'streamproc_schema' AND pg_table_is_visible(oid)"
         ):
-            connection.run(_TABLES)
+            connection.run(_SCHEMA_1)
         ((version,),) = connection.run("SELECT max(version) FROM streamproc_schema")
-    return int(version or 0)
+        if version == 1:
+            connection.run(_SCHEMA_2)
+    return VERSION if version == 1 else int(version or 0)
+
+
+def _list_rows_of_schema_1(connection: PostgresConnection) -> None:
+    """At every start, because the gateways that were still to be upgraded have written more of them."""
+    for uid, head, size in connection.run(_UNLISTED):
+        with contextlib.suppress(msgspec.MsgspecError, UnicodeError):
+            connection.run(_LIST, listed_columns(_decode_head(head)[0], len(head) + size) | {"uid": uid})
+
+
+def listed_columns(identity: Identity, size: int) -> dict[str, Any]:
+    space, _, id = identity.name
+    return {
+        "space": space,
+        "id": id.encode(),
+        "folded_id": id.casefold().encode(),
+        "live": identity.live,
+        "bytes": size,
+    }
 
 
 class Packed(NamedTuple):

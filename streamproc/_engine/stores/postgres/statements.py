@@ -19,8 +19,8 @@ EPOCHS = "SELECT uid, epoch FROM streamproc_sessions WHERE uid = ANY(%s)"
 
 RESERVE = """
 INSERT INTO streamproc_sessions
-    (uid, name, handler, token, nonce, head, stage, owner, grace, epoch, body, digest, signature)
-SELECT *, 'reserved', %(owner)s, %(grace)s::float8, %(epoch)s, '', '', ''
+    (uid, name, handler, token, nonce, head, stage, owner, epoch, body, digest, signature)
+SELECT *, 'reserved', %(owner)s, %(epoch)s, '', '', ''
 FROM unnest(
     %(uid)s::text[], %(name)b::bytea[], %(handler)s::text[], %(token)b::bytea[], %(nonce)b::bytea[],
     %(head)b::bytea[]
@@ -32,16 +32,17 @@ ON CONFLICT DO NOTHING RETURNING uid
 TAKE = f"""
 WITH {_LOCKED}
 UPDATE streamproc_sessions s
-SET epoch = s.epoch + 1, serial = 0, owner = %(owner)s, since = now(), grace = %(grace)s
+SET epoch = s.epoch + 1, serial = 0, owner = %(owner)s, since = now(),
+    asleep = CASE WHEN s.asleep = s.epoch THEN s.epoch + 1 END
 FROM {_AS_FOUND} RETURNING found.uid, found.epoch, found.stage, found.token
 """
 
 # One statement, so that the row and its pieces are of the same moment.
 READ = """
-SELECT s.uid, s.epoch, -1 AS number, s.head, s.body, s.signature
+SELECT s.uid, s.epoch, -1 AS number, s.head, s.body, s.signature, s.asleep = s.epoch, s.unsaved
 FROM streamproc_sessions s WHERE uid = ANY(%(uid)s)
 UNION ALL
-SELECT s.uid, s.epoch, number, '', data, ''
+SELECT s.uid, s.epoch, number, '', data, '', NULL, NULL
 FROM streamproc_sessions s JOIN streamproc_pieces USING (uid, version) WHERE uid = ANY(%(uid)s)
 """
 
@@ -54,8 +55,13 @@ WITH {_LOCKED},
 change AS (
     SELECT * FROM unnest(
         %(uid)s::text[], %(epoch)s::bigint[], %(stage)s::text[], %(token)b::bytea[], %(nonce)b::bytea[],
-        %(head)b::bytea[], %(body)b::bytea[], %(digest)b::bytea[], %(signature)b::bytea[]
-    ) AS change (uid, epoch, stage, token, nonce, head, body, digest, signature) JOIN locked USING (uid)
+        %(head)b::bytea[], %(body)b::bytea[], %(digest)b::bytea[], %(signature)b::bytea[],
+        %(asleep)s::bigint[], %(unsaved)b::bytea[], %(grace)s::float8[], %(space)s::text[], %(id)b::bytea[],
+        %(folded_id)b::bytea[], %(live)s::boolean[], %(bytes)s::bigint[]
+    ) AS change (
+        uid, epoch, stage, token, nonce, head, body, digest, signature,
+        asleep, unsaved, grace, space, id, folded_id, live, bytes
+    ) JOIN locked USING (uid)
 ),
 deleted AS (
     DELETE FROM streamproc_sessions s USING change c
@@ -66,6 +72,8 @@ saved AS (
     SET (stage, token, nonce, head, body, digest, signature, serial, version) = (
         c.stage, c.token, c.nonce, c.head, c.body, c.digest, c.signature,
         %(serial)s, ARRAY[c.epoch, %(serial)s]
+    ), (asleep, unsaved, grace, space, id, folded_id, live, bytes) = (
+        c.asleep, c.unsaved, c.grace, c.space, c.id, c.folded_id, c.live, c.bytes
     )
     FROM change c
     WHERE s.uid = c.uid AND s.epoch = c.epoch AND s.serial <= %(serial)s AND c.stage <> 'deleted'
@@ -75,6 +83,33 @@ outdated AS (
     DELETE FROM streamproc_pieces p USING saved WHERE p.uid = saved.uid AND p.version < saved.version
 )
 SELECT uid FROM saved
+"""
+
+WAKE = f"""
+WITH {_LOCKED}
+UPDATE streamproc_sessions s SET asleep = NULL, unsaved = woken.unsaved, serial = %(serial)s
+FROM unnest(%(uid)s::text[], %(epoch)s::bigint[], %(unsaved)b::bytea[]) AS woken (uid, epoch, unsaved)
+    JOIN locked USING (uid)
+WHERE s.uid = woken.uid AND s.epoch = woken.epoch AND s.serial <= %(serial)s RETURNING s.uid
+"""
+
+# A session whose gateway has died is asleep too, as far as clients can tell.
+_ASLEEP = f"stage = 'saved' AND (asleep = epoch OR owner IS NULL OR {_SILENCE} > %(lease)s)"
+
+USAGE = f"""
+SELECT space, handler, sum(bytes)::bigint, count(*) FILTER (WHERE {_ASLEEP})
+FROM streamproc_sessions s WHERE bytes IS NOT NULL GROUP BY space, handler
+"""
+
+_SLEEPERS = f"""
+FROM streamproc_sessions s WHERE {_ASLEEP} AND space = coalesce(%(space)s, space)
+AND %(handler)s IN ('', handler) AND position(%(search)s::bytea IN folded_id) > 0
+"""
+COUNT_SLEEPERS = f"SELECT count(*) {_SLEEPERS}"
+SLEEPERS = f"""
+SELECT space, handler, id, uid, live {_SLEEPERS}
+AND (handler COLLATE "C", id, space) > (%(after_handler)s, %(after_id)s::bytea, %(after_space)s)
+ORDER BY handler COLLATE "C", id, space LIMIT %(limit)s
 """
 
 # With the serial raised, no earlier write can land, so the pieces that it left can go.
@@ -122,10 +157,12 @@ mail AS (
 )
 DELETE FROM streamproc_sessions WHERE uid IN (
     SELECT uid FROM streamproc_sessions s
-    WHERE handler = ANY(%(handlers)s) AND owner IS DISTINCT FROM %(owner)s
-    AND least({_SILENCE}, %(watched)s)
-        > coalesce(grace, %(grace)s) + CASE WHEN owner IS NULL THEN 0 ELSE %(lease)s END
-    LIMIT 100 FOR UPDATE SKIP LOCKED
+    JOIN unnest(%(handlers)s::text[], %(keep)s::float8[]) AS served (handler, keep) USING (handler),
+    LATERAL (SELECT coalesce(grace, keep), CASE WHEN owner IS NULL THEN 0 ELSE %(lease)s END)
+        AS waits (kept, lease)
+    WHERE owner IS DISTINCT FROM %(owner)s AND {_SILENCE} > kept + lease
+    AND %(watched)s > least(kept, %(return)s) + lease
+    LIMIT 100 FOR UPDATE OF s SKIP LOCKED
 ) RETURNING name
 """
 

@@ -1,16 +1,24 @@
 """The `Table`, in Postgres."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
-from streamproc._engine.stores.backend import LARGE_BYTES, Change
+from streamproc._engine.stores.backend import (
+    LARGE_BYTES,
+    RETURN_SECONDS,
+    Change,
+    NoOwner,
+    SleeperQuery,
+    SleepingSession,
+    Wake,
+)
 from streamproc._engine.stores.postgres import statements as sql
 from streamproc._engine.stores.postgres.connection import PostgresConnection
-from streamproc._engine.stores.postgres.schema import Packed, decode_body
+from streamproc._engine.stores.postgres.schema import Packed, decode_body, decode_unsaved, listed_columns
 from streamproc._engine.stores.signing import Signer
 from streamproc._engine.stores.table import (
     FIRST_EPOCH,
@@ -22,12 +30,15 @@ from streamproc._engine.stores.table import (
     digest,
     stage_of,
 )
-from streamproc._router.record import Identity, Record, StreamName
+from streamproc._router.record import Identity, Record, StoreUsage, StreamName, Unsaved
 from streamproc.errors import SetupError
 
 #: Python copies a statement's data while it holds the GIL.
 _STATEMENT_BYTES = 4 * 2**20
-_WRITTEN = ("uid", "epoch", "stage", "token", "nonce", "head", "body", "digest", "signature")
+#: The columns that a save sets. In a delete they are empty.
+_DELETED = dict.fromkeys(
+    ("token", "nonce", "head", "body", "digest", "signature", "unsaved", "id", "folded_id"), b""
+) | {"stage": "deleted", "asleep": None, "grace": None, "space": "", "live": False, "bytes": 0}
 
 _encode = msgspec.msgpack.encode
 
@@ -57,12 +68,10 @@ def _in_statements(changes: Sequence[Change]) -> Iterator[Sequence[Change]]:
 
 
 class PostgresTable:
-    """`grace` is how long this gateway's sessions are to wait for a claim once it has gone."""
-
-    def __init__(self, connection: PostgresConnection, signer: Signer, gateway: str, grace: float) -> None:
+    def __init__(self, connection: PostgresConnection, signer: Signer, gateway: str) -> None:
         self.connection = connection
         self._run, self._signer, self._gateway = connection.run, signer, gateway
-        self._as_owner = {"owner": gateway, "grace": float(grace)}
+        self._as_owner = {"owner": gateway}
         self._serials = itertools.count(1)
 
     # Reading
@@ -93,6 +102,37 @@ class PostgresTable:
                 continue
         return [found.get(uid) for uid in uids]
 
+    def read(self, uid: str) -> Record | None:
+        stored = self._stored([uid])
+        return next((self._verified(uid, epoch, rows) for (_, epoch), rows in stored.items()), None)
+
+    def _stored(self, uids: list[str]) -> dict[tuple[str, int], list[list[Any]]]:
+        """By uid and epoch: a session's own row, and those of its pieces."""
+        stored = defaultdict(list)
+        for uid, epoch, *columns in self._run(sql.READ, {"uid": uids}) if uids else []:
+            stored[uid, epoch].append(columns)
+        return stored
+
+    def usage(self) -> StoreUsage:
+        usage = StoreUsage(Counter(), Counter())
+        for space, handler, size, asleep in self._run(sql.USAGE, {"lease": LEASE_SECONDS}):
+            usage.bytes_by_space[space] += size
+            usage.asleep_by_handler[handler] += asleep
+        return usage
+
+    def sleepers(self, query: SleeperQuery) -> tuple[list[SleepingSession], int]:
+        handler, id, space = query.after
+        if "\0" in query.handler + handler + space:  # no name has one, and Postgres refuses it in text
+            return [], 0
+        terms = query._asdict() | {"search": query.search.encode(), "lease": LEASE_SECONDS}
+        terms |= {"after_handler": handler, "after_id": id.encode(), "after_space": space}
+        ((total,),) = self._run(sql.COUNT_SLEEPERS, terms)
+        rows = self._run(sql.SLEEPERS, terms)
+        return [
+            SleepingSession(StreamName(space, handler, id.decode()), *rest)
+            for space, handler, id, *rest in rows
+        ], total
+
     def owned(self) -> dict[str, int]:
         return dict(self._run(sql.OWNED, [self._gateway]))
 
@@ -110,33 +150,37 @@ class PostgresTable:
 
     def take(self, rows: Sequence[SessionRow]) -> list[Record | NotTaken]:
         taken = set(self._run(sql.TAKE, _columns([row._asdict() for row in rows]) | self._as_owner))
-        stored = defaultdict(list)
-        for uid, epoch, *columns in self._run(sql.READ, {"uid": [uid for uid, *_ in taken]}) if taken else []:
-            stored[uid, epoch].append(columns)
+        stored = self._stored([uid for uid, *_ in taken])
         # Two claims may name one row, and only the first gets it.
         return [
-            self._verified(row, sorted(stored.pop((row.uid, row.epoch + 1))))
+            self._as_found(row, self._verified(row.uid, row.epoch + 1, stored.pop((row.uid, row.epoch + 1))))
             if (row.uid, row.epoch, row.stage, row.token) in taken and (row.uid, row.epoch + 1) in stored
             else NotTaken.CHANGED
             for row in rows
         ]
 
-    def _verified(self, row: SessionRow, stored: list[list[Any]]) -> Record | NotTaken:
-        (_, head, body, signature), *pieces = stored
+    def _as_found(self, row: SessionRow, record: Record | None) -> Record | NotTaken:
+        """The columns by which it was found are not signed, so they have to agree with what is."""
+        agrees = record is not None and (digest(record.identity.token), stage_of(record)) == (
+            row.token,
+            row.stage,
+        )
+        return record if record is not None and agrees else NotTaken.FORGED
+
+    def _verified(self, uid: str, epoch: int, stored: list[list[Any]]) -> Record | None:
+        (_, head, body, signature, asleep, unsaved), *pieces = sorted(stored, key=lambda columns: columns[0])
         try:
-            packed = Packed(head, decode_body(body) if body else [data for _, _, data, _ in pieces])
+            packed = Packed(head, decode_body(body) if body else [data for _, _, data, *_ in pieces])
+            unsaved = decode_unsaved(unsaved) if unsaved else Unsaved()
         except msgspec.MsgspecError:
-            return NotTaken.FORGED
-        signed, purpose = packed.digest(), f"session {row.uid}"
+            return None
+        signed, purpose = packed.digest(), f"session {uid}"
         if not self._signer.accepts(purpose, signed, signature):
-            return NotTaken.FORGED
-        record = packed.record(row.epoch + 1)
-        if digest(record.identity.token) != row.token or stage_of(record) != row.stage:
-            return NotTaken.FORGED
+            return None
         # An idle session is not written again, and would outlast the secret that is being retired.
         if (current := self._signer.sign(purpose, signed)) != signature:
-            self._run(sql.SIGN_AGAIN, [current, row.uid, signed])
-        return record
+            self._run(sql.SIGN_AGAIN, [current, uid, signed])
+        return packed.record(epoch)._replace(asleep=bool(asleep), unsaved=unsaved)
 
     def drop(self, rows: Sequence[SessionRow]) -> list[bool]:
         dropped = {uid for (uid,) in self._run(sql.DROP, _columns([row._asdict() for row in rows]))}
@@ -146,8 +190,12 @@ class PostgresTable:
         if epochs:
             self._run(sql.RELEASE, {"uid": list(epochs), "epoch": list(epochs.values())})
 
-    def expire(self, handlers: Sequence[str], watched_seconds: float) -> list[StreamName]:
-        terms = {"handlers": list(handlers), "watched": float(watched_seconds), "lease": LEASE_SECONDS}
+    def expire(self, keep_seconds: Mapping[str, float], watched_seconds: float) -> list[StreamName]:
+        terms: dict[str, Any] = {
+            "handlers": list(keep_seconds),
+            "keep": list(map(float, keep_seconds.values())),
+        }
+        terms |= {"watched": float(watched_seconds), "lease": LEASE_SECONDS, "return": RETURN_SECONDS}
         names: list[bytes] = []
         while some := self._run(sql.EXPIRE, terms | self._as_owner):
             names += [name for (name,) in some]
@@ -158,25 +206,42 @@ class PostgresTable:
     def write(self, changes: Sequence[Change]) -> set[str]:
         if not changes:
             self._run(sql.PROBE)
-        refused = {change.uid for change in changes if change.record is not None}
-        for some in _in_statements(changes):
+        refused = {uid for uid, _, to in changes if isinstance(to, Record | Wake)}
+        for some in _in_statements([each for each in changes if not isinstance(each.to, Wake | NoOwner)]):
             serial = next(self._serials)
-            rows = [dict(zip(_WRITTEN, self._values(change, serial), strict=True)) for change in some]
+            rows = [{"uid": each.uid, "epoch": each.epoch} | self._values(each, serial) for each in some]
             refused -= {uid for (uid,) in self._run(sql.WRITE, _columns(rows) | {"serial": serial})}
+        if rows := [
+            {"uid": uid, "epoch": epoch, "unsaved": _encode(to.unsaved)}
+            for uid, epoch, to in changes
+            if isinstance(to, Wake)
+        ]:
+            refused -= {
+                uid for (uid,) in self._run(sql.WAKE, _columns(rows) | {"serial": next(self._serials)})
+            }
+        self.release({uid: epoch for uid, epoch, to in changes if isinstance(to, NoOwner)})
         return refused
 
-    def _values(self, change: Change, serial: int) -> tuple[Any, ...]:
+    def _values(self, change: Change, serial: int) -> dict[str, Any]:
         uid, epoch, record = change
-        if record is None:
-            return uid, epoch, "deleted", *[b""] * 6
+        if not isinstance(record, Record):
+            return _DELETED
         packed, identity = Packed.of(record), record.identity
         if large := change.size > LARGE_BYTES:
             self._write_pieces({"uid": uid, "epoch": epoch, "serial": serial}, packed.parts)
         signed = packed.digest()
-        return (
-            *(uid, epoch, stage_of(record), digest(identity.token), digest(identity.nonce), packed.head),
-            *(b"" if large else _encode(packed.parts), signed, self._signer.sign(f"session {uid}", signed)),
-        )
+        return listed_columns(identity, len(packed.head) + sum(map(len, packed.parts))) | {
+            "stage": stage_of(record),
+            "token": digest(identity.token),
+            "nonce": digest(identity.nonce),
+            "head": packed.head,
+            "body": b"" if large else _encode(packed.parts),
+            "digest": signed,
+            "signature": self._signer.sign(f"session {uid}", signed),
+            "asleep": epoch if record.asleep else None,
+            "unsaved": _encode(record.unsaved),
+            "grace": None if record.keep_seconds is None else float(record.keep_seconds),
+        }
 
     def _write_pieces(self, version: dict[str, Any], parts: Sequence[bytes]) -> None:
         """They count only once the row names their version."""
@@ -185,12 +250,12 @@ class PostgresTable:
         for number, data in enumerate(parts):
             self._run(sql.PIECE, version | {"number": number, "data": data})
 
-    def copy_in(self, records: Sequence[Record]) -> int:
+    def copy_in(self, records: Iterable[Record]) -> int:
         """All or none, with no owner. Returns how many were not there already."""
+        copied = 0
         with self.connection.transaction():
-            present = self.epochs([record.identity.uid for record in records])
-            new = [record for record in records if record.identity.uid not in present]
-            for record in new:
+            for record in (each for each in records if not self.epochs([each.identity.uid])):
+                copied += 1
                 if not self._run(sql.COPY, _keys(record.identity) | {"epoch": record.epoch}):
                     name = record.identity.name
                     raise SetupError(
@@ -198,7 +263,7 @@ class PostgresTable:
                         "nothing was copied"
                     )
                 self.write([Change(record.identity.uid, record.epoch, record)])
-        return len(new)
+        return copied
 
     # The other gateways
 

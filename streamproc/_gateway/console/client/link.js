@@ -47,7 +47,7 @@ export class Link {
   /** `afresh` says that there is no session to come back to. */
   redial(cause, afresh = false) {
     if (afresh) this.#route.startAfresh();
-    this.#hangUp();
+    this.hangUp();
     this.#seek(cause);
   }
 
@@ -57,7 +57,8 @@ export class Link {
     this.#socket = drop(this.#socket, 1000);
   }
 
-  #hangUp() {
+  /** Closes the socket, and does not dial again until `redial`. */
+  hangUp() {
     [this.#socket, this.#greeted] = [drop(this.#socket), false];
     this.#listener.disconnected();
   }
@@ -109,7 +110,7 @@ export class Link {
     this.#search = null;
     if (this.#socket) this.#patience = Math.min(2 * this.#patience, 64);
     // An old owner may still answer, and the `ack` that is about to be sent must be the whole truth.
-    this.#hangUp();
+    this.hangUp();
     [this.#socket, this.#everConnected] = [socket, true];
     this.#heard();
     socket.onclose = () => this.redial(unavailable("the connection was cut"));

@@ -17,7 +17,9 @@ export class Session {
   #settings; #options; #link; #nonce; #token; #epoch; #ack; #flyingBytes; #kept; #keptBytes;
   #opened = null; #error = null; #room = null; #first = deferred(); #final = deferred();
   #unsent = []; #flying = []; #shedder = new Shedder();
-  #ending = false; #closeSent = false;
+  #ending = false; #closeSent = false; #detaching = false; #mayAdopt = true;
+  // Whether the server has closed an idle connection and nothing needs another.
+  #dormant = false;
   // Drops that the next frame is to tell of.
   #skipped = 0;
   // An `open` on an abandoned connection may arrive late and supersede the current connection.
@@ -36,7 +38,7 @@ export class Session {
     this.#link = makeLink({
       connected: () => this.#connected(),
       receive: (message) => this.#receive(message),
-      disconnected: () => this.#opened && this.#enter("reconnecting"),
+      disconnected: () => this.#opened && this.#enter(this.#dormant ? "idle" : "reconnecting"),
       failed: (error) => (error.code === "session_lost" ? this.#refused(error) : this.#fail(error)),
       waiting: () => this.#flying.length > 0 || this.#ending || this.state !== "open",
       impatient: () => this.#mayReopen && this.#opened?.durable == null,
@@ -47,6 +49,8 @@ export class Session {
   get uid() { return this.#opened.uid; }
   /** Whether it carries on with the state that an earlier client left. */
   get adopted() { return this.#adoption !== null; }
+  /** Of an adopted session: the `seq` from which its state may lack answered frames, or null. */
+  get missingFrom() { return this.#adoption?.missing_from ?? null; }
   /** Those in force: an adopted session keeps the options that it was opened with. */
   get options() { return (this.#adoption ?? this.#settings).options ?? {}; }
   /** The number of frames without an outcome. */
@@ -100,6 +104,14 @@ export class Session {
     return this.closed;
   }
 
+  /** Finishes the frames already submitted, and leaves the stream on the server for a client to adopt.
+   * Resolves once the server has saved the state.
+   */
+  detach() {
+    this.#detaching ||= !this.#ending;
+    return this.close();
+  }
+
   /** Gives up at once, and lets the server free the session. */
   abort() {
     this.#link.send({ type: "abort" });
@@ -148,13 +160,17 @@ export class Session {
 
   #connected() {
     const [options, mode, nonce, token] = [this.#options, this.#settings.mode, this.#nonce, this.#token];
-    const resume = token ? { token, ack: this.#ack } : { adopt: Boolean(this.#settings.adopt) };
+    const resume = token ? { token, ack: this.#ack } : { adopt: Boolean(this.#settings.adopt) && this.#mayAdopt };
     this.#closeSent = false;
     this.#unansweredOpens += 1;
     this.#link.send({ type: "open", options, mode, nonce, epoch: this.#epoch ?? 0, ...resume });
   }
 
   #sendWhatFits() {
+    if (this.#dormant) {
+      this.#dormant = false;
+      this.#link.redial(null);
+    }
     if (this.state !== "open") return;
     const { window: frames, window_bytes: bytes } = this.#opened;
     const fits = ({ size }) => this.#flying.length < frames && this.#flyingBytes + size <= bytes;
@@ -170,8 +186,9 @@ export class Session {
     if (this.#unsent.length) return;
     this.#room?.resolve();
     this.#room = null;
-    if (this.#ending && !this.#closeSent) this.#link.send({ type: "close" });
-    this.#closeSent = this.#ending;
+    if (!this.#ending || this.#closeSent || (this.#detaching && this.#flying.length)) return;
+    this.#link.send(this.#detaching ? { type: "detach", ack: this.#ack } : { type: "close" });
+    this.#closeSent = true;
   }
 
   #cancel(entry) {
@@ -187,7 +204,7 @@ export class Session {
     else if (type === "partial") this.#flying[seq - this.#ack]?.onPartial?.({ index, attempt, data });
     else if (type === "error" && seq == null) this.#dismissed(new StreamprocError(message));
     else if (["result", "error", "dropped"].includes(type)) this.#land(message);
-    else if (type === "closed") {
+    else if (type === "closed" || type === "detached") {
       this.#final.resolve(data);
       this.#finish("closed");
     }
@@ -252,6 +269,10 @@ export class Session {
   }
 
   #refused(error) {
+    if (error.code === "idle" && error.retryable) {
+      this.#dormant = !this.pending && !this.#ending;
+      return this.#dormant ? this.#link.hangUp() : this.#link.redial(null);
+    }
     const stopping = error.code === "shutting_down" && this.#opened?.durable == null;
     const gone = Boolean(this.#token) && (stopping || ["session_lost", "idle"].includes(error.code));
     if (gone && this.#mayReopen) this.#abandon(error);
@@ -264,6 +285,8 @@ export class Session {
     const dropped = failure("dropped", "the session was lost before the frame was answered");
     for (const entry of this.#flying.splice(0)) entry.reject(dropped);
     this.#loss = loss;
+    // A state that was lost as soon as it was adopted would be lost again, as when it cannot be read.
+    this.#mayAdopt = this.#adoption?.next_seq !== this.#ack;
     this.#startAfresh();
     // A new session has not seen the start of the current group of pictures.
     this.#dropUnsent(this.#shedder.cut(), "the session was lost before the frame was sent");

@@ -10,9 +10,9 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from streamproc._engine.stores.backend import CallQueue, StoreError
-from streamproc._engine.stores.table import SessionTable
 
 A = TypeVar("A")
+B = TypeVar("B")
 T = TypeVar("T")
 
 Resume = Callable[[Any], None]
@@ -28,24 +28,26 @@ def start(coroutine: Coroutine[Any, Any, None], answer: object = None) -> None:
 
 @types.coroutine
 def wait(subscribe: Callable[[Resume], object]) -> Generator[Any, Any, Any]:
-    """Until the function that `subscribe` is given has been called. It raises a `StoreError`."""
+    """Return what the callback that `subscribe` is given gets called with, or raise it if it is an error."""
     return (yield subscribe)
 
 
-async def ask(calls: CallQueue[SessionTable], job: Callable[[SessionTable], T]) -> T:
+async def ask(calls: CallQueue[B], job: Callable[[B], T]) -> T:
     answer: T = await wait(partial(calls.run, job))
     return answer
 
 
-class Grouped(Generic[A, T]):
-    """A call of the table for one item. Those that pile up during one call make the next."""
+class Grouped(Generic[B, A, T]):
+    """Calls the store for one item. The items that come while one call runs go together in the next."""
 
-    def __init__(
-        self, calls: CallQueue[SessionTable], call: Callable[[SessionTable, list[A]], list[T]]
-    ) -> None:
+    def __init__(self, calls: CallQueue[B], call: Callable[[B, list[A]], list[T]]) -> None:
         self._calls, self._call = calls, call
         self._waiting: list[tuple[A, Resume]] = []
         self._calling = False
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
 
     async def __call__(self, item: A) -> T:
         answer: T = await wait(partial(self._add, item))
