@@ -1,4 +1,4 @@
-"""What chaos.py breaks: a real server, and a relay on loopback whose connections can be cut."""
+"""What the chaos run breaks: a real server, and a relay on loopback whose connections can be cut."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ from typing import Any, cast
 
 from streamproc._children import server_environment
 
-HANDLERS = Path(__file__).with_name("chaos_handler.py")
+HANDLERS = Path(__file__).with_name("handler.py")
 KEY, RIVAL_KEY = "the-well-behaved-key", "the-key-that-makes-trouble"
 #: Short, so that a run is not spent waiting. The waits that are reported include them.
 LIMITS = {"max-call-seconds": 2, "max-thread-seconds": 2, "frozen-seconds": 2, "abandoned-seconds": 2}
@@ -37,10 +37,11 @@ def resident_mib(pid: int) -> float:
 
 
 class Server:
-    def __init__(self, folder: Path, handler: str, detached_seconds: float) -> None:
+    def __init__(self, folder: Path, handler: str, flags: dict[str, Any], database: str | None) -> None:
         self.port = 0
         self.log = folder / "server.log"
-        flags = LIMITS | {"state-dir": folder / "state", "detached-seconds": detached_seconds}
+        self.shared = database is not None
+        flags = LIMITS | flags | ({"state-db": database} if database else {"state-dir": folder / "state"})
         self._arguments = [
             f"tally={HANDLERS}:{handler}",
             *(f"--{name}={value}" for name, value in flags.items()),
@@ -53,7 +54,11 @@ class Server:
     async def start(self) -> None:
         """On the port and the state folder that it had before."""
         flags = "--device=cpu", f"--host={HOST}", f"--port={self.port}", f"--workers={WORKERS}"
-        keys = {"STREAMPROC_ADMIN_KEYS": KEY, "STREAMPROC_API_KEYS": RIVAL_KEY}
+        keys = {
+            "STREAMPROC_ADMIN_KEYS": KEY,
+            "STREAMPROC_API_KEYS": RIVAL_KEY,
+            "STREAMPROC_STATE_SECRET": KEY,
+        }
         with self.log.open("ab") as log:
             self.process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-m", "streamproc", "serve", *flags, *self._arguments),
@@ -63,6 +68,10 @@ class Server:
             )
         assert self.process.stdout is not None
         self.port = int((await self.process.stdout.readline()).rpartition(b":")[2])
+
+    async def stop(self) -> int:
+        self.process.terminate()
+        return await self.process.wait()
 
     async def kill(self) -> None:
         if self.process.returncode is None:

@@ -1,4 +1,4 @@
-"""The handler that chaos.py serves: a count and a running checksum of a stream's frames.
+"""The handler that the chaos run serves: a count and a running checksum of a stream's frames.
 
 A frame that is a map, not bytes, makes trouble instead.
 """

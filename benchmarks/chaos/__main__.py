@@ -1,6 +1,7 @@
 """Kills and freezes workers, cuts connections and floods the server, and checks every result. Linux only.
 
-    python benchmarks/chaos.py [survive] [sessions] [pause] [neighbours] [--frames 1000000]
+    python -m benchmarks.chaos [survive] [handover] [sessions] [pause] [neighbours] [--frames 1000000]
+        [--postgres]
 
 It exits with 1 if a frame was lost, doubled or wrong. docs/performance.md explains the method.
 """
@@ -20,11 +21,13 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 import msgspec
-from chaos_rig import KEY, RIVAL_KEY, Relay, Server, resident_mib, until
-from chaos_trouble import FATAL, FATAL_IN_DECODE, GREEDY, GREEDY_IN_DECODE, greed, send_fatal
 from websockets.asyncio.client import connect
 
 import streamproc
+from benchmarks.chaos.handover import handover
+from benchmarks.chaos.rig import KEY, RIVAL_KEY, Relay, Server, resident_mib, until
+from benchmarks.chaos.trouble import FATAL, FATAL_IN_DECODE, GREEDY, GREEDY_IN_DECODE, greed, send_fatal
+from benchmarks.postgres import Postgres
 from streamproc._runtime import new_event_loop
 
 STREAMS = 64
@@ -284,7 +287,17 @@ async def neighbours(server: Server, faults: Counter[str], args: argparse.Namesp
         running = False
 
 
-PARTS = {"survive": survive, "sessions": sessions, "pause": pause, "neighbours": neighbours}
+PARTS = {
+    "survive": survive,
+    "handover": handover,
+    "sessions": sessions,
+    "pause": pause,
+    "neighbours": neighbours,
+}
+FLAGS = {
+    "sessions": {"detached-seconds": 0.5},
+    "handover": {"set": "tally.sleep_seconds=0.2", "idle-seconds": 1},
+}
 
 
 async def main(args: argparse.Namespace) -> int:
@@ -293,11 +306,12 @@ async def main(args: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     for name in args.parts or PARTS:
         print(f"== {name}", flush=True)
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
             server = Server(
                 Path(folder),
                 "FullTally" if name == "neighbours" else "Tally",
-                detached_seconds=0.5 if name == "sessions" else 60,
+                FLAGS.get(name, {}),
+                stack.enter_context(Postgres()).url() if args.postgres else None,
             )
             await server.start()
             try:
@@ -314,7 +328,8 @@ async def main(args: argparse.Namespace) -> int:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(PARTS)}; all by default")
-    parser.add_argument("--frames", type=int, default=1_000_000, help="in all, for `survive`")
+    parser.add_argument("--frames", type=int, default=1_000_000, help="in all, for `survive` and `handover`")
+    parser.add_argument("--postgres", action="store_true", help="keep sessions there, not in a folder")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="a rehearsal: only every Nth round")
     parser.add_argument("--seconds", type=float, default=4, help="of each greedy key, for `neighbours`")
     arguments = parser.parse_args()

@@ -1,0 +1,1 @@
+"""Breaks real servers in many ways, and checks every result."""
