@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 from streamproc._protocol import link
+from streamproc._runtime import return_free_memory
 from streamproc._worker import loading
 from streamproc._worker.activity_table import ActivityTable
 from streamproc._worker.command_source import CommandSource, Message, ReadAhead
@@ -44,6 +45,7 @@ class Runner:
         self._read_ahead: ReadAhead | None = None
         self._pools = contextlib.ExitStack()
         self._stopping = False
+        self._most_tasks_since_trim = 0
         #: An exception from a pool's thread, which the loop raises to end the worker.
         self._fatal: BaseException | None = None
 
@@ -86,6 +88,11 @@ class Runner:
             self._apply(message)
         if self._fatal is not None:
             raise self._fatal
+        if len(worker.tasks) >= self._most_tasks_since_trim:
+            self._most_tasks_since_trim = len(worker.tasks)
+        elif due is None and not messages and worker.is_idle:
+            self._most_tasks_since_trim = len(worker.tasks)
+            return_free_memory()
         if worker.advance() and (batch := worker.next_batch()):
             if self._read_ahead is None:
                 worker.run(batch)

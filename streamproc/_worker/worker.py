@@ -123,6 +123,10 @@ class Worker:
         return min([max(0.0, due - now) for due in times if due is not None], default=None)
 
     @property
+    def is_idle(self) -> bool:
+        return all(task.waits_for is IDLE for task in self.tasks.values())
+
+    @property
     def _everyone_waits(self) -> bool:
         return self._waiting_for_batch == len(self.tasks)
 

@@ -45,10 +45,14 @@ INSERT INTO streams VALUES {} ON CONFLICT (uid) DO UPDATE SET (live, bytes, asle
 _READ = (
     "SELECT uid, asleep, unsaved, header, checksum, snapshot FROM streams JOIN sessions USING (uid) WHERE "
 )
-_SLEEPERS = """
-FROM streams WHERE (asleep OR NOT held) AND (:space IS NULL OR space = :space) AND :handler IN ('', handler)
-AND (:search = '' OR instr(folded_id, :search))
+_VISIBLE = "(:space IS NULL OR space = :space) AND :handler IN ('', handler)"
+_FOUND = f"{_VISIBLE} AND (asleep OR NOT held) AND (:search = '' OR instr(folded_id, :search))"
+_SLEEPERS = f"""
+SELECT space, handler, id, uid, live FROM streams WHERE {_FOUND}
+AND ({{handler}}, id, space) > (:a, :b, :c) ORDER BY {{handler}}, id, space LIMIT :limit
 """
+_COUNT_FOUND = f"SELECT count(*) FROM streams WHERE {_FOUND}"
+_COUNT_SLEEPERS = f"SELECT coalesce(sum(asleep), 0) FROM usage WHERE {_VISIBLE}"
 
 
 class SqliteTable:
@@ -124,12 +128,11 @@ class SqliteTable:
 
     def sleepers(self, query: SleeperQuery) -> tuple[list[SleepingSession], int]:
         terms = query._asdict() | dict(zip("abc", query.after, strict=True))
-        page = "AND (handler, id, space) > (:a, :b, :c) ORDER BY handler, id, space LIMIT :limit"
+        # A search reads every row, which an index makes much slower. The plus keeps SQLite from using it.
+        page = _SLEEPERS.format(handler="+handler" if query.search else "handler")
         with self._translated("read"):
-            rows = self._db.execute(
-                f"SELECT space, handler, id, uid, live {_SLEEPERS} {page}", terms
-            ).fetchall()
-            ((total,),) = self._db.execute(f"SELECT count(*) {_SLEEPERS}", terms)
+            rows = self._db.execute(page, terms).fetchall()
+            ((total,),) = self._db.execute(_COUNT_FOUND if query.search else _COUNT_SLEEPERS, terms)
         return [SleepingSession(StreamName(*name), uid, bool(live)) for *name, uid, live in rows], total
 
     def overdue(self, keep_seconds: Mapping[str, float], limit: int) -> list[tuple[str, str]]:
