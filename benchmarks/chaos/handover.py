@@ -18,7 +18,7 @@ RUN_FRAMES = 600
 #: How long a stream is quiet to fall asleep, and to lose its connection too. The server's flags set both.
 PAUSES = {"sleeps": 0.5, "idle connections closed": 1.8}
 FAULTS = ["cuts"] * 4 + ["worker kills", "worker kills", "server kills", "server stops"]
-FRAMES_BETWEEN_FAULTS = 8000
+FRAMES_BETWEEN_FAULTS = 5000
 
 
 class Stream:
@@ -92,6 +92,10 @@ async def handover(server: Server, faults: Counter[str], args: argparse.Namespac
     """With a database there are two gateways, so that streams also wake on another than they slept on."""
     servers, done, started = [server], Counter[str](), time.perf_counter()
     streams = [Stream(number, faults, done) for number in range(STREAMS)]
+
+    def answered() -> int:
+        return sum(stream.answered for stream in streams)
+
     async with contextlib.AsyncExitStack() as stack:
         if server.shared:
             servers.append(second := copy.copy(server))
@@ -107,10 +111,11 @@ async def handover(server: Server, faults: Counter[str], args: argparse.Namespac
         async with asyncio.TaskGroup() as group:
             for stream in streams:
                 group.create_task(stream.run(clients, args.frames // STREAMS))
-            for mark in range(0, args.frames * 19 // 20, FRAMES_BETWEEN_FAULTS):
-                await until(lambda mark=mark: sum(stream.answered for stream in streams) > mark)
-                await _break(random.choice(relays), random.choice(FAULTS), done)
-    frames, minutes = sum(stream.answered for stream in streams), (time.perf_counter() - started) / 60
+            while (mark := answered() + FRAMES_BETWEEN_FAULTS) < args.frames * 19 // 20:
+                await until(lambda mark=mark: answered() > mark)
+                in_use = [relay for relay in relays if relay.joined]
+                await _break(random.choice(in_use or relays), random.choice(FAULTS), done)
+    frames, minutes = answered(), (time.perf_counter() - started) / 60
     print(
         f"{STREAMS} streams, {frames:,} frames in {minutes:.1f} minutes;",
         ", ".join(f"{n:,} {e}" for e, n in sorted(done.items())),
