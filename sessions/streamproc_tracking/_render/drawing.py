@@ -1,6 +1,7 @@
 """Boxes, IDs, trails, lines, zones and counts, drawn on one stream's images."""
 
 import colorsys
+import contextlib
 import functools
 import math
 import re
@@ -86,7 +87,7 @@ def _place(
 
 def _tag(pen: Any, image: Image.Image, text: str, x: float, y: float, colour: Colour) -> None:
     """Text above a point, kept within the picture."""
-    font, line = _font(max(12, round(max(image.size) / 64))), _line_width(image)
+    font, line = _font(max(12, round(max(image.size) / 64)), text.isascii()), _line_width(image)
     text = re.sub(r"\s", " ", text)
     width, height = pen.textlength(text, font) + 3 * line, font.size + 2 * line
     left, top = max(0, min(x, image.width - width)), max(0, min(y, image.height) - height)
@@ -105,5 +106,9 @@ def _colour(id: int) -> Colour:
 
 
 @functools.lru_cache(maxsize=8)
-def _font(size: int) -> Any:
+def _font(size: int, is_ascii: bool) -> Any:
+    """Pillow's own font has little beyond ASCII, so other text takes one of the system's if there is one."""
+    for name in () if is_ascii else ("DejaVuSans.ttf", "Arial.ttf", "arial.ttf"):
+        with contextlib.suppress(OSError):
+            return ImageFont.truetype(name, size)
     return ImageFont.load_default(size)
