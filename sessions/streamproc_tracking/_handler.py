@@ -230,7 +230,7 @@ class Tracking(streamproc.Handler):
             labels = self.labels if frame.detections is None else state.options.labels or self._given_labels
             context = FrameContext(stream.uid, labels, self._reader.max_boxes, default * plan.needs_detector)
             advance = functools.partial(state.advance, plan, found, context)
-            crowded = len(state.tracks if found is None else found) > _BOXES_A_TURN
+            crowded = len(state.follower.rows if found is None else found) > _BOXES_A_TURN
             if crowded or (results and time.monotonic() - turn_began > _SECONDS_A_TURN):
                 results.append(await stream.run_in_thread(self._in_turn, advance))
                 turn_began = time.monotonic()

@@ -21,9 +21,12 @@ _GROW_SECONDS, _SHRINK_SECONDS, _POINT_SECONDS, _VELOCITY_SECONDS = 0.15, 2.0, 0
 _ONE_BOX_SECONDS = 0.25
 #: The usual size holds out against larger boxes for half as long as it has lasted, counted up to this.
 _MAX_SUPPORT_SECONDS = 6.0
-#: An odd size becomes the usual one once the object has moved this many times its size with it. A second of
-#: boxes that have the usual shape counts as `_SCALED_TRAVEL`.
-_LARGER_TRAVEL, _SMALLER_TRAVEL, _SCALED_TRAVEL = 1.0, 4.0, 4.0
+#: An odd size becomes the usual one once the object is this many sizes from where it first had it, or once
+#: its boxes have also had the usual shape for this many seconds.
+_LARGER_TRAVEL, _SMALLER_TRAVEL, _SCALED_SECONDS = 1.0, 2.0, 0.75
+#: People walk along counters. So travel across the picture counts only this much towards a smaller size,
+#: while that size stays what it was after its first moments.
+_ACROSS, _ONSET_SECONDS = 0.2, 0.5
 #: A whole box that is further than this from where it was expected, in sizes, is ignored at first.
 _JUMP = 0.3
 
@@ -39,10 +42,11 @@ class _AxisEstimate:
     velocity: float = 0.0
     #: For how many seconds boxes have had the usual size.
     support: float = 0.0
-    #: The first size in a run of odd boxes, how long that run is, and how far the object has moved in it.
+    #: Of a run of odd boxes: its first size and ground point, and its seconds in all and in the usual shape.
     odd_size: float = 0.0
+    odd_origin: tuple[float, float] = (0.0, 0.0)
     odd_seconds: float = 0.0
-    odd_travel: float = 0.0
+    scaled_seconds: float = 0.0
 
     def learn(self, size: float, seconds: float, quickly: bool) -> None:
         """Count a box of the usual size, which shrinks slowly because boxes are often cut short."""
@@ -50,20 +54,28 @@ class _AxisEstimate:
         self.size += (size - self.size) * _gain(seconds, slowness)
         weight = min(seconds, _ONE_BOX_SECONDS)
         self.support = min(self.support + weight, _MAX_SUPPORT_SECONDS)
-        self.odd_seconds, self.odd_travel = max(self.odd_seconds - weight / 2, 0.0), 0.0
+        self.odd_seconds, self.scaled_seconds = max(self.odd_seconds - weight / 2, 0.0), 0.0
 
-    def outvoted_by(self, size: float, seconds: float, travel: float) -> bool:
+    def outvoted_by(self, size: float, seconds: float, scaled: bool, ground: "GroundPoint") -> bool:
         """Count an odd box, and say whether such boxes are now the better guess at the object's size."""
         if not self.odd_seconds or (size > self.size) != (self.odd_size > self.size):
-            self.odd_size, self.odd_seconds, self.odd_travel = size, 0.0, 0.0
-        self.odd_seconds += min(seconds, _ONE_BOX_SECONDS)
-        self.odd_travel += travel
+            self.odd_size, self.odd_origin = size, (ground.x.last, ground.y.last)
+            self.odd_seconds = self.scaled_seconds = 0.0
+        weight = min(seconds, _ONE_BOX_SECONDS)
+        self.odd_seconds += weight
+        self.scaled_seconds = max(self.scaled_seconds + (weight if scaled else -weight / 2), 0.0)
         if min(self.support, self.odd_seconds) <= _ONE_BOX_SECONDS:
             return self.odd_seconds > self.support + 1e-6
+        across, down = ground.x.last - self.odd_origin[0], ground.y.last - self.odd_origin[1]
         if size > self.size:
-            return self.odd_seconds > self.support / 2 or self.odd_travel > _LARGER_TRAVEL
+            lasted = self.odd_seconds > self.support / 2 or self.scaled_seconds > _ONE_BOX_SECONDS
+            return lasted or math.hypot(across, down) > _LARGER_TRAVEL * ground.scale
         # Time alone never shows that an object is smaller: it may stand behind a counter for an hour.
-        return self.odd_travel > _SMALLER_TRAVEL
+        if self.odd_seconds < _ONSET_SECONDS:
+            self.odd_size = size
+        steady = abs(size - self.odd_size) < _ODD_HEIGHT * size
+        travel = math.hypot(across * (_ACROSS if steady else 1), down)
+        return self.scaled_seconds > _SCALED_SECONDS or travel > _SMALLER_TRAVEL * ground.scale
 
 
 @dataclass
@@ -158,12 +170,10 @@ class GroundPoint:
             # The box's own point is right, or the picture's top or left edge cuts the box off.
             axis.learn(size, step, quickly=True)
             return point
-        travel = math.hypot(self.x.velocity, self.y.velocity) / self.scale * step
-        if not axis.outvoted_by(size, step, travel + scaled * _SCALED_TRAVEL * min(step, _ONE_BOX_SECONDS)):
+        if not axis.outvoted_by(size, step, scaled, self):
             return located
-        self.revised |= abs(size - axis.odd_size) <= odd * size and (
-            axis.support <= _ONE_BOX_SECONDS or not scaled
-        )
+        steady = abs(size - axis.odd_size) <= odd * size
+        self.revised |= steady and (axis.support <= _ONE_BOX_SECONDS or not scaled)
         axis.last, axis.smooth = axis.last + point - located, axis.smooth + point - located
         axis.size, axis.support, axis.odd_seconds = size, axis.odd_seconds, 0.0
         return point

@@ -94,13 +94,15 @@ class SourceRunner(Job):
         self._writer.add(self._number, outcome.frame, outcome.result)
         self._report.note(self._number, outcome)
 
-    def _take_final(self, result: dict[str, Any] | None) -> None:
+    def _take_final(self, final: Any) -> None:
         """Takes a result that belongs to no picture, such as the one at a session's close."""
-        if result is not None and self._tally:
-            self._tally.take(result)
-            self._report.counts = result.get("counts", {})
-            if result.get("events"):
-                self._writer.add_final(self._number, result)
+        # A chain's later stages may add final results of their own.
+        for result in final if isinstance(final, list) else [final]:
+            if self._tally and isinstance(result, dict) and "tracks" in result:
+                self._tally.take(result)
+                self._report.counts = result.get("counts", {})
+                if result.get("events"):
+                    self._writer.add_final(self._number, result)
 
     def _say(self, text: str) -> None:
         self._context.screen.say(f"{self.name}: {text}")
@@ -176,14 +178,21 @@ class SourceRunner(Job):
                     unless_it_suits.pop_all()
                     return session
             self._take_final(session.final)
-            self._say("its options have changed, so its objects get new IDs; its counts carry on")
+            self._say(
+                "its stream starts afresh with the present options, so objects get new IDs; counts carry on"
+            )
         self._take_final(tally.end_visits())
         tally.begin_session(session.uid)
         return session
 
     def _catch_up(self, session: Session) -> bool:
-        """Read what an adopted session has to tell, and give it our places. False if other options differ."""
-        self._take_final(session.submit({"recall": True}, keep=True).result())
+        """Read what an adopted session has to tell, and give it our places. False if it cannot be used."""
+        try:
+            self._take_final(session.submit({"recall": True}, keep=True).result())
+        except streamproc.HandlerError as error:
+            # A chain's later stage may need a picture in every frame.
+            self._say(f"its stream cannot be taken over: {error}")
+            return False
         ours, its = (
             {name: each[name] for name in each.keys() - {*_PLACES, *_CARRIED}}
             for each in (self._options, session.options)

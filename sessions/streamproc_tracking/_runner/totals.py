@@ -115,9 +115,9 @@ def write_csv(file: TextIO, rows: Iterable[tuple[str, TotalsKey, Amounts]]) -> N
     writer.writerow(_COLUMNS)
     for (source, start, end, place), group in itertools.groupby(rows, lambda row: (row[0], *row[1][:3])):
         labels = {key.label: amounts for _, key, amounts in group}
-        watched = labels.pop("", defaultdict(float))["watched"]
+        watched = labels[""]["watched"] if "" in labels else 0.0
         # A label with nothing but a peak was a track's wrong label, which its vote has since corrected.
-        labels = {label: row for label, row in labels.items() if any(row[name] for name in AMOUNTS[:-1])}
+        labels = {label: row for label, row in labels.items() if any(row[name] for name in AMOUNTS[:-2])}
         began = datetime.fromtimestamp(start).astimezone()
         times = [f"{each:%Y-%m-%d %H:%M:%S}" for each in (began, datetime.fromtimestamp(end))]
         offset = _rounded((began.utcoffset() or timedelta()).total_seconds() / _HOUR)

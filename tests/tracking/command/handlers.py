@@ -1,4 +1,4 @@
-"""A stand-in for `tracking`."""
+"""A stand-in for `tracking`, and a stage behind it."""
 
 import streamproc
 
@@ -11,3 +11,13 @@ class Telling(streamproc.Handler):
 
     async def process(self, stream, frame):
         return {"tracks": [], "ended": [], "detected": True, "options": stream.state, "keys": list(frame)}
+
+
+class Summing(streamproc.Handler):
+    """A later stage with a final result of its own."""
+
+    async def process(self, stream, result):
+        return result
+
+    async def close(self, stream):
+        return {"summary": 1}

@@ -13,7 +13,7 @@ from streamproc.media import packets
 from streamproc_tracking._render.video import VideoRenderer
 from streamproc_tracking._runner.report import RunReport
 from tests.servers import Server
-from tests.tracking.scenes import scene, write_video
+from tests.tracking.scenes import SQUARES, scene, write_video
 
 H264 = {"codec": "libx264", "pixels": "yuv420p", "crf": "15"}
 
@@ -43,6 +43,12 @@ def test_a_file_s_own_packets_are_sent_with_only_the_options_given(track, tellin
     status, printed = track(clip, "--detect-rate=5", on=telling)
     assert status == 0 and all("packets" in row["keys"] for row in rows(printed))
     assert rows(printed)[0]["options"] == {"detect_rate": 5}
+
+
+def test_everybody_leaves_at_the_end_behind_a_stage_with_a_final_result(track, serve, clip):
+    chain = serve(f"{SQUARES}+tests.tracking.command.handlers:Summing")
+    status, printed = track(clip, "--zone=all=0,0,1,0,1,1,0,1", on=chain)
+    assert status == 0 and [event["key"][-2:] for event in rows(printed)[-1]["events"]] == ["-3", "-4"]
 
 
 def test_fps_wins_where_a_file_has_no_timestamps(track, telling, tmp_path):

@@ -64,6 +64,14 @@ def test_somebody_whose_legs_are_hidden_stays_where_they_are(fps, hidden):
     assert types(events) == ["enter"] and last["counts"]["zone"] == {"inside": 1, "entered": 1}
 
 
+def test_a_shopkeeper_who_paces_behind_a_long_counter_never_leaves():
+    def boxes(time):
+        x = 600 + 500 * np.sin(time / 8)
+        return [[x - 30, 100, x + 30, 260 if time < 2 else 190, 0.9, 0]]
+
+    assert types(count(filmed(boxes, 200, 3), zones=around(0, 235, 1300, 350)["zones"])[0]) == ["enter"]
+
+
 @RATES
 def test_somebody_first_seen_with_hidden_legs_crosses_nothing_when_they_show(fps):
     boxes = changed((0, 0, 0, -75), lambda time: time % 3 < 1)
