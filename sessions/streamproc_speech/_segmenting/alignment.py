@@ -2,18 +2,18 @@
 
 import re
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from streamproc_speech._audio.pcm import Floats
 from streamproc_speech._segmenting.languages import phrases
-from streamproc_speech._segmenting.windows import BLOCK_S, GAP_S, SpeechWindow
+from streamproc_speech._segmenting.windows import BLOCK_S, PAUSE, SpeechWindow
 
 # The audio that one column of Whisper's attention stands for.
 _POSITION_S = 0.02
-# A word takes the positions that it attends to at least this much, relative to its own peak.
+# A token takes the positions that it attends to at least this much, relative to its own peak.
 _LEAST_AFFINITY = 0.38
 # Attention counts for this much where the voice detector heard nothing. Whisper parks it in silence.
 _IN_SILENCE = 0.3
@@ -21,9 +21,11 @@ _IN_SILENCE = 0.3
 _BEFORE_S, _AFTER_S = 0.2, 0.3
 # A long word's last syllables get little attention. So a word lasts until a pause that comes this soon.
 _TAIL_S = 0.8
+# A number, an address or an acronym may take this long a character to say, which its attention does not show.
+_SPELLED = re.compile(r"\d|\w[.@/:]\w|[A-Z]{2}")
+_CHARACTER_S, _MOST_UNATTENDED_S = 0.7, 2.0
 # Less speech than this between two words is a hesitation or a long syllable, unless pauses set it apart.
 _MISSED_S, _MISSED_APART_S = 0.8, 0.25
-_PAUSE = re.compile(b"\0{%d,}" % round(GAP_S / BLOCK_S))
 
 Span = tuple[float, float]
 
@@ -37,22 +39,35 @@ class TimedWord(NamedTuple):
     scores: tuple[float, ...] = ()
 
 
-def word_times(window: SpeechWindow, attention: Floats) -> list[Span]:
-    """Each word's start and end in the stream, given its attention over the window's positions."""
+def word_times(window: SpeechWindow, words: Sequence[tuple[str, int]], attention: Floats) -> list[Span]:
+    """Each word's start and end in the stream.
+
+    `words` are texts, each with its number of tokens. `attention` is [those tokens, the window's positions].
+    """
     blocks = (np.arange(attention.shape[1]) * _POSITION_S / BLOCK_S).astype(int)
     voiced = np.frombuffer(window.voiced + b"\0", np.uint8).take(blocks, mode="clip")
     affinity = _affinity(attention * np.where(voiced, 1, _IN_SILENCE))
-    pauses = [(pause.start() * BLOCK_S, pause.end() * BLOCK_S) for pause in _PAUSE.finditer(window.voiced)]
+    pauses = [(pause.start() * BLOCK_S, pause.end() * BLOCK_S) for pause in PAUSE.finditer(window.voiced)]
     first_s, last_s = window.voiced.find(1) * BLOCK_S, (window.voiced.rfind(1) + 1) * BLOCK_S
     pauses = [(0.0, first_s), *pauses, (last_s, len(window.voiced) * BLOCK_S + 1)]
-    cores = [_without_pauses(span, row, pauses) for span, row in zip(_align(affinity), affinity, strict=True)]
+
+    runs, cores = _align(affinity), []
+    stops = list(accumulate(count for _, count in words))
+    for (text, count), stop in zip(words, stops, strict=True):
+        core = runs[stop - count][0], runs[stop - 1][1]
+        # Only a long number or an address is really said with pauses inside it.
+        whole = count > 2 and _SPELLED.search(text)
+        cores.append(core if whole else _without_pauses(core, affinity[stop - count : stop].max(0), pauses))
 
     spans: list[Span] = []
-    for (start, end), (following, _) in pairwise([*cores, (np.inf, np.inf)]):
+    for (text, _), (start, end), (following, _) in zip(words, cores, [*cores[1:], (np.inf, 0)], strict=True):
+        said_s = _CHARACTER_S * sum(map(str.isalnum, text)) if _SPELLED.search(text) else 0.0
+        more = min(_MOST_UNATTENDED_S, max(0.0, said_s - (end - start)))
         earliest = max([spans[-1][1] if spans else 0.0, *(min(b, start) for a, b in pauses if a < start)])
         latest = min([following, *(max(a, end) for a, b in pauses if b > end)])
-        tail = latest < following and latest - end < _TAIL_S
-        spans.append((max(earliest, start - _BEFORE_S), latest if tail else min(latest, end + _AFTER_S)))
+        if latest == following or latest - end > _TAIL_S + more:
+            latest = min(latest, end + _AFTER_S + more)
+        spans.append((max(earliest, start - _BEFORE_S - more), latest))
     return [(window.start * BLOCK_S + start, window.start * BLOCK_S + end) for start, end in spans]
 
 
@@ -72,24 +87,24 @@ def _could_hold_a_word(part: SpeechWindow) -> bool:
 
 
 def _affinity(attention: Floats) -> Floats:
-    """How much each position belongs to each word, from 0 to 1."""
+    """How much each position belongs to each token, from 0 to 1."""
     padded = np.pad(np.nan_to_num(attention), ((0, 0), (1, 1)), "edge")
     # The median removes the single positions that every token attends to.
     smooth = np.median([padded[:, :-2], padded[:, 1:-1], padded[:, 2:]], axis=0)
-    # The square root keeps one word's sharp peak from outweighing its neighbour's broad attention.
+    # The square root keeps one token's sharp peak from outweighing its neighbour's broad attention.
     affinity: Floats = np.sqrt(smooth / (smooth.max(axis=1, keepdims=True) + 1e-9))
     return affinity
 
 
 def _align(affinity: Floats) -> list[Span]:
-    """Gives each word a run of positions, in order, for the most affinity. Positions may go to no word."""
+    """Gives each token a run of positions, in order, for the most affinity. Positions may go to no token."""
     count, size = affinity.shape
-    # Every word gets a position, so very fast text needs finer ones.
+    # Every token gets a position, so very fast text needs finer ones.
     finer = -(-count // size)
     totals = np.pad(
         (affinity.repeat(finer, 1) - _LEAST_AFFINITY).cumsum(axis=1, dtype=float), ((0, 0), (1, 0))
     )
-    # best[p] is the most that the words so far can collect from the first p positions.
+    # best[p] is the most that the tokens so far can collect from the first p positions.
     best, starting, ending = np.zeros(size * finer + 1), [], []
     for total in totals:
         starting.append(best - total)

@@ -1,5 +1,6 @@
 """Cuts a stream into windows of speech, one block at a time, so that chunk sizes cannot affect the cuts."""
 
+import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,6 +20,12 @@ _MARGIN = 10
 _SHORTEST_SPEECH = 4
 #: The default silence that ends a window, and the shortest silence that counts as a pause.
 PAUSE_S, GAP_S = 0.5, 0.19
+PAUSE = re.compile(b"\0{%d,}" % round(GAP_S / BLOCK_S))
+#: From this latency on, a stream counts as a file.
+LONG_LATENCY_S = 14.0
+# A file's full window is cut at the longest pause after this share of it. A pause at its very end counts as
+# this many blocks longer, since long windows are the most accurate.
+_EARLIEST_PAUSE, _LATE_BONUS = 0.4, 3
 # A forced cut falls in this last part of the window.
 _SEARCHED = 0.4
 # Loudness is averaged over five blocks, since the brief silence inside a "p" or a "t" is no place to cut.
@@ -96,8 +103,9 @@ class WindowCutter:
             elif silent * BLOCK_S >= self._pause_needed_s():
                 windows.append(self._cut(last_voiced + 1 + min(_MARGIN, silent // 2), paused=True))
             elif held * BLOCK_S >= self.latency:
-                at = self._quietest()
-                windows.append(self._cut(at, paused=at > last_voiced))
+                pause = self._longest_pause() if self.latency >= LONG_LATENCY_S else None
+                at = pause or self._quietest()
+                windows.append(self._cut(at, paused=bool(pause) or at > last_voiced))
         return [window for window in windows if _has_speech(window.voiced)]
 
     def peek(self, tail: bytes) -> SpeechWindow | None:
@@ -134,10 +142,22 @@ class WindowCutter:
             self.spoken_until = None
 
     def _pause_needed_s(self) -> float:
-        """Past half the latency, ever shorter pauses end the window, since any pause beats a forced cut."""
+        """Past half the latency, ever shorter pauses end a live window. A file's waits for the best one."""
         patient = min(self.pause_s, self.latency)
+        if self.latency >= LONG_LATENCY_S:
+            return patient
         fullness = len(self.voiced) * BLOCK_S / self.latency
         return max(GAP_S, min(patient, patient * (0.85 - fullness) / 0.35))
+
+    def _longest_pause(self) -> int | None:
+        """Where to cut a file's window. The longer a pause, the likelier it is to end a sentence."""
+        held = len(self.voiced)
+        spans = [each.span() for each in PAUSE.finditer(bytes(self.voiced))]
+        pauses = [(first, stop) for first, stop in spans if first and stop > _EARLIEST_PAUSE * held]
+        if not pauses:
+            return None
+        first, stop = max(pauses, key=lambda pause: pause[1] - pause[0] + _LATE_BONUS * pause[0] / held)
+        return first + min(_MARGIN, (stop - first) // 2)
 
     def _quietest(self) -> int:
         """The block boundary in the window's last part where a cut is least likely to split a word."""

@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 
 from streamproc import BadOptions
+from streamproc_speech._segmenting.windows import LONG_LATENCY_S
 from streamproc_speech._whisper.vocabulary import Vocabulary
 
 # The longest prompt and left context leave a window's text over a third of the decoder's 448 positions.
 _PROMPT_TOKENS = 160
-# From this latency on, windows are long enough to need no left context, so they can be decoded side by side.
-_STANDALONE_S = 14.0
 
 
 @dataclass(slots=True)
@@ -28,8 +27,8 @@ class SpeechOptions:
 
     @property
     def standalone(self) -> bool:
-        """Whether windows are decoded without left context, as suits a file."""
-        return self.latency >= _STANDALONE_S
+        """Whether windows are long enough to need no left context, and so can be decoded side by side."""
+        return self.latency >= LONG_LATENCY_S
 
 
 def within(name: str, value: float, lowest: int, highest: int) -> None:

@@ -154,8 +154,10 @@ class BeamSearch:
             words[-1].text = words[-1].text.rstrip(".\u3002")
         first, stop = (count // SAMPLES_PER_POSITION for count in (self.probe.offset, len(self.samples)))
         # Punctuation attends to the speech after a pause, so only a word's spoken tokens place it.
-        lines = [[self._tree[best.tokens[:n]][step.ATTENTION] for n in word.spoken] for word in words]
-        spans = word_times(window, np.stack([np.max(each, axis=0)[first:stop] for each in lines]))
+        lines = [
+            self._tree[best.tokens[:n]][step.ATTENTION][first:stop] for word in words for n in word.spoken
+        ]
+        spans = word_times(window, [(word.text, len(word.spoken)) for word in words], np.stack(lines))
         timed = [
             TimedWord(word.text, *span, tuple(best.scores[n] for n in word.tokens))
             for word, span in zip(words, spans, strict=True)

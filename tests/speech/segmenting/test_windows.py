@@ -25,6 +25,13 @@ def test_windows_are_bounded_never_overlap_and_cover_the_speech(latency, runs):
     assert b"\1" * 4 not in ((voiced == 1) & (covered == 0)).tobytes()
 
 
+def test_a_files_window_is_cut_at_its_longest_late_pause_and_not_at_the_last_one():
+    voiced = np.ones(900, np.float32)
+    voiced[100:150] = voiced[500:530] = voiced[720:730] = voiced[860:870] = 0
+    (window,) = WindowCutter(28, pause_s=2).push(bytes(2 * BLOCK * len(voiced)), voiced)
+    assert (len(window.voiced), window.paused) == (510, True)
+
+
 def test_a_forced_cut_falls_on_the_quiet_point():
     audio = np.random.default_rng(0).integers(-9000, 9000, (200, BLOCK))
     audio[148:153] //= 50
