@@ -125,29 +125,20 @@ def crossings(client, clip: clips.Clip) -> None:
 
 
 def obstacle(client, clip: clips.Clip) -> None:
-    found, truth = detect(clip, WALLS), true_crossings(clip)
     left, top, right, bottom = ZONE
-    zones = {"road": [[left, top], [right, top], [right, bottom], [left, bottom]]}
-    counted = events(client, [{"detections": rows} for rows in found], fps=clip.fps, zones=zones)
-    visits = [event for event in counted if event["name"] == "road"]
-    last_left, returns = {}, 0
-    for event in visits:
-        if event["type"] == "leave":
-            last_left[event["id"]] = event["time"]
-        else:
-            returns += event["time"] - last_left.get(event["id"], -np.inf) < 3
-    heading("Behind walls", "Crossings", "Miscounted", "Entries", "Returns within 3 s")
-    row("truth", truth.sum(), 0, true_visits(clip), "")
-    for name, each in line_zone(found, clip.fps).items():
-        row(name, each.sum(), np.abs(each - truth).sum(), "", "")
-    ours = at_lines(counted)
-    row(
-        "streamproc",
-        ours.sum(),
-        np.abs(ours - truth).sum(),
-        sum(e["type"] == "enter" for e in visits),
-        returns,
+    zones, truth = (
+        {"road": [[left, top], [right, top], [right, bottom], [left, bottom]]},
+        true_crossings(clip),
     )
+    heading("Behind walls", "Crossings", "Miscounted", "Entries")
+    row("truth", truth.sum(), 0, true_visits(clip))
+    for name, walls in ("streamproc, without the walls", ()), ("streamproc", WALLS):
+        found = detect(clip, walls)
+        counted = events(client, [{"detections": rows} for rows in found], fps=clip.fps, zones=zones)
+        ours, entries = at_lines(counted), sum(event["type"] == "enter" for event in counted)
+        row(name, ours.sum(), np.abs(ours - truth).sum(), entries)
+    for name, each in line_zone(found, clip.fps).items():
+        row(name, each.sum(), np.abs(each - truth).sum(), "")
 
 
 def delay(client, clip: clips.Clip) -> None:

@@ -54,7 +54,8 @@ class _AxisEstimate:
         self.size += (size - self.size) * _gain(seconds, slowness)
         weight = min(seconds, _ONE_BOX_SECONDS)
         self.support = min(self.support + weight, _MAX_SUPPORT_SECONDS)
-        self.odd_seconds, self.scaled_seconds = max(self.odd_seconds - weight / 2, 0.0), 0.0
+        # Legs that show now and then add up to a larger size. One whole box refutes a smaller one.
+        self.odd_seconds = max(self.odd_seconds - weight / 2, 0.0) if self.odd_size > self.size else 0.0
 
     def outvoted_by(self, size: float, seconds: float, scaled: bool, ground: "GroundPoint") -> bool:
         """Count an odd box, and say whether such boxes are now the better guess at the object's size."""

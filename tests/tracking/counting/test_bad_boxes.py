@@ -72,6 +72,15 @@ def test_a_shopkeeper_who_paces_behind_a_long_counter_never_leaves():
     assert types(count(filmed(boxes, 200, 3), zones=around(0, 235, 1300, 350)["zones"])[0]) == ["enter"]
 
 
+def test_somebody_who_passes_a_row_of_obstacles_keeps_their_height():
+    def boxes(time):
+        x, y = 100 + 80 * time, 260 + 30 * time
+        return [[x - 30, y - 160, x + 30, y - 70 * (time > 1 and time % 2 > 0.5), 0.9, 0]]
+
+    events, _ = count(filmed(boxes, 16, 10), lines={str(y): [[0, y], [2000, y]] for y in range(300, 700, 50)})
+    assert types(events) == ["out"] * 8
+
+
 @RATES
 def test_somebody_first_seen_with_hidden_legs_crosses_nothing_when_they_show(fps):
     boxes = changed((0, 0, 0, -75), lambda time: time % 3 < 1)
