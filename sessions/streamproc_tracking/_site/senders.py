@@ -98,24 +98,23 @@ class _WebhookSender:
         self._session: Any = None
         #: Whether the last request was answered, so that its connection may have been kept.
         self._answered = False
-        #: The keys that may have arrived unanswered. Until a first answer, so may any, from an earlier run.
-        self._maybe_sent: set[str] | None = None
+        #: The keys of events whose last request failed, and may have been acted on all the same.
+        self._maybe_sent: set[str] = set()
 
     def send(self, events: list[Event]) -> Iterator[EventRejected | None]:
         for event in events:
-            status = self._runner.run(self._post(event))
-            repeated = self._maybe_sent is None or event["key"] in self._maybe_sent
-            answer = f"it answers with status {status}"
-            if status not in _REJECTING and not 200 <= status < 300:
-                self._note_maybe_sent(event)
-                raise EventFailed(answer, _PATIENCE_IF_BUSY if status in _BUSY else _PATIENCE)
-            self._maybe_sent = (self._maybe_sent or set()) - {event["key"]}
-            # To a repeated key, 409 says that the receiver has the event already.
-            yield None if status < 300 or (status == 409 and repeated) else EventRejected(answer)
-
-    def _note_maybe_sent(self, event: Event) -> None:
-        if self._maybe_sent is not None:
-            self._maybe_sent.add(event["key"])
+            try:
+                status = self._runner.run(self._post(event))
+                answer = f"it answers with status {status}"
+                if status not in _REJECTING and not 200 <= status < 300:
+                    raise EventFailed(answer, _PATIENCE_IF_BUSY if status in _BUSY else _PATIENCE)
+            except EventFailed:
+                self._maybe_sent.add(event["key"])
+                raise
+            # After a failed request, 409 says that the event did arrive. Any other 409 is kept aside.
+            arrived = status < 300 or (status == 409 and event["key"] in self._maybe_sent)
+            self._maybe_sent.discard(event["key"])
+            yield None if arrived else EventRejected(answer)
 
     async def _post(self, event: Event) -> int:
         import aiohttp
@@ -136,7 +135,6 @@ class _WebhookSender:
         except aiohttp.ClientConnectorError as error:
             raise error.os_error from None
         except (TimeoutError, aiohttp.ClientError, ValueError) as error:
-            self._note_maybe_sent(event)
             if isinstance(error, TimeoutError):
                 raise EventFailed(f"no answer in {_ANSWER_SECONDS:g} s") from None
             if reused and isinstance(error, aiohttp.ClientConnectionError):

@@ -163,6 +163,14 @@ def test_a_409_for_an_event_that_may_have_arrived_is_no_refusal(hurried, deliver
     assert webhook.events == events(1, 3) and refused(tmp_path) == []
 
 
+def test_a_409_is_a_refusal_on_a_first_request_and_on_a_connection_that_was_closed(webhook):
+    webhook.status = 409
+    with contextlib.closing(sender_for(ReceiverConfig(webhook=webhook.url))) as sender:
+        for number in 1, 2, 3:
+            assert [str(each) for each in sender.send(events(number))] == ["it answers with status 409"]
+            assert webhook.hung_up.acquire(timeout=PATIENCE)
+
+
 def test_an_outage_of_any_length_puts_no_event_aside(hurried, deliver, outbox, webhook, tmp_path):
     webhook.status = 500
     deliver(webhook=webhook.url)[0](events(1, 2, 3))
