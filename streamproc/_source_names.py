@@ -1,24 +1,34 @@
-"""The names of files and URLs, without the passwords and tokens that URLs hold."""
+"""The names of files and URLs, without the passwords and tokens that URLs hold.
 
+A token can be anywhere in a URL's path. So a path is never shown, except for a last part that reads as a
+plain name. Otherwise a hash of the path tells one URL from another.
+"""
+
+import hashlib
 import os
 import re
 from urllib.parse import unquote
 
 from streamproc._text import escaped
 
-HIDDEN = "..."
-
-_HOST = re.compile(r"(\[[\w:.%]+\]|[\w.-]*)(:\d{0,5})?")
-_MISTYPED_SCHEME = r"\W*(?:(?:rtsp|rtmp|http)s? ?[:;/\\]+|\w{2,}(?::[/\\]+|;?//))"
+#: A well-formed URL. People type passwords unescaped, so the login reaches to the last @ before the path.
+URL = re.compile(
+    r"\s*(?P<scheme>[a-zA-Z][a-zA-Z+]*)://(?:[^/?#]*@)?(?P<host>\[[\w:.%]+\]|[\w.-]*)(?P<port>:\d{0,5})?"
+    r"(?P<rest>[/?#].*?)?\s*",
+    re.S,
+)
 # A mistyped scheme, a login, a host with a path, or a query.
 _SIGN_OF_A_URL = re.compile(
-    rf"^{_MISTYPED_SCHEME}|[:;].*@|^\w.*@.*(/|:\d|\.\d+\.)|^(//)?[\w-]+([.:][\w-]+)+/|\?.*=", re.I | re.S
+    r"^\W*((rtsp|rtmp|http)s? ?[:;/\\]|\w{2,}(:[/\\]|;?//))|[:;].*@|^\w.*@.*(/|:\d|\.\d+\.)"
+    r"|^(//)?(localhost|[\w-]+([.:][\w-]+)+)/|\?.*=",
+    re.I | re.S,
 )
-# Some cameras take the password in the path. It may hold a slash, as a token may not.
-_NAMED_SECRET = re.compile(r"(pass\w*|pwd)[=:][^&;]*|(token|key|auth|secret|sig\w*|session\w*)=[^&;/]*", re.I)
-_BEFORE_A_SECRET = {"token", "key", "apikey", "auth", "secret", "password", "admin"}
-# Parts of ordinary names that are no words: the field's abbreviations, and dates with times.
-_JARGON = re.compile(r"h26[45]|m?jpe?g|mpeg|rtsp|rtmp|https?|hls|cctv|[dn]vr|ptz|20\d{6}(T?\d{4,9}Z?)?", re.I)
+# A last part of one or two short words or numbers, such as "front_door", "cam2" or "101", and its suffix.
+_WORD = r"(?=\w)(?:[A-Z]?[a-z]{1,9})?\d{0,4}"
+_PLAIN_LAST_PART = re.compile(rf"(.*/)({_WORD}(?:[-_]{_WORD})?)(\.[a-z][a-z\d]{{1,3}})?/?")
+# In such a path even a plain word may be a secret, as in "/key/word" or "/user=me&password=a/word".
+_SIGN_OF_A_SECRET = re.compile("=|secret|token|pass|key|auth", re.I)
+_GIVEN_NAME = re.compile(r"(.+)#name=(.+?)\s*", re.S)
 
 
 def shown(source: str) -> str:
@@ -27,64 +37,43 @@ def shown(source: str) -> str:
 
 
 def is_url(source: str) -> bool:
-    """Whether the source is a URL, or was meant to be one: it names no file, and has part of a URL's form."""
+    """Whether the source is a remote URL, or was meant to be one: it names no file, and is partly a URL."""
+    if source.startswith("file://"):
+        return False
     return "://" in source or bool(_SIGN_OF_A_URL.search(source) and not os.path.exists(source))
 
 
-def is_host(text: str) -> bool:
-    """Whether the text is a host, with or without a port."""
-    return _HOST.fullmatch(text) is not None
+def split_name(url: str) -> tuple[str, str | None]:
+    """The URL without a final `#name=NAME`, and the name that the user has given it so."""
+    return (named[1], unquote(named[2])) if (named := _GIVEN_NAME.fullmatch(url)) else (url, None)
 
 
 def without_secrets(source: str) -> str:
-    """A file's name as it is, or a URL without its login, its query and any token in its path."""
-    if not is_url(source):
-        return source
-    scheme = found[1] if (found := re.match(r"\s*([a-zA-Z+]{1,12}://)", source)) else ""
-    # People type passwords unescaped, so all before the last @ may be one.
-    login, _, place = source.strip().rpartition("@")
-    place = re.sub(f"^{_MISTYPED_SCHEME}|^//", "", place.removeprefix(scheme), count=1, flags=re.I)
-    host, *path = _NAMED_SECRET.sub(_hide_value, re.split("[?#]", place)[0]).replace("\\", "/").split("/")
-    # After a ?, the @ may have been part of a query. What is no host may be a login that lacks its @.
-    if "?" in login or not is_host(host):
-        return scheme + HIDDEN
-    hidden = (
-        HIDDEN if before.lower() in _BEFORE_A_SECRET or _may_be_secret(segment) else segment
-        for before, segment in zip(["", *path], path, strict=False)
-    )
-    return scheme + "/".join([host, *hidden])
+    """A file's name as it is, or what is safe to show of a URL."""
+    return _names(source)[0] if is_url(source) else source
 
 
-def _hide_value(named_secret: re.Match[str]) -> str:
-    return f"{named_secret[1] or named_secret[2]}={HIDDEN}"
+def url_stem(url: str) -> str:
+    """A URL's name for a stream or a file."""
+    return _names(url)[1]
 
 
-def _may_be_secret(segment: str) -> bool:
-    """Whether a segment of a URL's path is anything but words and short numbers."""
-    text = _NAMED_SECRET.sub("", unquote(segment))
-    if re.search(r"secret|token|passw|[a-z]:[^/]", text, re.I):
-        return True
-    runs = re.findall(r"[a-zA-Z0-9]+", _JARGON.sub(" ", re.sub(r"\.\w{1,5}$", "", text)))
-    # Stream keys come in short groups, as in "a1b2-c3d4-e5f6".
-    groups = [run for run in runs if len(run) == 4 and not run.isdigit()]
-    return (len(groups) >= 3 and not all(map(_is_word, groups))) or any(map(_looks_random, runs))
-
-
-def _looks_random(run: str) -> bool:
-    """Whether a run of letters and digits is more like a token than a name. In doubt, it is a token."""
-    if len(run) < 6 or run.isdigit():
-        return len(run) > 13  # A time in Unix milliseconds has 13 digits.
-    if re.fullmatch(r"[\da-fA-F]{8,}|[\da-z]{16,}|[\dA-Z]{16,}", run):
-        return True
-    pieces = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+", run)
-    non_words = [piece for piece in pieces if not piece.isdigit() and not _is_word(piece)]
-    if len(pieces) < 4:
-        return sum(map(len, non_words)) >= 5
-    return bool(non_words) or max(map(len, pieces)) < 4
-
-
-def _is_word(text: str) -> bool:
-    """Whether the text could be pronounced, as a word or a few words run together."""
-    consonants = re.findall(r"[^aeiouy]+", text.lower())
-    longest, count = max(map(len, consonants), default=0), sum(map(len, consonants))
-    return text.isalpha() and 3 <= len(text) < 20 and longest <= 4 and count <= 0.8 * len(text)
+def _names(source: str) -> tuple[str, str]:
+    """A URL's name in messages, and its stem."""
+    source, given = split_name(source)
+    if given:
+        return given, given
+    url = URL.fullmatch(source)
+    # With an @ further on, what seems to be the host may be a part of a login.
+    if url is None or "@" in (url["rest"] or ""):
+        origin, host, path = "", "source", source.strip()
+    else:
+        origin, host = f"{url['scheme']}://{url['host']}{url['port'] or ''}/", url["host"].strip("[]")
+        path = re.split("[?#]", url["rest"] or "")[0]
+        if not path.strip("/"):
+            return origin, host
+    if origin and not _SIGN_OF_A_SECRET.search(path) and (plain := _PLAIN_LAST_PART.fullmatch(path)):
+        return f"{origin}{'.../' * (plain[1] != '/')}{plain[2]}{plain[3] or ''}", plain[2]
+    # The hash is a slow one, so that it does not help to guess a weak secret.
+    digest = hashlib.pbkdf2_hmac("sha256", os.fsencode(path), host.encode(), 50_000, 4).hex()
+    return f"{origin}...{digest}", f"{host}-{digest}"

@@ -7,6 +7,7 @@ import sys
 from importlib.metadata import EntryPoint
 from typing import Any, NoReturn
 
+from streamproc._source_names import without_secrets
 from streamproc._text import one_line
 from streamproc.errors import Error, SetupError
 
@@ -19,6 +20,8 @@ _OWN = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        # argparse repeats an argument that is out of place, which may be a URL with a password.
+        message = " ".join(map(without_secrets, message.split()))
         self.exit(2, f"{self.prog}: {one_line(message)} (see --help)\n")
 
 

@@ -5,9 +5,8 @@ import os
 import re
 from collections.abc import Iterable
 from pathlib import Path, PurePath
-from urllib.parse import unquote, urlsplit
 
-from streamproc._source_names import HIDDEN, is_url, without_secrets
+from streamproc._source_names import is_url, url_stem
 from streamproc.errors import SetupError
 
 _MAX_STEM_BYTES = 200
@@ -51,13 +50,6 @@ def _files(paths: Iterable[str | Path]) -> dict[tuple[int, int], str | Path]:
 def _stem(source: str) -> str:
     if source == "-":
         return "stdin"
-    if is_url(source):
-        try:
-            url = urlsplit("//" + without_secrets(source).rpartition("://")[2])
-        except ValueError:
-            return "source"
-        stem = PurePath(unquote(url.path).replace(f"/{HIDDEN}", "")).stem or url.hostname or ""
-    else:
-        stem = PurePath(source).stem
+    stem = url_stem(source) if is_url(source) else PurePath(source).stem
     stem = re.sub(r'[\x00-\x1f\x7f<>:"/\\|?*]', "_", stem).strip(". ")
     return stem.encode(errors="replace")[:_MAX_STEM_BYTES].decode(errors="ignore") or "source"

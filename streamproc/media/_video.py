@@ -192,4 +192,4 @@ def _read_recording(demuxer: VideoDemuxer, from_run: Callable[[PacketRun], Frame
     if frame is None:
         raise SetupError(f"cannot read {name}: none of its frames can be decoded")
     if demuxer.truncated:
-        _log.warning("%s is cut off: it ends after %.1f of its %.1f seconds", name, *demuxer.truncated)
+        _log.warning("%s is cut off: it ends %s", name, demuxer.truncated)

@@ -4,9 +4,12 @@ import base64
 import hashlib
 import http.server
 import itertools
+import re
+import struct
 import time
 from types import SimpleNamespace
 
+import av
 import numpy as np
 import pytest
 
@@ -77,6 +80,16 @@ def test_a_download_that_breaks_is_an_error_after_what_came(camera, tmp_path):
     assert 5 < len(frames) < 20
 
 
+@pytest.mark.parametrize("container", ["mp4 with a first fragment", "flv"])
+def test_one_with_no_length_that_ends_inside_a_packet_says_so(camera, tmp_path, caplog, container):
+    path = recording(tmp_path, container)
+    with av.open(str(path)) as whole:
+        keyframe = [packet for packet in whole.demux() if packet.is_keyframe][2]
+    data = path.read_bytes()[: keyframe.pos + keyframe.size // 2]
+    assert numbers(packets(f"http://{camera(web(lambda _: data, 'chunks')).address}/a"))[:20] == THIRTY[:20]
+    assert "is cut off: it ends in the middle of a packet" in caplog.text
+
+
 def test_a_recording_that_is_down_at_the_start_is_read_whole_and_once(camera, tmp_path):
     answers = iter([503, recording(tmp_path, "ts", 10).read_bytes()])
     source = packets(f"http://{camera(web(lambda _: next(answers))).address}/a.ts", wait=True)
@@ -104,6 +117,35 @@ def test_a_stream_that_only_its_pace_marks_as_live_is_reconnected(
     frames = take(source, 31)
     assert numbers(frames)[:28] == THIRTY[:28] and numbers(frames)[-1] == 50
     assert all(np.diff([frame["time"] for frame in frames]) > 0) and "wall_time" in frames[0]
+
+
+def an_hour_on(folder):
+    """A fragmented MP4 from a camera that has been running for an hour."""
+    data = recording(folder, "fragmented mp4").read_bytes()
+    later = 3600 * int.from_bytes(data[data.index(b"mdhd") + 16 :][:4])
+    return re.sub(
+        b"(?<=tfdt\1\0\0\0).{8}", lambda at: (int.from_bytes(at[0]) + later).to_bytes(8), data, flags=re.S
+    )
+
+
+def unfinished_avi(folder):
+    """As FFmpeg writes one to a pipe, with 2**30 for its count of frames."""
+    data = bytearray(write(folder / "a.avi", "mpeg4").read_bytes())
+    struct.pack_into("<I", data, data.index(b"strh") + 40, 2**30)
+    return bytes(data[:4] + b"\xff" * 4 + data[8 : data.index(b"idx1")])
+
+
+@pytest.mark.parametrize("make", [an_hour_on, unfinished_avi])
+def test_a_header_that_only_seems_to_state_a_duration_leaves_it_to_the_pace(
+    camera, tmp_path, monkeypatch, caplog, make
+):
+    data = make(tmp_path)
+    url = f"http://{camera(web(lambda _: data, 'chunks')).address}/a"
+    source = packets(url)
+    assert (source.mode, source.length, numbers(source), caplog.text) == ("lossless", 30, THIRTY, "")
+    monkeypatch.setattr(liveness.PaceMeter, "is_live", lambda *_, **__: True)
+    source = packets(url)
+    assert (source.mode, numbers(take(source, 2))) == ("live", [0, 1])
 
 
 @pytest.mark.slow
@@ -235,12 +277,13 @@ def test_a_snapshot_that_has_not_changed_is_repeated_only_now_and_then(camera, m
     )
 
 
-def test_polling_waits_for_a_camera_and_goes_on_after_a_failure(camera):
+@pytest.mark.parametrize("failure", [500, b"", b"<html>Busy</html>"])
+def test_polling_waits_for_a_camera_and_goes_on_after_a_failure(camera, caplog, failure):
     answers = iter(
-        [503, *(image_file(picture(number)) for number in (0, 0, 1)), 500, *[image_file(picture(2))] * 2]
+        [503, *(image_file(picture(number)) for number in (0, 0, 1)), failure, *[image_file(picture(2))] * 2]
     )
     source = video(f"http://{camera(web(lambda _: next(answers, 503))).address}/a.jpg", fps=100, wait=True)
-    assert numbers(take(source, 3)) == [0, 1, 2]
+    assert numbers(take(source, 3)) == [0, 1, 2] and "reconnecting" in caplog.text
 
 
 @pytest.mark.parametrize("scheme", ["Basic", "Digest"])

@@ -61,10 +61,23 @@ def test_in_a_folder_the_pictures_take_the_files_place(tmp_path, caplog, kind):
     assert times(frames) == pytest.approx([0, 0.2, 0.4, 0.6, 0.8])
 
 
+@pytest.mark.parametrize("framing", ["length", "chunks"])
 @pytest.mark.parametrize("kind", ["TIFF", *ANIMATIONS])
-def test_at_a_url_it_is_a_recording(camera, kind):
-    source = video(f"http://{camera(web(lambda _: stack(kind, duration=100))).address}/snapshot", fps=5)
+def test_at_a_url_it_is_a_recording(camera, kind, framing):
+    # Noise makes the file larger than FFmpeg's buffer, within which it can always seek.
+    rows = 640 if kind == "AVIF" else 160
+    noise = np.random.default_rng(0).integers(0, 256, (5, rows, 160, 1), np.uint8).repeat(3, 3)
+    later = [Image.fromarray(np.vstack([picture(number), noise[number]])) for number in range(1, 5)]
+    data = image_file(
+        np.vstack([picture(0), noise[0]]), kind, save_all=True, append_images=later, duration=100
+    )
+    source = video(f"http://{camera(web(lambda _: data, framing)).address}/snapshot", fps=5)
     assert (source.mode, numbers(source)) == ("lossless", [0, 1, 2, 3, 4])
+
+
+def test_a_file_url_is_read_as_its_path(tmp_path):
+    (path := tmp_path / "a stack.tif").write_bytes(stack("TIFF"))
+    assert numbers(video(path.as_uri())) == [0, 1, 2, 3, 4]
 
 
 def test_pictures_that_stand_for_others_are_no_frames(tmp_path):

@@ -29,7 +29,7 @@ def test_h265_gives_whole_pictures_after_a_sweep(tmp_path, read, start, params):
     path = joined(write(tmp_path / "a.hevc", "hevc", IMAGES[:60], params=f"intra-refresh=1:{params}"), start)
     decoder = Decoder()
     shown = [decoder.decode(frame).rgb() for frame in read(path, quality=None)]
-    assert len(shown) >= 60 - start - 25
+    assert len(shown) >= 60 - start - 30
     assert list(map(number_in, shown)) == list(range(60 - len(shown), 60))
     assert np.abs(np.array(shown, int) - IMAGES[60 - len(shown) : 60]).mean(axis=(1, 2, 3)).max() < 6
 
@@ -57,7 +57,10 @@ def test_packets_are_sent_again_from_a_keyframe(tmp_path):
 
 @both
 @pytest.mark.parametrize(("kind", "suffix"), [("camera", "h264"), ("b-frames", "h264"), ("hevc", "hevc")])
-def test_ordinary_video_that_lacks_its_keyframe_gives_no_grey_pictures(tmp_path, read, kind, suffix):
-    path = joined(write(tmp_path / f"a.{suffix}", kind, IMAGES[:40], params="keyint=99"), 5)
+@pytest.mark.parametrize("dawn", [0, 1], ids=["steady light", "rising light"])
+def test_ordinary_video_that_lacks_its_keyframe_gives_no_grey_pictures(tmp_path, read, kind, suffix, dawn):
+    texture = np.random.default_rng(0).integers(0, 100, (48, 64, 1), np.uint8).repeat(2, 0).repeat(2, 1)
+    images = [texture.repeat(3, 2) + np.uint8(dawn * number) for number in range(40)]
+    path = joined(write(tmp_path / f"a.{suffix}", kind, images, params="keyint=99"), 5)
     with pytest.raises(SetupError, match="none of its frames can be decoded"):
         list(read(path))

@@ -1,15 +1,15 @@
 """What is shown of a URL, in messages, stream IDs and the names of files."""
 
-import random
-import string
-import uuid
+import contextlib
+import re
 
 import pytest
 
 from streamproc import SetupError
+from streamproc._cli import main
 from streamproc.commands import output_names, shown
 from streamproc.media import packets
-from tests.media.cameras import Mjpeg, take
+from tests.media.cameras import Mjpeg, Rtsp, rtp, take
 from tests.media.clips import numbers, picture
 
 MISTYPED = [
@@ -40,9 +40,7 @@ MISTYPED = [
 
 @pytest.mark.parametrize("source", MISTYPED)
 def test_a_mistyped_url_is_refused_at_once_without_its_password(source):
-    with pytest.raises(
-        SetupError, match=r"neither a file nor a URL|is mistyped|Protocol not found"
-    ) as caught:
+    with pytest.raises(SetupError, match=r"neither a file nor a URL|Protocol not found") as caught:
         packets(source, wait=True)
     assert "hunter" not in str(caught.value) + shown(source) + output_names([source])[0]
 
@@ -55,52 +53,70 @@ def test_a_pasted_url_may_have_capitals_in_its_scheme_and_space_around_it(camera
 @pytest.mark.parametrize(
     ("url", "name", "stem"),
     [
-        ("rtsp://me:se/c@r#et@host:554/live", "rtsp://host:554/live", "live"),
-        ("rtsp://me:sec?ret@host/live", "rtsp://...", "source"),
-        ("http://host/video?user=a@b&key=secret", "http://...", "source"),
-        (
-            "rtsp://host/user=me&password=se/cret&channel=1",
-            "rtsp://host/user=me&password=...&channel=1",
-            None,
-        ),
-        ("rtsps://nvr:7441/aB3dEf9hIjKlMnOp?enableSrtp", "rtsps://nvr:7441/...", "nvr"),
-        ("rtmp://host/live/a1bc-d3ef-g5hi-j7kl", "rtmp://host/live/...", "live"),
-        ("http://host/hls/9f8e7d6c5b4a/gate.m3u8", "http://host/hls/.../gate.m3u8", "gate"),
-        ("http://host/gate/eyJhbGciOiJIUzI1NiJ9.e30.m3u8", "http://host/gate/...", "gate"),
-        ("http://host/key/opensesame/gate.ts", "http://host/key/.../gate.ts", "gate"),
-        ("http://host/token=abc/gate.ts", "http://host/token=.../gate.ts", "gate"),
-        ("http://host/gate.ts;jsessionid=abc", "http://host/gate.ts;jsessionid=...", None),
-        ("rtsp://[::1]:554/gate", "rtsp://[::1]:554/gate", "gate"),
+        ("rtsp://me:p@ss@host:554/live?key=secret", "rtsp://host:554/live", "live"),
+        ("rtsp://[::1]:554/cam2/", "rtsp://[::1]:554/cam2", "cam2"),
+        ("rtsp://host/Streaming/Channels/101", "rtsp://host/.../101", "101"),
+        ("http://host/hunter2/gate.m3u8", "http://host/.../gate.m3u8", "gate"),
+        ("https://host/2024/episode-12.mp3", "https://host/.../episode-12.mp3", "episode-12"),
+        ("rtsp://host/front_door", "rtsp://host/front_door", "front_door"),
+        ("http://host:8080?key=secret", "http://host:8080/", "host"),
+        ("rtsp://me:secret@host/hunter2?a=b#name=front%20door", "front door", "front door"),
+        ("file:///clips/PETS09-S2L1.avi", "file:///clips/PETS09-S2L1.avi", "PETS09-S2L1"),
     ],
 )
-def test_a_url_is_named_without_its_secrets(url, name, stem):
-    assert shown(url) == name
-    assert stem is None or output_names([url]) == [stem]
+def test_a_url_is_named_by_its_host_and_a_plain_last_part(url, name, stem):
+    assert (shown(url), output_names([url])) == (name, [stem])
 
 
+@pytest.mark.parametrize("secret", ["opensesame", "abcd-efgh-ijkl", "s3cr3t", "aBcDeF", "493817", "mykey"])
 @pytest.mark.parametrize(
-    "path",
+    "form",
     [
-        "Streaming/Channels/101",
-        "h264Preview_01_main",
-        "axis-media/media.amp",
-        "cgi-bin/mjpg/snapshot.cgi",
-        "frontDoorCam1/ch0_0.h264",
-        "clips/PETS09-S2L1.avi",
-        "2024-01-15T10:00:00/ch01_20240115100000.mp4",
-        "Eingangst%C3%BCr",
+        "rtsp://host/{}",
+        "rtsp://host/{}/stream",
+        "http://host/live/{}.m3u8",
+        "http://host/gate.{}",
+        "http://host/gate.ts;jsessionid={}",
+        "rtsp://host/user=me&password=a/{}",
+        "rtsp://host/user=me&password=a@{}",
+        "http://host/video?password=a@{}/gate",
+        "rtsp://me:{}?a@host/live",
+        "localhost/{}",
     ],
 )
-def test_an_ordinary_path_is_kept(path):
-    assert shown(f"rtsp://host/{path}") == f"rtsp://host/{path}"
+def test_a_secret_is_left_out_wherever_it_is(form, secret):
+    url = form.format(secret)
+    assert secret[-4:] not in shown(url) + output_names([url])[0]
 
 
-@pytest.mark.parametrize("letters", [string.ascii_letters, string.ascii_lowercase, "ABCDEF"])
-def test_random_tokens_are_left_out(letters):
-    dice = random.Random(0)
-    tokens = ["".join(dice.choices(letters + string.digits, k=dice.randint(16, 40))) for _ in range(200)]
-    tokens += [str(uuid.UUID(int=dice.getrandbits(128))) for _ in range(200)]
-    assert {shown(f"rtsp://host/{token}") for token in tokens} == {"rtsp://host/..."}
+def test_hidden_paths_get_names_that_differ_and_outlast_a_change_of_login():
+    [first], [second], [again] = (
+        output_names([f"http://{login}@host/a1b2c3d4e{number}.mp3?key={login}"])
+        for login, number in [("me:old", 1), ("me:old", 2), ("me:new", 1)]
+    )
+    assert re.fullmatch("host-[0-9a-f]{8}", first) and first == again != second
+    assert shown("http://host/a1b2c3d4e1.mp3") == f"http://host/...{first[-8:]}"
+
+
+def test_the_name_that_a_user_gives_is_not_sent_to_the_camera(camera, clip):
+    asked = []
+
+    class Listening(Rtsp):
+        def handle(self):
+            asked.append(self.rfile.peek().split()[1])
+            super().handle()
+
+    url = f"rtsp://{camera(Listening, rtp(clip('camera', 'ts'))).address}/entrance"
+    source = packets(url + "#name=door")
+    assert (source.name, numbers(take(source, 1)), asked[0]) == ("door", [0], url.encode())
+
+
+@pytest.mark.parametrize("arguments", [["track", "a.mp4", "--out", "out"], []])
+def test_a_url_in_the_wrong_place_on_the_command_line_is_not_repeated(capsys, arguments):
+    with contextlib.suppress(SystemExit):
+        main([*arguments, "rtsp://admin:hunter2@host/gate"])
+    said = capsys.readouterr().err
+    assert "--help" in said and "hunter2" not in said
 
 
 def test_a_file_keeps_its_name_however_like_a_url_it_is(tmp_path, monkeypatch):

@@ -8,12 +8,13 @@ without spoiling the picture. So this video is decoded here, without a break, un
 
 from __future__ import annotations
 
+import contextlib
 import itertools
-import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from streamproc.media._decoding.packet_frame import CODECS
 from streamproc.media._framing.transcoder import Decoded, Frames, JpegTranscoder, decode
@@ -24,10 +25,11 @@ if TYPE_CHECKING:
 
 # How much video to search for a keyframe first. A camera's search is shorter, since it takes real time.
 _LIVE_SECONDS, _RECORDED_SECONDS = 3, 20
-# A scene has some middle grey of its own, so the end of a sweep cannot be seen. It is estimated from the
-# time that the sweep has taken to leave this share of the picture.
-_NEARLY_WHOLE, _WAIT_FACTOR = 0.15, 1.8
-_MIN_WAIT_PICTURES = 12
+# A scene may have some middle grey of its own, so the grey counts as gone below this share of the picture.
+_MAX_GREY_SHARE = 0.15
+# Two decoders agree once their difference has fallen to this share of what it was at first. H.265 is
+# allowed more, since x265 leaves a part of the error at each sweep.
+_AGREEMENT = {"h264": 0.05, "hevc": 0.3}
 
 
 def frames(
@@ -63,20 +65,43 @@ def frames(
 
 
 def _whole_pictures(run: PacketRun) -> Decoded:
-    """The pictures from when the first sweep is over."""
-    first_whole = math.inf
+    """The pictures from when they no longer depend on the video before the run.
+
+    FFmpeg puts middle grey in place of the missing past. With intra refresh the grey goes, but in ordinary
+    video it can go too, as when the light changes. So once it has gone, a second decoder starts again from
+    grey. Only if pictures are being renewed do the two decoders come to agree.
+    """
+    import av
+
+    second: Any = av.CodecContext.create(run.track.codec, "r")
+    second.extradata, second.thread_count = run.track.extradata, 1
+    second.options = {"flags2": "+showall"}
+    second_pictures: list[VideoFrame] = []
+
+    def to_both() -> Iterator[InputPacket]:
+        for arrival in run.arrivals:
+            if second is not None:
+                with contextlib.suppress(av.FFmpegError):
+                    second_pictures[:] = second.decode(arrival.packet)[-1:]
+            yield arrival
+
+    first_difference = None
     with run.track.showing_incomplete_pictures():
-        for count, (picture, arrival) in enumerate(decode(run), 1):
-            if first_whole == math.inf and _share_missing(picture) < _NEARLY_WHOLE:
-                first_whole = max(_WAIT_FACTOR * count, _MIN_WAIT_PICTURES)
-            if count >= first_whole:
-                yield picture, arrival
-            else:
-                run.track.report_damage(arrival)
+        decoded = decode(PacketRun(run.track, to_both(), run.is_last))
+        for picture, arrival in decoded:
+            run.track.report_damage(arrival)
+            if first_difference is None:
+                from_grey = np.abs(_thumbnail(picture) - 128)
+                if (from_grey <= 1).all(axis=0).mean() < _MAX_GREY_SHARE:
+                    first_difference = from_grey.mean()
+                    second.flush_buffers()
+            elif second_pictures:
+                difference = np.abs(_thumbnail(picture) - _thumbnail(second_pictures[0])).mean()
+                if difference < _AGREEMENT[run.track.codec] * first_difference:
+                    break
+        second = None
+        yield from decoded
 
 
-def _share_missing(picture: VideoFrame) -> float:
-    """How much of the picture still has the middle grey that FFmpeg puts in place of missing references."""
-    size = max(picture.width // 8, 1), max(picture.height // 8, 1)
-    planes = picture.reformat(*size, "yuv444p", interpolation="AREA").to_ndarray().astype(np.int16)
-    return float((np.abs(planes - 128) <= 1).all(axis=0).mean())
+def _thumbnail(picture: VideoFrame) -> NDArray[np.int16]:
+    return picture.reformat(48, 32, "yuv444p", interpolation="AREA").to_ndarray().astype(np.int16)

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import errno
+import math
 import os
-import re
 import sys
+import tempfile
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, BinaryIO, Self
+from urllib.request import url2pathname
 
 from streamproc._extras import needs_extra
-from streamproc._source_names import is_host, is_url, without_secrets
+from streamproc._source_names import URL, is_url, split_name, without_secrets
 from streamproc.errors import SetupError
 from streamproc.media._containers import open_input
 
@@ -21,7 +23,6 @@ DEFAULT_FPS = 30.0
 #: A camera's encoder can hang while its sound or metadata go on, so pictures have a time limit of their own.
 NO_PICTURE_SECONDS = 30.0
 _SILENCE_SECONDS = 10.0
-_URL = re.compile(r"\s*([a-zA-Z][a-zA-Z+]*)(://(?:[^/?#]*@)?([^/?#]*).*?)\s*", re.S)
 _NETWORK_OPTIONS = {"analyzeduration": "1000000"}
 _RTSP_OPTIONS = _NETWORK_OPTIONS | {
     "rtsp_flags": "prefer_tcp",
@@ -36,6 +37,10 @@ _HTTP_OPTIONS = _NETWORK_OPTIONS | {
 }
 # A playlist that has not grown in so many reloads is opened anew, since its numbers may have restarted.
 _HLS_OPTIONS = _HTTP_OPTIONS | {"m3u8_hold_counters": "8"}
+_MISTYPED = (
+    "it is neither a file nor a URL such as rtsp://user:password@host:554/path. "
+    "In a password, write / ? # as %2F %3F %23"
+)
 
 
 class SourceUnreachable(SetupError):
@@ -47,19 +52,22 @@ class SourceAddress:
     """What to open. `fps` and `track` are None unless the user gave them."""
 
     source: str = field(repr=False)
+    #: The source without a URL's secrets, for messages.
+    name: str
     fps: float | None
     track: int | str | None
 
     @classmethod
     def of(cls, source: str | int | os.PathLike[str], fps: float | None, track: int | str | None) -> Self:
         text = str(source) if isinstance(source, int) else os.fspath(source)
-        # FFmpeg knows schemes in lower case only, and a pasted URL often has a space or a line end.
-        return cls(url[1].lower() + url[2] if (url := _URL.fullmatch(text)) else text, fps, track)
-
-    @property
-    def name(self) -> str:
-        """The source without a URL's secrets, for messages."""
-        return without_secrets(self.source)
+        name = without_secrets(text)
+        if text.startswith("file://"):
+            text = url2pathname(text.removeprefix("file://"))
+        elif is_url(text):
+            # FFmpeg knows schemes in lower case only, and a pasted URL often has a space or a line end.
+            scheme, separator, rest = split_name(text)[0].strip().partition("://")
+            text = scheme.lower() + separator + rest
+        return cls(text, name, fps, track)
 
     @property
     def is_webcam(self) -> bool:
@@ -67,7 +75,7 @@ class SourceAddress:
 
     @property
     def is_remote(self) -> bool:
-        return "://" in self.source and not self.source.startswith("file:")
+        return "://" in self.source
 
     @property
     def is_http(self) -> bool:
@@ -87,7 +95,9 @@ class SourceAddress:
                 # A Mac's camera refuses FFmpeg's default of 29.97.
                 options = {"framerate": f"{self.fps or DEFAULT_FPS:g}"}
         elif is_url(self.source):
-            self._check_url()
+            # FFmpeg would take a mistyped URL for a file, or a part of its login for a host.
+            if not URL.fullmatch(self.source):
+                raise SetupError(f"cannot read {self.name}: {_MISTYPED}")
             target, timeout = self.source, _SILENCE_SECONDS
             options = _RTSP_OPTIONS if target.startswith("rtsp") else _NETWORK_OPTIONS
             if self.is_http:
@@ -95,9 +105,22 @@ class SourceAddress:
         try:
             return open_input(target, kind, container_options=dict(options), timeout=timeout)
         except (av.FFmpegError, ValueError) as error:
+            if self.is_http and kind is None and error.args[:1] == (errno.ENOSYS,):
+                return self.open_copy()  # FFmpeg reads an animated PNG only if it can seek.
             temporary = webcam or (self.is_remote and _is_temporary(self.source, error))
             failure = SourceUnreachable if temporary else SetupError
             raise failure(f"cannot read {self.name}: {reason_for(error)}") from None
+
+    def open_copy(self) -> InputContainer:
+        """Download the URL and open that, for a format that needs to seek on a server that cannot."""
+        import av
+
+        file = tempfile.TemporaryFile()  # noqa: SIM115 (the container keeps it open)
+        self.download(file, math.inf)
+        try:
+            return open_input(file)
+        except av.FFmpegError as error:
+            raise SetupError(f"cannot read {self.name}: {reason_for(error)}") from None
 
     def download(self, file: BinaryIO, max_bytes: float) -> None:
         """Write the URL's bytes to the file. FFmpeg fetches them, so logins work as they do for video."""
@@ -113,18 +136,6 @@ class SourceAddress:
                 if not (is_end_of_response(error) and (container.size or 0) <= 0):
                     raise SetupError(f"cannot read {self.name} to its end: {reason_for(error)}") from None
         file.seek(0)
-
-    def _check_url(self) -> None:
-        """Refuse a mistyped URL. FFmpeg would take it for a file, or a part of its login for a host."""
-        if (url := _URL.fullmatch(self.source)) is None:
-            raise SetupError(
-                f"cannot read {self.name}: it is neither a file nor a URL such as rtsp://host/path"
-            )
-        if not is_host(url[3]):
-            raise SetupError(
-                f"cannot read {self.name}: its login or host is mistyped. The form is "
-                "user:password@host:port, and in a password, / ? # are written as %2F %3F %23"
-            )
 
 
 def is_end_of_response(error: Exception) -> bool:

@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 
 
 class VideoDemuxer:
-    """`was_live` says that an earlier connection found a camera, which spares judging its pace again."""
+    """Reads the video track's packets, and finds out whether the source is live.
+
+    That may take a few seconds of reading ahead, unless an earlier connection found that it `was_live`.
+    """
 
     def __init__(self, address: SourceAddress, container: InputContainer, was_live: bool = False) -> None:
         self._address, self._container = address, container
@@ -40,8 +43,8 @@ class VideoDemuxer:
         #: Whether the source is a playlist of segments, as in HLS.
         self.segmented = self.format in liveness.SEGMENTED_FORMATS
         self.start_time = start_time.of_video(container, stream)
-        #: Set at the end of a recording that is shorter than it says: the seconds read and stated.
-        self.truncated: tuple[float, float] | None = None
+        #: Set at the end of a recording that is cut off: where it ends, in words.
+        self.truncated: str | None = None
         #: Seconds of video that were read ahead to judge the source's pace.
         self.head_start = 0.0
         self._unsized = address.is_http and not liveness.states_size(container)
@@ -50,7 +53,7 @@ class VideoDemuxer:
         self._unread = self._demux()
 
         seconds = liveness.stated_seconds(container)
-        self.length = stream.frames or round(seconds * self.track.fps) or None
+        self.length = (stream.frames or round(seconds * self.track.fps)) if seconds else None
         stated = liveness.is_live_by_header(address, container)
         self.live = stated is not False
         #: Set where only its pace tells whether the source is live.

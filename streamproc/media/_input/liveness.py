@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 #: The length with which many cameras announce a response that never ends.
 _ENDLESS_SIZE = 2**31 - 1
+#: The count of frames in an AVI that is still being written.
+_ENDLESS_FRAMES = 2**30
 #: Formats whose playlist names segments. They have a duration once the playlist is closed.
 SEGMENTED_FORMATS = ("hls", "dash")
 # A relay starts a new viewer with what it has buffered since a keyframe, which is less than this.
@@ -44,7 +46,7 @@ def is_live_by_header(address: SourceAddress, container: InputContainer) -> bool
         return False
     if form == "mpjpeg" or container.size == _ENDLESS_SIZE:
         return True
-    # FFmpeg gives the fragments that it has probed as an MP4's duration, so a short one proves nothing.
+    # An MP4's header may describe its first fragment only, so a short duration proves nothing.
     if seconds > _MAX_BUFFERED_SECONDS:
         return False
     return None if address.is_http or "mp4" in form else not seconds
@@ -55,9 +57,15 @@ def states_size(container: InputContainer) -> bool:
 
 
 def stated_seconds(container: InputContainer) -> float:
-    """The duration, or 0. Where the size is a placeholder, FFmpeg may have estimated one from that."""
-    estimated = container.format.name in ("mpegts", "flv") and _has_placeholder_size(container)
-    return 0.0 if estimated else max(container.duration or 0, 0) / 1e6
+    """The duration, or 0 where what FFmpeg reports is not the length of a whole recording."""
+    form, frames = container.format.name, max(each.frames for each in container.streams)
+    # FFmpeg estimates a duration from a placeholder size. For a fragmented MP4 whose end it cannot see, it
+    # gives the time of the last fragment that it has probed, by a camera's clock that may have run for days.
+    estimated = form in ("mpegts", "flv") and _has_placeholder_size(container)
+    unfinished = "mp4" in form and not frames and not states_size(container)
+    if estimated or unfinished or frames >= _ENDLESS_FRAMES:
+        return 0.0
+    return max(container.duration or 0, 0) / 1e6
 
 
 def _has_placeholder_size(container: InputContainer) -> bool:

@@ -1,9 +1,5 @@
 """Opens a source with the reader that suits what it turns out to hold."""
 
-import math
-import tempfile
-
-from streamproc.media._containers import open_input
 from streamproc.media._input.address import SourceAddress
 from streamproc.media._input.demuxer import VideoDemuxer
 from streamproc.media._input.image_files import count_pictures
@@ -14,16 +10,16 @@ Connection = VideoDemuxer | SnapshotPoller
 
 def connect(address: SourceAddress, was_live: bool = False) -> Connection:
     """Open a video or a camera. A URL of one image is polled. Raises `SetupError`."""
-    demuxer = VideoDemuxer(address, address.open(), was_live)
+    container = address.open()
+    is_avif = container.metadata.get("major_brand") == "avis"
+    demuxer = VideoDemuxer(address, container, was_live)
     if not address.is_http:
         return demuxer
-    if (demuxer.format == "image2" or demuxer.format.endswith("_pipe")) and demuxer.peek(1) is None:
+    if (demuxer.format in ("image2", "gif") or demuxer.format.endswith("_pipe")) and demuxer.peek(1) is None:
         return SnapshotPoller(address, demuxer.track, fetch_image(address))
-    if "mp4" in demuxer.format and not demuxer.live and demuxer.peek() is None:
-        # The index is at the end of the file, and the server cannot go back to the pictures.
-        file = tempfile.TemporaryFile()  # noqa: SIM115 (the container keeps it open)
-        address.download(file, math.inf)
-        return VideoDemuxer(address, open_input(file))
+    if "mp4" in demuxer.format and not demuxer.live and (is_avif or demuxer.peek() is None):
+        # FFmpeg has read past the pictures, to an index at the end or to an AVIF's cover, and cannot go back.
+        return VideoDemuxer(address, address.open_copy())
     return demuxer
 
 

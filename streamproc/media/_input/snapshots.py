@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+from streamproc.errors import SetupError
 from streamproc.media._input.address import SourceAddress
 from streamproc.media._input.image_files import SUFFIXES
 from streamproc.media._input.track import VideoTrack
@@ -67,3 +68,6 @@ class SnapshotPoller:
             asked_at = max(asked_at + 1 / self.track.fps, now := time.monotonic())
             time.sleep(asked_at - now)
             image = fetch_image(self._address)
+            # A busy camera may answer with nothing or a web page. The first bytes tell a file's format.
+            if image[:2] != self.first[:2]:
+                raise SetupError(f"{self._address.name} has answered with something other than its picture")
