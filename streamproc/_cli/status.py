@@ -109,7 +109,7 @@ def table(status: dict[str, Any]) -> str:
             worker["streams"],
             mean,
             worker["restarts"],
-            worker["version"] or "-",
+            worker.get("version") or "-",
         ]
         rows.append(cells)
     lines = aligned(rows)

@@ -175,7 +175,7 @@ class LocalDirectory:
         limit = _EXPIRED_AT_ONCE + registry.streams_by_space.total()
         overdue: list[tuple[str, str]] = []
         try:
-            if due and self._writer.usage.bytes_by_space:
+            if due and self._writer.usage.bytes:
                 overdue = await ask(self.calls, lambda table: table.overdue(due, limit))
         except StoreError:
             pass  # the next write says why

@@ -59,6 +59,10 @@ class Engine:
             self.storage, self.directory
         )
 
+    async def drain(self, worker_id: str, stop_first: bool) -> None:
+        sleeper = None if stop_first else await self.port.a_sleeper(self.fleet.find(worker_id).slot.pool.name)
+        self.fleet.drain(worker_id, stop_first, sleeper)
+
     async def stop(self, hurry: asyncio.Event | None = None) -> None:
         """Finish what was accepted, save, and end the workers. `hurry` cuts the finishing short."""
         deadline = time.monotonic() + self.router.limits.shutdown_seconds

@@ -13,6 +13,7 @@ from streamproc._engine.supervisor import Supervisor
 from streamproc._links import Link, LinkListener, Placement
 from streamproc._protocol import link
 from streamproc._router.placement import Slot
+from streamproc._router.record import Record
 from streamproc._router.router import Router
 from streamproc._text import one_line
 from streamproc.errors import SetupError
@@ -50,6 +51,8 @@ class Fleet:
         self._unbalanced: set[Slot] = set()
         #: By the worker that it is to replace: a new one, of the same ID, that is still starting.
         self._successors: dict[Slot, Supervisor] = {}
+        #: What each successor with new code has to be able to take over, until it is launched.
+        self._handovers: dict[Slot, link.Handover] = {}
         #: By worker ID, why its latest drain was called off.
         self.drain_errors: dict[str, str] = {}
         for service in services:
@@ -73,12 +76,18 @@ class Fleet:
 
     # Changes
 
-    def drain(self, worker_id: str, stop_first: bool = False) -> None:
-        """Replace the worker with one that runs the current code. The new one starts first, unless told."""
+    def find(self, worker_id: str) -> Supervisor:
         workers = {each.slot.id: each for each in sorted(self, key=lambda each: not each.retiring)}
         if worker_id not in workers:
             raise SetupError(f"no worker {worker_id[:100]!r}; this server has: {', '.join(workers)}")
-        worker = workers[worker_id]
+        return workers[worker_id]
+
+    def drain(self, worker_id: str, stop_first: bool, sleeper: Record | None) -> None:
+        """Replace the worker with one that runs the current code. The new one starts first, unless told.
+
+        It tries the `sleeper` if there is no stream with frames to try.
+        """
+        worker = self.find(worker_id)
         others = [each.slot for each in self._staying(worker.slot.pool.name) if each is not worker]
         if stop_first and worker.slot.serving and others and not any(each.serving for each in others):
             raise SetupError(
@@ -88,10 +97,12 @@ class Fleet:
         self.drain_errors.pop(worker_id, None)
         # One that is starting already may have read older code.
         self._call_off_successor(worker.slot)
-        if stop_first or not worker.slot.ready:
-            worker.drain()
-        else:
-            self.replace(worker.slot, new_code=True)
+        slot = worker.slot
+        if stop_first or not (slot.ready or (slot.deployment and not slot.pool.failed_starts)):
+            return worker.drain()
+        streams = min(len(self._router.registry.awake[slot.pool.name]), slot.pool.capacity)
+        share = math.ceil(streams / self._wanted[slot.pool.name])
+        self.replace(slot, link.Handover(share, list(self._router.trial(slot.pool, sleeper))))
 
     def scale(self, handler: str, workers: int) -> None:
         """Add workers, or drain some for good, and even the load out."""
@@ -154,7 +165,7 @@ class Fleet:
     def _staying(self, handler: str) -> list[Supervisor]:
         return [each for each in self if each.slot.pool.name == handler and not each.retiring]
 
-    # For the supervisors, to which this is an `Employer`
+    # For the supervisors, to which this is a `SupervisorHost`
 
     @property
     def running(self) -> bool:
@@ -174,30 +185,25 @@ class Fleet:
             max_result_bytes=limits.max_result_bytes,
             max_call_seconds=limits.max_call_seconds,
             frozen_seconds=limits.frozen_seconds,
-            handover=self._handover(slot),
+            handover=self._handovers.pop(slot, None),
             modules=known.modules if (known := slot.deployment or slot.pool.deployments.latest) else {},
             pinned=slot.deployment is not None,
             version_libraries=not self._router.store.shared,
         )
         return self._placement.launch(spec, owner)
 
-    def _handover(self, slot: Slot) -> link.Handover | None:
-        """What new code has to be able to take over, if a worker of its ID is still running."""
-        pool = slot.pool
-        if slot.deployment is not None or not any(each.id == slot.id and each.ready for each in pool.slots):
-            return None
-        streams = math.ceil(len(self._router.registry.awake[pool.name]) / self._wanted[pool.name])
-        return link.Handover(streams, list(self._router.trial(pool)))
-
-    def replace(self, slot: Slot, new_code: bool = False) -> None:
+    def replace(self, slot: Slot, to_new_code: link.Handover | None = None) -> None:
         """Start its successor. The slot serves on until that one is ready."""
         if not (slot.draining or slot in self._successors):
             new = self._router.add_slot(slot.pool.name, slot.id, slot.device)
-            new.deployment = None if new_code else slot.deployment
+            if to_new_code is None:
+                new.deployment = slot.deployment
+            else:
+                self._handovers[new] = to_new_code
             self._successors[slot] = self._supervisors[new] = Supervisor(self._router, new, self, self._wake)
 
     def has_successor(self, slot: Slot) -> bool:
-        return slot in self._successors
+        return slot in self._successors and self._successors[slot].slot.deployment is not None
 
     def worker_ready(self, slot: Slot) -> None:
         if (old := self._predecessor(slot)) is not None:

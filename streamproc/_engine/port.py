@@ -7,24 +7,25 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol, TypeVar
 
 from msgspec import Raw
 
 from streamproc import errors
 from streamproc._engine import listing
 from streamproc._engine.directory import Claim, Directory
-from streamproc._engine.stores.backend import StoreError
+from streamproc._engine.stores.backend import Backend, SleeperQuery, StoreError
 from streamproc._engine.viewer import ViewerConnection, ViewerPeer
 from streamproc._protocol import wire
 from streamproc._router.attachment import Farewell
-from streamproc._router.record import Caller, StreamName
+from streamproc._router.record import Caller, Record, StreamName
 from streamproc._router.router import Router
 from streamproc._router.session import ServerSession
 
 _MAX_PADDING_BYTES = 1024
-#: After this long the list of streams goes out without those that are asleep.
-_LIST_SECONDS = 5.0
+#: After this long a list of streams, or a drain, does without the sessions that are asleep.
+_ASK_SECONDS = 5.0
+T = TypeVar("T")
 
 
 class Peer(Protocol):
@@ -100,13 +101,28 @@ class Port:
         in_memory: asyncio.Queue[list[listing.Page]] = asyncio.Queue()
         self._directory.streams(query, in_memory.put_nowait)
         pages = await in_memory.get()
-        stored: asyncio.Queue[Any] = asyncio.Queue()
-        if not (self._router.store_error and self._router.store.shared):
-            self._directory.calls.run(lambda backend: backend.sleepers(of_the_store), stored.put_nowait)
-            with contextlib.suppress(TimeoutError):
-                if not isinstance(found := await asyncio.wait_for(stored.get(), _LIST_SECONDS), StoreError):
-                    pages.append(listing.sleepers_page(found[0], found[1], query))
+        if found := await self._ask_store(lambda backend: backend.sleepers(of_the_store)):
+            pages.append(listing.sleepers_page(found[0], found[1], query))
         return listing.merge(pages, query)
+
+    async def a_sleeper(self, handler: str) -> Record | None:
+        """One of the handler's sessions in the store, which is left as it is."""
+
+        def read(backend: Backend) -> Record | None:
+            sleepers, _ = backend.sleepers(SleeperQuery(None, handler, "", ("", "", ""), limit=1))
+            return backend.read(sleepers[0].uid) if sleepers else None
+
+        return await self._ask_store(read)
+
+    async def _ask_store(self, job: Callable[[Backend], T]) -> T | None:
+        """None if the store does not answer."""
+        answers: asyncio.Queue[T | StoreError] = asyncio.Queue()
+        if not (self._router.store_error and self._router.store.shared):
+            self._directory.calls.run(job, answers.put_nowait)
+            with contextlib.suppress(TimeoutError):
+                if not isinstance(answer := await asyncio.wait_for(answers.get(), _ASK_SECONDS), StoreError):
+                    return answer
+        return None
 
 
 class StreamConnection:

@@ -51,7 +51,7 @@ def describe_store(storage: Storage, directory: Directory) -> dict[str, Any]:
     writer = storage.writer
     totals = {
         "durable": writer.durable,
-        "bytes": writer.usage.bytes_by_space.total(),
+        "bytes": writer.usage.bytes.total(),
         "commits": writer.commits,
         "written_bytes": writer.written_bytes,
         "expired": directory.expired,

@@ -39,7 +39,8 @@ class SupervisorHost(Protocol):
 
     def worker_retired(self, slot: Slot) -> None: ...
     def replace(self, slot: Slot) -> None: ...
-    def has_successor(self, slot: Slot) -> bool: ...
+    def has_successor(self, slot: Slot) -> bool:
+        """Whether a worker with the same code is starting in its place. New code may yet be refused."""
 
 
 class Supervisor:
@@ -130,7 +131,7 @@ class Supervisor:
         self._router.hear(self.slot, report)
         if self.slot.draining:
             self._wake()
-        elif not was_ready:
+        if not (was_ready or self._stopping):
             if self.slot.ready:
                 self._set_timer(None)
                 self._ready_at = self._loop.time()
@@ -180,15 +181,17 @@ class Supervisor:
         slot = self.slot
         was_ready, had_streams, self._link = slot.ready, bool(slot.streams), None
         self._set_timer(None)
-        if self._drain_timer is not None:
-            self._drain_timer.cancel()
-            self._drain_timer = None
         if was_ready and not self._stopping:
             self._log(
                 logging.WARNING, f"died with {len(slot.streams)} streams: {self._kill_reason or reason}"
             )
         self._router.worker_gone(slot, running)
-        if self.retiring or self._host.has_successor(slot):
+        if self._drain_timer is not None:
+            self._drain_timer.cancel()
+            self._drain_timer = None
+        if slot.draining:  # streams need its code, to save the frames that it answered
+            self._restart(had_streams)
+        elif self.retiring or self._host.has_successor(slot):
             self._host.worker_retired(slot)
             self.retired.set()
         elif was_ready or self._stopping:

@@ -92,7 +92,7 @@ class Metrics:
 
     def _of_the_store(self) -> Iterator[Metric]:
         storage, directory = self._engine.storage, self._engine.directory
-        size = storage.writer.usage.bytes_by_space.total()
+        size = storage.writer.usage.bytes.total()
         yield GaugeMetricFamily("streamproc_store_bytes", "The sessions in the store.", size)
         error = directory.health.error
         trouble = GaugeMetricFamily("streamproc_store_trouble", "1 for why it fails.", labels=["reason"])

@@ -64,7 +64,7 @@ async def _drain(request: web.Request) -> web.Response:
     try:
         if (stop_first := request.query.get("stop_first", "0")) not in ("0", "1", "false", "true"):
             raise SetupError(f"stop_first must be 0 or 1, not {stop_first[:20]!r}")
-        engine.fleet.drain(request.match_info["worker"], stop_first in ("1", "true"))
+        await engine.drain(request.match_info["worker"], stop_first in ("1", "true"))
     except SetupError as error:
         raise Refused(HTTPStatus.BAD_REQUEST, str(error)) from None
     return json_response(engine.status(), HTTPStatus.ACCEPTED)

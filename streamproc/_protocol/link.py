@@ -86,6 +86,7 @@ class Step(msgspec.Struct, frozen=True):
 
     kind: int
     key: int
+    #: For a batch of `SEVERAL` streams, how many they are.
     seq: int
     #: For at least how long it has run, and for how long it has sent no partial.
     seconds: float = 0.0
@@ -187,11 +188,17 @@ class Proceed(_LinkMessage):
     key: int
 
 
+class CodeDigests(msgspec.Struct, frozen=True):
+    #: Of the modules that importing the handler brought in. Those that come later are compared one by one.
+    imported: str = ""
+    #: Of those, the rest of the user's own modules, and the settings: all that another server can compare.
+    whole: str = ""
+
+
 class WorkerReady(_LinkMessage):
     pid: int
     traits: Traits
-    #: A digest of the modules that importing the handler brought in.
-    version: str = ""
+    digests: CodeDigests = CodeDigests()
     modules: dict[str, Module] = {}
 
 
@@ -269,6 +276,13 @@ class StreamLost(_LinkMessage):
     trace: str
 
 
+class SaveFailed(_LinkMessage):
+    """The answer to `SaveAndRelease` if no snapshot could be taken. The stream is still on the worker."""
+
+    key: int
+    cause: StreamLost
+
+
 class Released(_LinkMessage):
     """The last event of every assignment: the state has been released."""
 
@@ -299,6 +313,7 @@ StreamEvent = (
     | SnapshotTaken
     | StreamClosed
     | StreamLost
+    | SaveFailed
     | Released
     | StateInUse
 )

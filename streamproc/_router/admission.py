@@ -134,7 +134,8 @@ class Admission:
 
     def check_store(self, name: StreamName) -> None:
         """For a session that is new to the store. Those that it has may go on, and grow."""
-        used, limit = self._store.usage.bytes_by_space, self._limits.max_state_bytes
+        # The sessions of a handler that is no longer served never expire, so they must not fill the store.
+        used, limit = self._store.usage.bytes_by_space(self._pools), self._limits.max_state_bytes
         if self.recoverable(name.handler) and is_over_quota(used, name.space, limit):
             full = f"the store holds {used.total()} bytes; the limit is {limit} (--max-state-bytes)"
             raise retry_after(1.0, errors.Overloaded(full))

@@ -36,11 +36,12 @@ def trial_commands(identity: Identity, log: Log, answered: int) -> list[link.Com
 class Assignment:
     """Each assignment has a new key, so that late events from an earlier one are ignored."""
 
-    __slots__ = ("_pieces", "_waits_at", "expected", "key", "slot")
+    __slots__ = ("_pieces", "_waits_at", "answered_before", "expected", "key", "slot")
 
     def __init__(self, slot: Slot, identity: Identity, log: Log, answered: int, crashes: int) -> None:
         """Restore the snapshot and replay the log. Opening is restoring nothing."""
         self.slot, self.key = slot, slot.enter(identity.name)
+        self.answered_before = answered
         #: The step that the worker is to finish next.
         self.expected = link.OPENING
         #: Of a snapshot that is on its way.

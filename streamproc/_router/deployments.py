@@ -13,8 +13,8 @@ Modules = dict[str, link.Module]
 class Deployment:
     """One version of a handler's code, with every module that any of its workers has imported."""
 
-    def __init__(self, version: CodeVersion, modules: Modules) -> None:
-        self.version, self.modules = version, dict(modules)
+    def __init__(self, version: CodeVersion, digests: link.CodeDigests, modules: Modules) -> None:
+        self.version, self.digests, self.modules = version, digests, dict(modules)
 
     def changed(self, modules: Modules) -> list[str]:
         """The names of those that differ. Workers import different modules, so only shared ones count."""
@@ -33,10 +33,13 @@ class Deployments:
         self._run = uuid.uuid4().hex[:8]
         self._revisions: Counter[str] = Counter()
 
-    def identify(self, digest: str, modules: Modules, in_use: Iterable[Deployment | None]) -> Deployment:
+    def identify(
+        self, digests: link.CodeDigests, modules: Modules, in_use: Iterable[Deployment | None]
+    ) -> Deployment:
         for known in filter(None, (*in_use, self.latest)):
-            if known.version.digest == digest and not known.changed(modules):
+            if known.digests.imported == digests.imported and not known.changed(modules):
                 known.add(modules)
                 return known
-        self._revisions[digest] += 1
-        return Deployment(CodeVersion(digest, self._run, self._revisions[digest] - 1), modules)
+        version = CodeVersion(digests.whole, self._run, self._revisions[digests.whole])
+        self._revisions[digests.whole] += 1
+        return Deployment(version, digests, modules)

@@ -15,8 +15,17 @@ _FAR_PAST = 10
 #: A method that has never finished a call is taken to need this many times --hung-seconds.
 _UNKNOWN_METHOD = 1.5
 #: The worker is replaced after this many times the wait that counts as hung. A call that is using the
-#: processor gets longer, since it is more likely to be a generation that will end.
-_KILL_IF_BLOCKED, _KILL_IF_COMPUTING = 4, 30
+#: processor, or that holds up only its own batch, gets longer: it is more likely a generation that will end.
+_KILL_IF_SURE, _KILL_IF_UNSURE = 4, 30
+
+
+class BusyStream(NamedTuple):
+    """One that needs the worker."""
+
+    key: int
+    uid: str
+    seq: int
+    unanswered: int
 
 
 class Hang(NamedTuple):
@@ -38,8 +47,7 @@ class HangDetector:
         #: The frames, as uid and `seq`, that were running when a worker was last replaced for a hang.
         self._suspects: set[tuple[str, int]] = set()
 
-    def look(self, slot: Slot, activity: link.Activity, busy: Collection[tuple[str, int]]) -> Hang | None:
-        """`busy` has the uid and the next `seq` of each stream that needs this worker."""
+    def look(self, slot: Slot, activity: link.Activity, busy: Collection[BusyStream]) -> Hang | None:
         step, before = oldest_blocking(activity), self._watched.pop(slot, None)
         if before is not None and not (step and _continues(step, before[0])):
             if before[0].kind == link.TURN:
@@ -49,7 +57,7 @@ class HangDetector:
             return None
         _, alone_until, computed_at = before or (step, 0.0, 0.0)
         # Once it counts as hung the others are moved away, which must not make it look harmless.
-        if len(busy) < 2 and not slot.hang:
+        if all(each.key == step.key for each in busy) and not slot.hang:
             alone_until = step.seconds
         if activity.computing:
             computed_at = step.seconds
@@ -62,9 +70,11 @@ class HangDetector:
         if waited < (limit := max(limit, self._hung_seconds)):
             return None
         blocked = step.seconds - computed_at >= self._hung_seconds / 2
-        again = not self._suspects.isdisjoint(busy)
-        if kill := again or waited >= limit * (_KILL_IF_BLOCKED if blocked else _KILL_IF_COMPUTING):
-            self._suspects = set(busy)
+        only_its_own = step.key == link.SEVERAL and sum(each.unanswered for each in busy) <= step.seq
+        patience = _KILL_IF_SURE if blocked and not only_its_own else _KILL_IF_UNSURE
+        frames = {(each.uid, each.seq) for each in busy}
+        if kill := not self._suspects.isdisjoint(frames) or waited >= limit * patience:
+            self._suspects = frames
         before_now = "has finished no call yet" if longest is None else f"had taken at most {longest:.2g} s"
         return Hang(
             step, f"{name} has run for {step.seconds:.0f} s while streams wait, and {before_now}", kill

@@ -32,6 +32,7 @@ class Persistence:
         self._uid, self._store = record.identity.uid, store
         # A shared store has a row for every session, which holds its name.
         self._has_record = record.stored or store.shared
+        self.record_is_kept = False
 
     @property
     def ending(self) -> bool:
@@ -100,7 +101,7 @@ class Persistence:
 
     def keep_record(self) -> None:
         """Leave the record in the store, whatever becomes of the session here."""
-        self._has_record = False
+        self._has_record, self.record_is_kept = False, self.durable is not None
 
     def delete(self, even_if_kept: bool = False) -> None:
         if self._has_record or even_if_kept:

@@ -128,21 +128,20 @@ class Slot:
 
     def started(self, ready: link.WorkerReady) -> None:
         self.ready, self.pid, self.recoverable = True, ready.pid, ready.traits.recoverable
-        self.pool.worker_started(ready.traits)
         expected = self.deployment
-        self._identify(ready.version, ready.modules)
-        if expected is None or expected is self.pool.deployments.latest:
-            self.pool.deployments.latest = self.deployment
+        is_latest = expected is None or expected is self.pool.deployments.latest
+        self._identify(ready.digests, ready.modules)
+        self.pool.worker_started(ready.traits, self.deployment if is_latest else None)
 
     def note_imports(self, modules: Modules) -> None:
         if (known := self.deployment) is not None and known.changed(modules):
-            self._identify(known.version.digest, known.modules | modules)
+            self._identify(known.digests, known.modules | modules)
         elif known is not None:
             known.add(modules)
 
-    def _identify(self, digest: str, modules: Modules) -> None:
+    def _identify(self, digests: link.CodeDigests, modules: Modules) -> None:
         expected, in_use = self.deployment, [each.deployment for each in (self, *self.pool.slots)]
-        self.deployment = self.pool.deployments.identify(digest, modules, in_use)
+        self.deployment = self.pool.deployments.identify(digests, modules, in_use)
         if expected is not None and self.deployment is not expected:
             packages = sorted({name.partition(".")[0] for name in expected.changed(modules)})
             what = "worker %s cannot run version %s, because installed code has changed (%s); it runs %s"
@@ -165,15 +164,16 @@ class Slot:
             totals.longest_seconds = ran.seconds
 
     def drain(self) -> None:
-        """Take no more streams, until the next process."""
+        """Take no more streams, except those that only its code can replay."""
         self.draining = True
 
+    def end_drain(self) -> None:
+        """The next process reads the code afresh."""
+        self.draining, self.deployment = False, None
+
     def emptied(self) -> None:
-        """Its process has ended. After a drain the next one reads the code afresh."""
-        if self.draining:
-            self.deployment = None
-        self.hang = ""
-        self.ready, self.draining, self.frozen, self.pid = False, False, False, None
+        """Its process has ended."""
+        self.ready, self.frozen, self.hang, self.pid = False, False, "", None
         self._outbox = []
         self._vacating.clear()
 
@@ -243,8 +243,11 @@ class WorkerPool:
         if all(each.serving for each in self.slots):
             self.failed_starts = 0  # the one that could not start is gone
 
-    def worker_started(self, traits: link.Traits) -> None:
-        self.traits, self.failed_starts = traits, 0
+    def worker_started(self, traits: link.Traits, latest: Deployment | None) -> None:
+        """`latest` is None for a worker that runs older code than others do."""
+        self.failed_starts = 0
+        if latest is not None:
+            self.traits, self.deployments.latest = traits, latest
 
     def worker_failed_to_start(self, message: str) -> None:
         self.failed_starts += 1
@@ -266,6 +269,12 @@ class WorkerPool:
         slots = self.slots if code is None else [slot for slot in self.slots if slot.runs(code)]
         last_resort = code is not None and all(slot.draining for slot in slots)
         return [slot for slot in slots if slot.serving or (last_resort and slot.ready)]
+
+    def is_last_resort(self, slot: Slot, code: CodeVersion | None) -> bool:
+        """Whether this slot has the code, and every slot that has it is draining."""
+        if code is None or not slot.runs(code):
+            return False
+        return all(each.draining for each in self.slots if each.runs(code))
 
     def may_run(self, code: CodeVersion) -> bool:
         """Whether a worker runs this code, or one that is starting may turn out to."""

@@ -1,6 +1,7 @@
 """A session's identity, the record of it that is stored, and what the router asks of the store."""
 
 from collections import Counter
+from collections.abc import Container
 from typing import NamedTuple, Protocol
 
 import msgspec
@@ -47,9 +48,9 @@ class Identity(msgspec.Struct, frozen=True):
 class CodeVersion(NamedTuple):
     """The code that a worker runs."""
 
-    #: Of the modules that importing the handler brings in. Another server gets the same for the same code.
+    #: Of its modules and its settings. Another server gets the same for the same code.
     digest: str
-    #: The server's run, and how often it has seen a change in modules that are imported only later.
+    #: The server's run, and how often it has seen a change in libraries that are imported only later.
     run: str
     revision: int
 
@@ -97,8 +98,16 @@ class Record(NamedTuple):
 
 
 class StoreUsage(NamedTuple):
-    bytes_by_space: Counter[str]
+    #: By space and handler.
+    bytes: Counter[tuple[str, str]]
     asleep_by_handler: Counter[str]
+
+    def bytes_by_space(self, handlers: Container[str]) -> Counter[str]:
+        used = Counter[str]()
+        for (space, handler), size in self.bytes.items():
+            if handler in handlers:
+                used[space] += size
+        return used
 
 
 class Store(Protocol):

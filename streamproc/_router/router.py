@@ -12,7 +12,7 @@ from streamproc._protocol import link, wire
 from streamproc._router import admission
 from streamproc._router.attachment import AttachedClient
 from streamproc._router.context import SessionContext
-from streamproc._router.hangs import HangDetector, oldest_blocking
+from streamproc._router.hangs import BusyStream, HangDetector, oldest_blocking
 from streamproc._router.limits import Limits
 from streamproc._router.log import GRACE_SECONDS
 from streamproc._router.placement import Slot, WorkerPool
@@ -96,7 +96,7 @@ class Router:
             pool.stop_waiting(name)
         if session.state in (ENDED, FORGOTTEN):
             self._with_deadlines.pop(session, None)
-        if session.state is ENDED and not session.reachable:
+        if session.state is ENDED and not session.is_worth_keeping:
             session.forget()
         if session.state is FORGOTTEN:
             self.registry.remove(session)
@@ -237,9 +237,11 @@ class Router:
                 if (name := slot.streams.get(event.key)) is not None:
                     session = self.registry[name]
                     session.hear(event, now)
-                    if session.state is not PLACED:
-                        # A roll-back stays on its worker, and a stream that was asked to leave does not.
-                        self._follow(session, preferred=None if type(event) is link.Released else slot)
+                    if type(event) is link.Released:  # it was asked to leave, so those that wait come first
+                        self._place_waiting(slot.pool)
+                        self._follow(session)
+                    elif session.state is not PLACED:
+                        self._follow(session, preferred=slot)  # a roll-back stays on its worker
                 elif type(event) is link.Released:
                     slot.vacated(event.key)
                     self._place_waiting(slot.pool)
@@ -278,26 +280,34 @@ class Router:
 
     def check_for_hang(self, slot: Slot, activity: link.Activity) -> bool:
         """Sets the slot's `hang`, and returns whether to kill the worker for it."""
-        sessions = self._on(slot) if oldest_blocking(activity) else []
-        busy = [(each.identity.uid, each.answered) for each in sessions if each.busy]
+        streams = slot.streams.items() if oldest_blocking(activity) else ()
+        sessions = {key: self.registry[name] for key, name in streams}
+        busy = [
+            BusyStream(key, each.identity.uid, each.answered, each.unanswered)
+            for key, each in sessions.items()
+            if each.busy
+        ]
         hang = self._hangs[slot.pool.name].look(slot, activity, busy)
         slot.hang = hang.description if hang else ""
         # In a shared batch any of the streams may be the cause, and would hang the next worker too.
         if hang and hang.step.key != link.SEVERAL:
-            others = [self.registry[name] for key, name in slot.streams.items() if key != hang.step.key]
-            for session in others:
-                if slot.pool.choose(code=session.code_to_replay) not in (None, slot):
+            for key, session in sessions.items():
+                if key != hang.step.key and slot.pool.choose(code=session.code_to_replay) not in (None, slot):
                     session.leave()
                     session.leave_now()
                     self._follow(session)
         return hang is not None and hang.kill
 
     def worker_gone(self, slot: Slot, running: list[link.Step]) -> None:
-        """Its process has ended, whether by a crash or after a drain."""
+        """Its process has ended. If it is still draining, streams need a new one with the same code."""
+        was_ready = slot.ready
         slot.emptied()
         self._hangs[slot.pool.name].forget(slot)
         for session in (sessions := self._on(slot)):
             session.worker_crashed(running)
+            slot.pool.wait(session.identity.name)
+        if slot.draining and not (was_ready and self._is_needed(slot)):
+            slot.end_drain()
         for session in sessions:
             self._follow(session)
 
@@ -313,10 +323,11 @@ class Router:
 
     def is_drained(self, slot: Slot) -> bool:
         """Whether it has no streams, and no stream waits for it as the last worker with the old code."""
-        if not slot.draining or slot.streams:
-            return False
-        codes = filter(None, (self.registry[name].code_to_replay for name in slot.pool.waiting))
-        return not (slot.ready and any(slot in slot.pool.candidates(code) for code in codes))
+        return slot.draining and not slot.streams and not self._is_needed(slot)
+
+    def _is_needed(self, slot: Slot) -> bool:
+        pool = slot.pool
+        return any(pool.is_last_resort(slot, self.registry[name].code_to_replay) for name in pool.waiting)
 
     def hurry(self, slot: Slot) -> None:
         """Move the streams that were asked to leave, without waiting for their frames."""
@@ -334,11 +345,12 @@ class Router:
     def _on(self, slot: Slot) -> list[ServerSession]:
         return [self.registry[name] for name in slot.streams.values()]
 
-    def trial(self, pool: WorkerPool) -> list[link.Command]:
+    def trial(self, pool: WorkerPool, sleeper: Record | None) -> list[link.Command]:
         """The recovery of one real stream, for new code to try. If any has frames to replay, it has."""
         awake = sorted(self.registry.awake[pool.name], key=lambda session: session.log_bytes)
         with_frames = (each.trial() for each in awake if each.code_to_replay and each.recoverable)
-        without = (each.trial() for each in awake)
+        stored = [ServerSession(sleeper, pool, self._context)] if sleeper else []
+        without = (each.trial() for each in (*awake, *stored))
         return next(filter(None, chain(with_frames, [self._trials.get(pool.name)], without)), [])
 
     def _place_waiting(self, pool: WorkerPool) -> None:
@@ -431,6 +443,8 @@ class Router:
         for pool in self.pools.values():
             self._refuse_waiting(pool)
             self._trials.expire(pool.name, pool.keep_seconds)
+            for session in self._idle.to_give_way(pool, self.registry.awake[pool.name]):
+                session.leave()
         for session in self.registry.sessions():
             pool, refused_by = self.pools[session.identity.name.handler], session.refused_by
             self._act_on_idleness(session, idle_action(session, pool, self.limits))

@@ -51,8 +51,9 @@ class ServerSession:
             self._log, self._outcomes, self._persistence, record.identity.window, context.limits, restored
         )
         self._assignment: Assignment | None = None
-        #: The worker that it is on, or was on last.
+        #: The worker that it is on, or was on last, and since when.
         self.worker: str | None = None
+        self.placed_at = 0.0
         self._active_at = context.clock()
         #: About the longest of the client's recent pauses between frames. None before its first frame.
         self.usual_pause: float | None = None
@@ -63,6 +64,8 @@ class ServerSession:
         self._has_state, self.recoverable = restored, True
         #: Whether it is to sleep once all its frames are in a snapshot. Another frame calls that off.
         self.sleepy = False
+        #: Whether its state could not be saved when it last tried to leave its worker.
+        self._save_failed = False
         #: Set until then for an adoption. The store keeps this one, so that a crash undoes it whole.
         self._before_adoption: Identity | None = None
         self._blame = blame.Blame(context.limits)
@@ -98,7 +101,19 @@ class ServerSession:
     @property
     def idle(self) -> bool:
         """Whether it could sleep now."""
+        if self.attached and self._save_failed and self.quiet_seconds <= self._context.limits.idle_seconds:
+            return False
         return self.recoverable and not (self.busy or (self.attached and not self._attachment.greeted))
+
+    @property
+    def has_had_a_turn(self) -> bool:
+        """Whether it has had a frame answered on its present worker, and could leave that."""
+        answered_before = self._assignment.answered_before if self._assignment else math.inf
+        return self.recoverable and self.answered > answered_before
+
+    @property
+    def unanswered(self) -> int:
+        return max(self._log.next_seq - self._outcomes.count, self.busy)
 
     @property
     def waits_for_store(self) -> bool:
@@ -131,9 +146,9 @@ class ServerSession:
         return self.log_bytes + final
 
     @property
-    def reachable(self) -> bool:
-        """Whether a client is there, or could resume it."""
-        return self._attachment.has_token or self.attached
+    def is_worth_keeping(self) -> bool:
+        """Of an ended one: whether a client is there, or could resume it and find nothing in the store."""
+        return self.attached or (self._attachment.has_token and not self._persistence.record_is_kept)
 
     @property
     def adoptable(self) -> bool:
@@ -285,7 +300,7 @@ class ServerSession:
         self._assignment = Assignment(
             slot, self.identity, self._log, self._outcomes.count, self._opening.crashes
         )
-        self.worker = slot.id
+        self.worker, self.placed_at = slot.id, self._context.clock()
         self.recoverable = slot.recoverable
         self._persistence.set_recoverable(slot.recoverable)
         self.note_code(slot)
@@ -304,6 +319,17 @@ class ServerSession:
         if self.state is PLACED and self._assignment is not None and self.recoverable:
             self._become(LEAVING)
             self._assignment.leave(min(self._outcomes.count, self._log.next_seq))
+
+    def _stay(self, assignment: Assignment, cause: link.StreamLost) -> None:
+        """Its state cannot be saved. That ends it only if it has to move."""
+        message = self._explain(cause)
+        is_leaving = self._attachment.detaching or self._before_adoption or not self.attached
+        if self._save_failed or is_leaving or assignment.slot.draining:
+            return self.end(wire.error(cause.code, message), keep_record=True)
+        self._context.warn(self.identity.name, f"stays on its worker: {cause.message}")
+        self._become(PLACED)
+        self.sleepy, self._save_failed = False, True
+        assignment.take_snapshot()
 
     def _unplace(self, assignment: Assignment, worker_has_let_go: bool) -> None:
         """Start over from the snapshot."""
@@ -409,7 +435,7 @@ class ServerSession:
         if (ack := persistence.resumed_at) is not None:
             persistence.rule_out_unsaved(ack + self.identity.window + 1, ack)
         self.usual_pause = max(now - self._active_at, (self.usual_pause or 0) / 2)
-        self._active_at, self.sleepy = now, False
+        self._active_at, self.sleepy, self._save_failed = now, False, False
         if self._assignment is not None:
             self._assignment.send_frame(entry, frame.seq < self._outcomes.count)
         self._attachment.pace()
@@ -535,6 +561,8 @@ class ServerSession:
                 self._unplace(assignment, worker_has_let_go=True)
             case link.StateInUse():
                 self._unplace(assignment, worker_has_let_go=False)
+            case link.SaveFailed():
+                self._stay(assignment, event.cause)
             case link.StreamClosed():
                 self.end(wire.Closed(Raw(event.data)))
             case link.StreamLost(code="overloaded") if self._has_state:
@@ -585,7 +613,7 @@ class ServerSession:
     # The store, and time
 
     def _saved(self, assignment: Assignment, event: link.SnapshotTaken) -> None:
-        self._context.trials.offer(self.identity, self._log, event.position)
+        self._context.trials.offer(self.identity, self._log, event.position, self.sleepy)
         self._log.cut(assignment.take_snapshot(), event.position, event.skipped)
         if self._wants_a_snapshot and event.position == self._log.next_seq:
             return self.advance()  # which writes the record

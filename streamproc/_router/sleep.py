@@ -16,6 +16,8 @@ _CUT_SECONDS = 1.0
 _STOPPED_PAUSES, _STOPPED_SECONDS = 4, 1.0
 #: After a search of a full handler's sessions has found none idle, the next waits this long for each of them.
 _SEARCH_SECONDS = 1e-5
+#: How long streams wait for an idle one's place before busy ones have to take turns with them.
+_TURN_SECONDS = 1.0
 
 
 class IdleAction(enum.Enum):
@@ -57,6 +59,7 @@ class IdleSearch:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._next_search_at: dict[tuple[str, bool], float] = {}
+        self._turn_began_at: dict[str, float] = {}
 
     def has_room(self, pool: WorkerPool, awake: Collection[ServerSession]) -> bool:
         """For one more stream, if need be in the place of one that has stopped sending."""
@@ -67,6 +70,17 @@ class IdleSearch:
         """Those that have to sleep for the others to fit. A session that wakes is never refused a place."""
         excess = len(awake) - pool.capacity
         return self._find(pool, awake, excess, only_stopped=False) if excess > 0 else []
+
+    def to_give_way(self, pool: WorkerPool, awake: Collection[ServerSession]) -> list[ServerSession]:
+        """The busy sessions whose turn is over, because others that have woken find no place."""
+        now, excess = self._clock(), len(awake) - pool.capacity
+        if excess <= 0:
+            self._turn_began_at.pop(pool.name, None)
+        if excess <= 0 or now < self._turn_began_at.setdefault(pool.name, now) + _TURN_SECONDS:
+            return []
+        self._turn_began_at[pool.name] = now
+        able = [each for each in awake if each.has_had_a_turn]
+        return heapq.nsmallest(excess, able, key=lambda each: each.placed_at)
 
     def _find(
         self, pool: WorkerPool, awake: Collection[ServerSession], count: int, only_stopped: bool

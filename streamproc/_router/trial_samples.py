@@ -1,9 +1,10 @@
-"""For each handler, one real stream's last frames and the snapshot before them, for a roll to try.
+"""For each handler, real streams' last frames and the snapshots before them, for a roll to try.
 
 A log that has frames serves as well. But a snapshot empties the log, so a stream that is asleep, or that
 checkpoints every frame, has none.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -27,25 +28,30 @@ class _Sample(NamedTuple):
 class TrialSamples:
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
-        self._by_handler: dict[str, _Sample] = {}
+        #: By handler, and by whether the stream was falling asleep, since those seldom end soon.
+        self._samples: defaultdict[str, dict[bool, _Sample]] = defaultdict(dict)
 
     def get(self, handler: str) -> list[link.Command]:
-        return sample.commands if (sample := self._by_handler.get(handler)) else []
+        latest = max(self._samples[handler].values(), key=lambda sample: sample.taken_at, default=None)
+        return latest.commands if latest else []
 
-    def offer(self, identity: Identity, log: Log, position: int) -> None:
+    def offer(self, identity: Identity, log: Log, position: int, sleepy: bool) -> None:
         """Call just before the log is cut at `position`."""
-        old, now = self._by_handler.get(identity.name.handler), self._clock()
-        if old is not None and old.uid != identity.uid and now < old.taken_at + _REPLACE_SECONDS:
+        samples, now = self._samples[identity.name.handler], self._clock()
+        if (old := samples.get(sleepy)) and old.uid != identity.uid and now < old.taken_at + _REPLACE_SECONDS:
             return
         if log.snapshot and log.size <= _MAX_BYTES and log.has_results_below(position):
-            commands = trial_commands(identity, log, position)
-            self._by_handler[identity.name.handler] = _Sample(identity.uid, now, commands)
+            self.forget(identity)
+            samples[sleepy] = _Sample(identity.uid, now, trial_commands(identity, log, position))
 
     def forget(self, identity: Identity) -> None:
         """Nothing is kept of a stream that has ended."""
-        if (sample := self._by_handler.get(identity.name.handler)) and sample.uid == identity.uid:
-            del self._by_handler[identity.name.handler]
+        self._drop(identity.name.handler, lambda sample: sample.uid == identity.uid)
 
     def expire(self, handler: str, keep_seconds: float) -> None:
-        if (sample := self._by_handler.get(handler)) and self._clock() > sample.taken_at + keep_seconds:
-            del self._by_handler[handler]
+        self._drop(handler, lambda sample: self._clock() > sample.taken_at + keep_seconds)
+
+    def _drop(self, handler: str, is_unwanted: Callable[[_Sample], bool]) -> None:
+        for kind, sample in list(self._samples[handler].items()):
+            if is_unwanted(sample):
+                del self._samples[handler][kind]

@@ -35,7 +35,7 @@ class Embedded:
 
     async def drain(self, worker: str, stop_first: bool) -> dict[str, Any]:
         self._check_admin()
-        self._engine.fleet.drain(worker, stop_first)
+        await self._engine.drain(worker, stop_first)
         return await self.status()
 
     async def scale(self, handler: str, workers: int) -> dict[str, Any]:

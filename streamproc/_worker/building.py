@@ -60,6 +60,8 @@ class Builder:
         }
         self.settings = {*parameters.defaults, *self.standard_settings} - {"device"}
         self.takes_any = parameters.takes_any
+        #: The settings that `__init__` was given.
+        self.arguments: dict[str, Any] = {}
 
     def build(self, settings: Mapping[str, Any], device: str) -> Handler:
         handler, parameters, ours = self._handler, self._parameters, self.standard_settings
@@ -78,6 +80,7 @@ class Builder:
             arguments = parameters.bind(arguments, text=True)
         except ValueError as error:
             raise SetupError(str(error)) from None
+        self.arguments = {name: arguments[name] for name in sorted(arguments) if name != "device"}
         # The overrides are set before `__init__`, which may read them, and again after, in case it set them.
         _override(handler, overrides)
         with parameters.naming_unknown(arguments, SetupError):

@@ -16,12 +16,16 @@ FOREIGN_AWAIT = (
 _MAX_MESSAGE = 4000
 _MAX_TRACE = 16_000
 #: Libraries repeat their connection strings in errors. The first group of each pattern is what stays.
+_SCHEME = r"(?::\\*/\\*/)"
 _SECRETS = (
-    # People leave passwords unescaped, so all up to the last @ may be one.
-    re.compile(r"(://[^\s:/]{0,256}:)\S{1,1024}(?=@)"),
-    re.compile(r"(://)[^\s:/@]{20,1024}(?=@)"),
+    # People leave passwords unescaped, so all up to the last @ may be one. A space after a port ends a URL.
+    re.compile(rf"({_SCHEME}[^\s:/]{{0,256}}:)(?:\S{{1,1024}}|(?!\d+\b)[^\n@:]{{1,128}})(?=@)"),
+    re.compile(rf"({_SCHEME})[^\s:/@]{{20,1024}}(?=@)"),
+    re.compile(r"(%3A%2F%2F(?:(?!%3A|%2F)\S){0,256}%3A)\S{1,1024}(?=%40)", re.I),
+    # urllib takes a login for the host and its port.
+    re.compile(r"(nonnumeric port: ['\"])[^\n]{1,1024}(?=@)"),
     re.compile(r"([?&;/][\w-]{0,32}(?:pass\w*|pwd|secret|token|key|sig\w*)=)[^\s&;'\"]+", re.I),
-    re.compile(r"(\bpassword=)(?:'[^']*'|[^\s&;'\"]+)", re.I),
+    re.compile(r"((?:password|passwd|pwd)=)(?:'[^']*'|[^\s&;'\"]+)", re.I),
 )
 
 

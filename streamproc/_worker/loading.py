@@ -74,7 +74,9 @@ def load(spec: Spec, code: WorkerCode | None = None) -> Handler:
             cls = _find(spec.target, files, code)
             if not (stages := _chain.stages_of(cls)):
                 code.note_imported([check(cls)])
-                return Builder(cls).build(spec.settings, spec.device)
+                handler = (builder := Builder(cls)).build(spec.settings, spec.device)
+                code.note_built([builder.arguments])
+                return handler
     return _load_chain(stages, spec, files, code)
 
 
@@ -107,6 +109,7 @@ def _load_chain(
         for method in batched_methods(type(built[name])):
             # For metrics, where two stages' methods of one name must stay apart.
             getattr(built[name], method).name = f"{name}.{method}"
+    code.note_built([builder.arguments for builder in builders.values()])
     return chain.make_chain(built)
 
 

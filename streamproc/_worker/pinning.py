@@ -11,14 +11,20 @@ import importlib.abc
 import importlib.util
 import linecache
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
+from typing import Any
 
 from streamproc._protocol import link
+from streamproc._worker.imports import with_all_imports
+
+#: Reading the largest compiled modules would slow every start, so their size has to do.
+_MAX_DIGESTED_BYTES = 2**23
 
 
 def _digest(data: bytes) -> str:
@@ -26,8 +32,8 @@ def _digest(data: bytes) -> str:
 
 
 def _library_digest(path: str) -> str:
-    """A compiled module can be very large, so its size has to do."""
-    return _digest(Path(path).read_bytes()) if path.endswith(".py") else str(os.path.getsize(path))
+    size = os.path.getsize(path)
+    return str(size) if size > _MAX_DIGESTED_BYTES else _digest(Path(path).read_bytes())
 
 
 def _is_own(name: str, path: str) -> bool:
@@ -66,8 +72,7 @@ class WorkerCode(importlib.abc.MetaPathFinder):
     """Until `install` is called it knows only the handler's own file, as suits a worker on a thread."""
 
     def __init__(self, spec: link.Spec) -> None:
-        #: A digest of the modules that importing the handler brought in.
-        self.version = ""
+        self.digests = link.CodeDigests()
         self._spec, self._installed = spec, False
         self._modules: dict[str, link.Module] = {}
         self._reported: set[str] = set()
@@ -91,6 +96,10 @@ class WorkerCode(importlib.abc.MetaPathFinder):
         spec = next(filter(None, specs), None)
         if spec is None and (pinned := self._pinned(name)):
             spec = importlib.util.spec_from_file_location(name, pinned.path)
+        elif spec is None and any(
+            self._pinned(each) for each in self._spec.modules if each.startswith(f"{name}.")
+        ):
+            spec = ModuleSpec(name, None, is_package=True)  # a folder without `__init__.py`, which is gone
         if spec and type(spec.loader) is SourceFileLoader and _is_own(name, spec.loader.path):
             spec.loader = _PinnedLoader(name, spec.loader.path, self)
         return spec
@@ -115,7 +124,17 @@ class WorkerCode(importlib.abc.MetaPathFinder):
             for name, module in self._modules.items()
             if self._spec.version_libraries or module.source is not None or name.partition(".")[0] in packages
         )
-        self.version = _digest(repr(counted).encode())
+        self.digests = link.CodeDigests(_digest(repr(counted).encode()))
+
+    def note_built(self, settings: list[dict[str, Any]]) -> None:
+        own = {name: (each.path, each.source) for name, each in self._modules.copy().items() if each.source}
+        # Parsing takes time, and a replacement has its version already.
+        if self._installed and not self._spec.pinned:
+            own = with_all_imports(own, _is_own)
+        sources = sorted((name, _digest(source)) for name, (_, source) in own.items())
+        # An object's address is no part of a setting.
+        text = re.sub(r" at 0x\w+", "", repr((self.digests.imported, sources, settings)))
+        self.digests = link.CodeDigests(self.digests.imported, _digest(text.encode()))
 
     def note_deployed(self) -> None:
         """Add the modules that earlier workers had and this one has yet to import, as it would find them."""

@@ -68,7 +68,7 @@ class Runner:
             traits = link.Traits(*(getattr(handler, name) for name in link.Traits.__struct_fields__))
             self.code.note_deployed()
             self._trial_events = None
-            self._report([link.WorkerReady(os.getpid(), traits, self.code.version, self.code.unreported())])
+            self._report([link.WorkerReady(os.getpid(), traits, self.code.digests, self.code.unreported())])
             while self._worker.tasks or not self._stopping:
                 self._step(self._worker)
 

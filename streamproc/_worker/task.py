@@ -18,7 +18,7 @@ from streamproc._worker.faults import HANDLER_FAULTS, describe, trace
 from streamproc._worker.frame_queue import FrameQueue, QueuedFrame
 from streamproc._worker.work_queue import Tenant, Work
 from streamproc.errors import BadFrame, BadOptions, Cancelled, Overloaded, TooLarge
-from streamproc.handler import Stream
+from streamproc.handler import Handler, Stream
 
 logger = logging.getLogger("streamproc")
 
@@ -193,6 +193,8 @@ class StreamTask:
         except _AssignmentEnded:
             pass
         self.frames.clear()
+        if type(self._handler).release is not Handler.release:
+            self._context.flush()  # if it hangs, the router must know that nobody waits for it
         try:
             self._handler.release(self._stream.state)
         except HANDLER_FAULTS:
@@ -231,9 +233,10 @@ class StreamTask:
                 self.crashes = 0
                 self._context.flush()  # report that the suspect step passed, before the next one can crash
             if self._leave_at is not None and self._position >= self._leave_at:
-                if self._position > self._saved_position:
-                    await self._save(None)
-                return
+                if self._position == self._saved_position or await self._save(None, may_stay=True):
+                    return
+                self._leave_at = None
+                continue
             if self._waits_for_store:
                 await _wait(IDLE)
             elif self.frames.queue:
@@ -334,8 +337,13 @@ class StreamTask:
         finally:
             self.in_handler = None
 
-    async def _save(self, outcome: link.Event | None, failure: str = "session_lost") -> None:
-        """Take a snapshot. `outcome` is sent in the same message as `SnapshotTaken`, so the two agree."""
+    async def _save(
+        self, outcome: link.Event | None, failure: str = "session_lost", may_stay: bool = False
+    ) -> bool:
+        """Take a snapshot. `outcome` is sent in the same message as `SnapshotTaken`, so the two agree.
+
+        A failure ends the assignment, or with `may_stay` leaves that to the router and returns False.
+        """
         context, size = self._context, 0
         # A state that may be large is saved on a thread, so that only its own stream waits.
         on_thread = self._snapshot_size is None or self._snapshot_size > _pickles.PIECE_BYTES
@@ -355,7 +363,10 @@ class StreamTask:
             else:
                 snapshots.save(self._handler, self._stream.state, put)
         except HANDLER_FAULTS as error:
-            raise self._report_lost(failure, error, _UNSAVEABLE) from None
+            if not may_stay:
+                raise self._report_lost(failure, error, _UNSAVEABLE) from None
+            context.outbox.append(link.SaveFailed(self.key, self._lost(failure, error, _UNSAVEABLE)))
+            return False
         self._snapshot_size = context.snapshot_size = size
         self._saved_position, self._log_bytes, self.seconds = self._position, 0, 0.0
         if outcome is not None:
@@ -367,6 +378,7 @@ class StreamTask:
         context.outbox.append(
             link.SnapshotTaken(self.key, self._position, self._skipped, self._waits_for_store)
         )
+        return True
 
     def _emit(self, data: Any) -> None:
         if self.interrupted:
@@ -381,7 +393,10 @@ class StreamTask:
             self._context.post(partial, len(partial.data))
 
     def _report_lost(self, code: str, error: BaseException, wording: str = "{}") -> _AssignmentEnded:
+        self._context.outbox.append(self._lost(code, error, wording))
+        return _AssignmentEnded()
+
+    def _lost(self, code: str, error: BaseException, wording: str) -> link.StreamLost:
         self._context.check_device()
         details = "" if isinstance(error, BadOptions | Overloaded) else trace(error)
-        self._context.outbox.append(link.StreamLost(self.key, code, wording.format(describe(error)), details))
-        return _AssignmentEnded()
+        return link.StreamLost(self.key, code, wording.format(describe(error)), details)

@@ -92,7 +92,9 @@ class Worker:
         self._context.flush()
         task = batch.sole_owner
         self._context.row.name_method(batch.method.name)
-        self._context.row.show(link.BATCH, *((task.key, task.seq) if task else (link.SEVERAL, 0)))
+        self._context.row.show(
+            link.BATCH, *((task.key, task.seq) if task else (link.SEVERAL, len(batch.calls)))
+        )
         batch.run(self._clock, self._context.check_device)
         self._context.row.clear()
 
@@ -163,7 +165,7 @@ class Worker:
             self._wake()
 
         task = batch.sole_owner
-        tenant, seq = (task.tenant, task.seq) if task else (Tenant(link.SEVERAL, ""), 0)
+        tenant, seq = (task.tenant, task.seq) if task else (Tenant(link.SEVERAL, ""), len(batch.calls))
         work = Work(link.BATCH, tenant, seq, batch.run, self._clock, self._context.check_device)
         work.method = batch.method.name
         work.add_done_callback(done)

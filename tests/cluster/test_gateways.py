@@ -8,7 +8,7 @@ from websockets.sync.client import connect
 
 import streamproc
 from tests.cluster.gateways import Viewer, begin, frozen, metric, reach, total
-from tests.engine.tools import Gate, Raw
+from tests.engine.tools import SCRIPTED_FILE, Gate, Raw
 from tests.servers import cli, eventually
 
 
@@ -196,3 +196,12 @@ def test_a_session_that_cannot_move_is_kept_for_its_own_gateway(start):
     assert total(raw, 1) == 2
     a.kill()
     assert "not recoverable" in reach(b, "fixed", token=token, ack=2)[1]["message"]
+
+
+def test_a_resume_at_a_gateway_with_other_code_waits_for_the_owner_to_save(start, tmp_path):
+    (file := tmp_path / SCRIPTED_FILE.name).write_text(SCRIPTED_FILE.read_text() + "# newer")
+    old, opened = begin(start(), "rolled")
+    assert total(old, 2) == 6
+    new = Raw(start(handler=f"scripted={file}:Scripted").url, "rolled")
+    assert new.ask("open", token=opened["token"], ack=3)["next_seq"] == 3
+    assert total(new, 3) == 7

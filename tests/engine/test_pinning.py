@@ -1,6 +1,9 @@
 """Which code a worker runs, and that answered frames are never replayed through other code unannounced."""
 
+import os
+import signal
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -15,6 +18,12 @@ class State:
     total: int = 0
 
 class Sum(streamproc.Handler):
+    def __init__(self, gain: int=1, gate: str = ""):
+        self.gain = gain
+        from folder import built
+        if built.WAITS:
+            open(gate).read()
+
     def open(self):
         return State()
 
@@ -25,7 +34,7 @@ class Sum(streamproc.Handler):
         elif isinstance(frame, str):
             await stream.run_in_thread(lambda: os.path.exists(frame) and open(frame).read())
         else:
-            stream.state.total += 1 * frame * beside.GAIN * lazy.GAIN * installed.GAIN
+            stream.state.total += 1 * frame * self.gain * beside.GAIN * lazy.GAIN * installed.GAIN
         return stream.state.total
 """
 NEW_FIELD = {
@@ -41,6 +50,8 @@ class Project:
         (folder / "handler.py").write_text(textwrap.dedent(HANDLER))
         for name in "beside.py", "lazy.py", "site-packages/installed.py":
             (folder / name).write_text("GAIN = 1")
+        (folder / "folder").mkdir()
+        (folder / "folder/built.py").write_text("GAIN = 1; WAITS = False")
 
     def start(self, *flags):
         """Returns a session whose total of 3 is in no snapshot."""
@@ -76,11 +87,13 @@ def test_only_a_roll_brings_new_code(project):
     project.edit("handler.py")
     project.edit("lazy.py")
     (project.folder / "beside.py").unlink()
+    (project.folder / "folder").rename(project.folder / "away")
     project.server.kill_worker()
     assert session.submit(1).result() == 4
     project.client.scale("sum", 2)
     assert project.versions() == [deployed] * 2
     (project.folder / "beside.py").write_text("GAIN = 1")
+    (project.folder / "away").rename(project.folder / "folder")
     project.client.roll("sum")
     assert session.submit(1).result() == 4 + 81
     assert len(set(project.versions()) - {deployed}) == 1
@@ -100,16 +113,52 @@ def test_a_changed_library_is_told_and_the_snapshot_can_be_adopted(project):
     eventually(lambda: "installed code has changed (installed)" in project.server.log)
 
 
-def test_a_killed_server_replays_only_through_the_code_that_answered(project, tmp_path):
+@pytest.mark.parametrize("changed", ["beside.py", "lazy.py", "folder/built.py", "a setting"])
+def test_a_killed_server_replays_only_through_the_code_that_answered(project, tmp_path, changed):
     session = project.start("--state-dir", tmp_path / "state")
+    if changed == "a setting":
+        project.server.kill()
+        project.server.args.append("--set=sum.max_streams=5")
+        project.server.start()
+        assert session.submit(1).result() == 4
+        project.server.args.append("--set=sum.gain=9")
+    else:
+        project.edit(changed)
     project.server.kill()
-    project.server.start()
-    assert session.submit(1).result() == 4
-    project.server.kill()
-    project.edit("beside.py")
     project.server.start()
     with pytest.raises(streamproc.SessionLost, match="cannot be replayed"):
         session.submit(0).result()
+
+
+@pytest.mark.parametrize("refused", [False, True])
+def test_a_worker_that_dies_during_a_roll_loses_nothing_and_skips_no_trial(project, gate, refused):
+    session = project.start(f"--set=sum.gate={gate.path}")
+    project.edit("folder/built.py", {"False": "True"})
+    project.edit("handler.py", NEW_FIELD if refused else {"+= 1": "+= 9"})
+    with ThreadPoolExecutor(1) as pool:
+        roll = pool.submit(project.client.roll, "sum")
+        gate.wait_until_reached()
+        os.kill(project.server.status()["workers"][0]["pid"], signal.SIGKILL)
+        eventually(lambda: "died with 1 streams" in project.server.log)
+        gate.open()
+        assert isinstance(roll.exception(), streamproc.Unavailable) == refused
+    assert session.submit(1).result() == 3 + (1 if refused else 9)
+
+
+def test_code_that_cannot_read_a_stored_session_is_refused_and_deletes_nothing(project, tmp_path):
+    project.start("--state-dir", tmp_path / "state").detach()
+    project.server.stop()
+    project.server.start()
+    project.edit("handler.py", {"State": "Totals"})
+    with pytest.raises(streamproc.Unavailable, match="cannot read the snapshot"):
+        project.client.roll("sum")
+    project.client.roll("sum", stop_first=True)
+    for _ in range(2):
+        with pytest.raises(streamproc.SessionLost, match="cannot read the snapshot"):
+            project.client.session("sum", "s", adopt=True)
+    project.edit("handler.py", {"Totals": "State"})
+    project.client.roll("sum")
+    assert project.client.session("sum", "s", adopt=True).submit(1).result() == 4
 
 
 def test_a_stopped_server_brings_new_code_to_the_state_that_it_saved(project, tmp_path):

@@ -121,7 +121,8 @@ class Process:
         self.states = set()
         traits = link.Traits(*(getattr(handler, name) for name in link.Traits.__struct_fields__))
         modules = {"library": link.Module("library.py", str(world.library))}
-        self._send([link.WorkerReady(1, traits, f"{source}+{world.library}", modules)])
+        digests = link.CodeDigests(*[f"{source}+{world.library}"] * 2)
+        self._send([link.WorkerReady(1, traits, digests, modules)])
 
     # What the runner does
 

@@ -87,8 +87,10 @@ class Server:
                     self.world.reach("a snapshot in pieces was restored")
 
     def _start(self, slot):
-        slot.emptied()
+        if self.router.is_drained(slot):
+            self.router.worker_gone(slot, [])
         if self.failing_starts:
+            self.router.worker_gone(slot, [])
             self.failing_starts -= 1
             self._start_at = self.world.now + START_BACKOFF_SECONDS
             self.router.worker_failed_to_start(slot, "it cannot start")

@@ -90,7 +90,7 @@ class Store:
         return [self.read(uids[name]) if name in uids else None for name in names]
 
     def usage(self):
-        return StoreUsage(Counter({"": len(self.disk)}) + Counter(), Counter())
+        return StoreUsage(Counter({("", "ledger"): len(self.disk)}) + Counter(), Counter())
 
     def overdue(self, keep_seconds, limit):
         old = [uid for uid in self.disk if self.world.now - self.since[uid] > keep_seconds["ledger"]]

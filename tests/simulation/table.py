@@ -55,7 +55,8 @@ class Table:
     def _row(self, stored):
         identity = stored.record.identity
         found = identity.uid, stored.epoch, stage_of(stored.record), digest(identity.token)
-        return SessionRow(*found, digest(identity.nonce), stored.owner, self.database.silence(stored), True)
+        owner = stored.owner, self.database.silence(stored)
+        return SessionRow(*found, digest(identity.nonce), *owner, True, stored.record.unsaved.code)
 
     def find(self, queries):
         return [stored and self._row(stored) for stored in itertools.starmap(self._find, queries)]

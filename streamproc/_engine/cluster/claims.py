@@ -1,7 +1,8 @@
 """An `open`, where the store is shared: the stream's row is made this gateway's before the router sees it.
 
 A client that has the token takes the row at once: it would not have come here if its owner still served it.
-Any other client has to wait until the owner lets the row go, or until the owner's lease has lapsed.
+Any other client has to wait until the owner lets the row go, or until the owner's lease has lapsed. So does
+one whose frames were answered by other code than this gateway's, since only the owner can save those.
 """
 
 import itertools
@@ -141,7 +142,11 @@ class Claims:
         usable = row.stage != "reserved" and row.trusted
         is_retry = request.nonce != wire.NIL and digest(bytes(request.nonce)) == row.nonce
         if usable and (request.token is not None or is_retry):
-            return await self._carry_on(claim, row)
+            if row.owner is None or not owner_lives or self._can_replay(claim.name, row):
+                return await self._carry_on(claim, row)
+            self._check_room(claim)
+            self._bus.send(row.owner, ClaimRequest(ticket, row.uid, keep=True, resumes=True))
+            return await self._next_tick()
         if owner_lives and (request.token is not None or not row.trusted):
             raise try_later(
                 "only the gateway that has the session can resume it" if row.trusted else _NOT_SIGNED
@@ -165,6 +170,15 @@ class Claims:
         elif await self._drop(row):
             self._tell_owner(row)
 
+    def _can_replay(self, name: StreamName, row: SessionRow) -> bool:
+        slots = self._router.pools[name.handler].slots
+        return row.stage == "ended" or row.code is None or any(slot.runs(row.code) for slot in slots)
+
+    def _check_room(self, claim: Claim) -> None:
+        """A client that resumes is refused a place only if there is another gateway for it to try."""
+        resumes = claim.request.token is not None and self._members.is_alone
+        self._router.admission.check_room(claim.caller, claim.name, resumes)
+
     async def _begin_afresh(self, claim: Claim) -> None:
         router = self._router
         identity = router.admission.new_identity(
@@ -187,7 +201,7 @@ class Claims:
     async def _carry_on(self, claim: Claim, row: SessionRow) -> None:
         router = self._router
         if row.stage != "ended":
-            router.admission.check_room(claim.caller, claim.name)
+            self._check_room(claim)
         if (record := await self._take(row)) is NotTaken.CHANGED:
             return
         self._tell_owner(row)
@@ -225,6 +239,8 @@ class Claims:
     def _wanted(self, sender: str, message: ClaimRequest) -> None:
         router, session = self._router, self._router.registry.session(message.uid)
         if session is not None and router.registry.named(session.identity.name) is session:
+            if message.resumes:
+                session.dismiss(DISOWNED)
             if session.attached:
                 self._bus.send(sender, ClaimRefused(message.ticket))
             elif not session.recoverable:

@@ -67,6 +67,10 @@ class Membership:
         now = self._clock()
         return now - self._in_touch_since if now - self._heard_at < LEASE_SECONDS / 2 else 0.0
 
+    @property
+    def is_alone(self) -> bool:
+        return not any(each.id != self.id and each.silence < LEASE_SECONDS for each in self.gateways)
+
     def owner_lives(self, row: SessionRow) -> bool:
         return row.owner is not None and min(row.silence, self.in_touch_seconds) < LEASE_SECONDS
 

@@ -23,11 +23,13 @@ class _GatewayMessage(msgspec.Struct):
 
 
 class ClaimRequest(_GatewayMessage, tag="Want"):
-    """A client without the token asks for this stream: to adopt it if `keep`, and else to replace it."""
+    """A client asks for this stream: to carry it on if `keep`, and else to replace it."""
 
     ticket: int
     uid: str
     keep: bool
+    #: It has the token, so a client that is still attached is its own earlier connection.
+    resumes: bool = False
 
 
 class ClaimRefused(_GatewayMessage, tag="Busy"):

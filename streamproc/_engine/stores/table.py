@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 from streamproc._engine.stores.backend import Backend
-from streamproc._router.record import Identity, Record, StreamName
+from streamproc._router.record import CodeVersion, Identity, Record, StreamName
 
 #: A gateway that the store has not heard from for this long counts as dead.
 LEASE_SECONDS = 3.0
@@ -47,6 +47,8 @@ class SessionRow(NamedTuple):
     silence: float
     #: Whether one of this gateway's secrets signed it.
     trusted: bool
+    #: The code that answers its frames.
+    code: CodeVersion | None = None
 
 
 class NotTaken(enum.Enum):

@@ -91,7 +91,7 @@ class WorkerRow {
   }
 
   update({ state, device, node, pid, restarts, streams, stream_ids: ids }) {
-    setState(this.#state, state, { ready: "good", frozen: "bad" }[state] ?? "warn");
+    setState(this.#state, state, { ready: "good", frozen: "bad", hung: "bad" }[state] ?? "warn");
     const facts = [device, node, restarts && plural(restarts, "restart")];
     setText(this.#place, facts.filter(Boolean).join(" · "));
     this.#place.title = pid ? `pid ${pid}` : "";

@@ -57,7 +57,8 @@ export class Monitor {
   /** Why the stream in this row gets no results just now, as `[text, tone]`; null if nothing is wrong. */
   trouble({ state, worker, attached, lag, latency }) {
     const workerState = this.status.workers.find(({ id }) => id === worker)?.state;
-    if (state === "dormant") return ["Stored", ""];
+    if (state === "asleep") return ["Asleep", ""];
+    if (workerState === "hung") return ["Worker hung", "bad"];
     if (workerState === "frozen") return ["Worker frozen", "bad"];
     if (state === "waiting" || workerState === "starting") return ["Waiting for a worker", "bad"];
     if (!attached) return ["Client away", "warn"];

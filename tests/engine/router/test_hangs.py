@@ -231,9 +231,11 @@ def test_a_hang_is_shown_with_its_stack_and_ends_with_no_limit_set(serve, connec
         lambda: (health := server.get("/healthz"))[0] == 503 and health[1]
     )
     eventually(lambda: "in hold" in server.log)
+    assert waiting.result()[0] == 2 and waiting.result()[1] != pid
+    # It is ended only while it holds somebody up.
+    eventually(lambda: neighbour.submit({"background": ""}).result() and stuck.done())
     with pytest.raises(streamproc.WorkerCrashed):
         stuck.result()
-    assert waiting.result()[0] == 2 and waiting.result()[1] != pid
     assert hung.submit({}).result()[0] == 1
 
 

@@ -1,7 +1,10 @@
 """Sessions that outlive their connections: detached, adopted, asleep and expired."""
 
+import contextlib
 import json
 import signal
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -186,6 +189,16 @@ def test_a_full_store_refuses_new_sessions_and_serves_those_that_it_has(start):
     eventually(lambda: opened(client, 0))
 
 
+def test_a_handler_that_is_no_longer_served_does_not_fill_the_store(start, serve, state):
+    server, client = start()
+    leave(client, "large", 1, tag="x" * 100_000)
+    server.stop()
+    renamed = serve(f"renamed={SCRIPTED_FILE}:Scripted", "--max-state-bytes=100000", *state.flags)
+    eventually(lambda: renamed.status()["store"]["bytes"] > 100_000)
+    with streamproc.connect(renamed.url) as client:
+        assert client.call("renamed", 1)["total"] == 1
+
+
 def test_a_shutdown_that_cannot_save_fails(start, gate):
     server, _ = start("--shutdown-seconds=0.2", "--drain-seconds=0.1")
     raw = Raw(server.url, "stuck")
@@ -198,3 +211,53 @@ def test_a_shutdown_that_cannot_save_fails(start, gate):
     gate.open()
     assert server.process.wait(PATIENCE) == 1
     eventually(lambda: "without saving the latest frames of 1 session:" in server.log)
+
+
+def test_a_stream_that_wakes_takes_turns_with_one_that_is_never_idle():
+    class Slow(streamproc.Handler):
+        max_streams = 1
+
+        def open(self):
+            return 0
+
+        async def process(self, stream, frame):
+            if not woken.is_set():
+                time.sleep(frame)
+            stream.state += 1
+            return stream.state
+
+    def open_second():
+        with contextlib.suppress(streamproc.Overloaded):
+            return client.session("slow", "second")
+
+    woken = threading.Event()
+    with streamproc.local(Slow) as client:
+        first = client.session("slow", "first")
+        first.submit(0).result()
+        second = eventually(open_second)
+        with ThreadPoolExecutor(1) as pool:
+            counts = pool.submit(list, second.map(0.005 for _ in iter(woken.is_set, True)))
+            try:
+                eventually(lambda: client.streams(search="second")[0]["results"] > 8)
+                assert first.submit(0).result(PATIENCE) == 2
+                client.roll("slow")
+            finally:
+                woken.set()
+        assert counts.result() == list(range(1, len(counts.result()) + 1))
+
+
+def test_a_state_that_cannot_be_saved_stays_awake_for_its_client(caplog):
+    class Locks(streamproc.Handler):
+        sleep_seconds = 0.05
+
+        async def process(self, stream, frame):
+            had, stream.state = stream.state is not None, threading.Lock()
+            return had
+
+    with streamproc.local(Locks) as client:
+        session = client.session("locks")
+        assert not session.submit(0).result()
+        eventually(lambda: "cannot be saved" in caplog.text)
+        assert session.submit(0).result()
+        with pytest.raises(streamproc.SessionLost, match="cannot be saved"):
+            session.detach()

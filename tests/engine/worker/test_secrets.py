@@ -18,6 +18,11 @@ from streamproc._worker.faults import describe, trace
         ("https://0123456789abcdefghijklmn@git/repo", "https://***@git/repo"),
         ("GET http://h/a?user=me&password=S3cret&x=1", "GET http://h/a?user=me&password=***&x=1"),
         ("http://h/?api_key=S3cret&X-Amz-Signature=S3cret", "http://h/?api_key=***&X-Amz-Signature=***"),
+        ("nonnumeric port: 'S3cret@localhost'", "nonnumeric port: '***@localhost'"),
+        ("rtsp://cam/user=admin_password=S3cret_channel=1", "rtsp://cam/user=admin_password=***"),
+        ("rtsp://admin:S3 cret@cam/a", "rtsp://admin:***@cam/a"),
+        (r'{"url": "rtsp:\/\/admin:S3cret@cam\/a"}', r'{"url": "rtsp:\/\/admin:***@cam\/a"}'),
+        ("?src=rtsp%3A%2F%2Fadmin%3AS3cret%40cam", "?src=rtsp%3A%2F%2Fadmin%3A***%40cam"),
         ("host=db password='S3 cret' user=me", "host=db password=*** user=me"),
         (
             "http://host:8080/path and me@example.org, key=3",

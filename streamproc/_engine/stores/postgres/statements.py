@@ -4,7 +4,7 @@
 _LOCKED = "locked AS (SELECT uid FROM streamproc_sessions WHERE uid = ANY(%(uid)s) ORDER BY uid FOR UPDATE)"
 _HEARD = "greatest(s.since, (SELECT seen FROM streamproc_gateways WHERE id = s.owner))"
 _SILENCE = f"extract(epoch FROM now() - {_HEARD})::float8"
-_ROW = f"s.uid, s.epoch, s.stage, s.token, s.nonce, s.owner, {_SILENCE}, s.digest, s.signature"
+_ROW = f"s.uid, s.epoch, s.stage, s.token, s.nonce, s.owner, {_SILENCE}, s.digest, s.signature, s.unsaved"
 _AS_FOUND = """
     unnest(%(uid)s::text[], %(epoch)s::bigint[], %(stage)s::text[], %(token)b::bytea[])
         AS found (uid, epoch, stage, token) JOIN locked USING (uid)

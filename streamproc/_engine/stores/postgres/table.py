@@ -1,5 +1,6 @@
 """The `Table`, in Postgres."""
 
+import contextlib
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -89,9 +90,12 @@ class PostgresTable:
         return [found.get(key) for key in keys]
 
     def _row(self, columns: list[Any]) -> SessionRow:
-        uid, epoch, stage, token, nonce, owner, silence, signed, signature = columns
+        uid, epoch, stage, token, nonce, owner, silence, signed, signature, unsaved = columns
         trusted = stage == "reserved" or self._signer.accepts(f"session {uid}", signed, signature)
-        return SessionRow(uid, epoch, stage, token, nonce, owner, silence, trusted)
+        code = None
+        with contextlib.suppress(msgspec.MsgspecError, UnicodeError):
+            code = decode_unsaved(unsaved or b"").code
+        return SessionRow(uid, epoch, stage, token, nonce, owner, silence, trusted, code)
 
     def identities(self, uids: Sequence[str]) -> list[Identity | None]:
         found = {}
@@ -116,7 +120,7 @@ class PostgresTable:
     def usage(self) -> StoreUsage:
         usage = StoreUsage(Counter(), Counter())
         for space, handler, size, asleep in self._run(sql.USAGE, {"lease": LEASE_SECONDS}):
-            usage.bytes_by_space[space] += size
+            usage.bytes[space, handler] += size
             usage.asleep_by_handler[handler] += asleep
         return usage
 

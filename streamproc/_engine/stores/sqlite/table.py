@@ -122,7 +122,7 @@ class SqliteTable:
         usage = StoreUsage(Counter(), Counter())
         with self._translated("read"):
             for space, handler, size, asleep in self._db.execute("SELECT * FROM usage WHERE bytes"):
-                usage.bytes_by_space[space] += size
+                usage.bytes[space, handler] += size
                 usage.asleep_by_handler[handler] += asleep
         return usage
 
