@@ -142,7 +142,7 @@ def test_the_final_result_survives_a_cut_during_close(seed):
     assert client.core.final is not None and client.core.error is None
 
 
-@pytest.mark.parametrize("point", ["in open or restore", "in a snapshot", "in release", "in a frame"])
+@pytest.mark.parametrize("point", ["in open or restore", "in a snapshot", "in a frame"])
 @pytest.mark.parametrize("opened", [False, True])
 def test_a_step_that_always_kills_its_worker_ends_in_a_named_error(point, opened):
     with World(Setup(snapshot_frames=2)) as world:
@@ -159,6 +159,15 @@ def test_a_step_that_always_kills_its_worker_ends_in_a_named_error(point, opened
         world.run_until(ended)
         world.finish()
     assert "killed a worker twice" in str(client.core.error)
+
+
+def test_a_release_that_kills_its_worker_does_not_cost_the_final_result():
+    with World(Setup(workers=1)) as world:
+        client, (process,) = started(world), world.server.living()
+        process.dies, client.wants_to_end = "in release", True
+        world.run_until(lambda: process not in world.server.living())
+        world.finish()
+    assert client.core.final is not None and client.core.error is None
 
 
 def test_a_new_stream_waits_until_the_state_whose_place_it_takes_is_released(seed):
