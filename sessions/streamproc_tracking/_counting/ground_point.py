@@ -166,7 +166,9 @@ class GroundPoint:
             axis.learn(size, step, quickly=scaled)
             # It moves only as far as both edges agree, or slowly hidden legs would drag it along.
             return point if scaled else sorted([choices[0], choices[1], expected])[1]
-        located = min(choices, key=lambda choice: abs(choice - expected))
+        # The object may have stopped just as its boxes turned odd.
+        likely = [expected] if axis.odd_seconds else [expected, axis.last]
+        located = min(choices, key=lambda choice: min(abs(choice - each) for each in likely))
         if located == point or abs(low) < 0.01 * size:
             # The box's own point is right, or the picture's top or left edge cuts the box off.
             axis.learn(size, step, quickly=True)

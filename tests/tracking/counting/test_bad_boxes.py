@@ -130,6 +130,15 @@ def test_somebody_who_has_stood_still_is_counted_when_they_set_off(fps):
     assert 0 <= event["time"] - 5.25 <= 0.5
 
 
+@RATES
+def test_a_bad_box_does_not_carry_somebody_on_who_has_just_stopped(fps):
+    def boxes(time):
+        feet = 385 - 80 * max(3 - time, 0)
+        return [[270, feet - 180, 330, feet + 60 * (round(time * fps) == 3 * fps + 1), 0.9, 0]]
+
+    assert count(filmed(boxes, 5, fps), **around(100, 400, 600, 700))[0] == []
+
+
 def test_a_fast_car_is_counted_in_a_zone_that_it_passes_in_three_frames():
     frames = filmed(lambda time: [[900 * time, 100, 900 * time + 120, 180, 0.9, 0]], 1.5, 30)
     assert types(count(frames, zones=around(700, 0, 790, 400)["zones"])[0]) == ["enter", "leave"]
