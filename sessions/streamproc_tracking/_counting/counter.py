@@ -16,6 +16,8 @@ from streamproc_tracking._types import Rows
 #: How far an object must go past a line, or out of a zone, as a share of its size. Swaying stays within it.
 _MARGIN = 0.2
 _RECALLED = 256
+#: Tracks that end after a longer gap between frames, as in an outage, are dated at the frame before it.
+_GAP_SECONDS = 3.0
 
 
 class TrackedObject(NamedTuple):
@@ -123,6 +125,7 @@ class StreamCounter:
         seen, events = self._positions(objects, step), []
         for name, place in places.items():
             gone = [event for id in ended if id in place.tracks for event in place.end(id)]
+            gone = [event | {"ago": step} for event in gone] if step > _GAP_SECONDS else gone
             gone += [event for id in unwanted if id in place.tracks for event in place.withdraw(id)]
             events += [{"name": name, **event} for event in [*gone, *place.see(seen)]]
         for id in [*ended, *unwanted]:

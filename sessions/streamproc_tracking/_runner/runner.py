@@ -120,7 +120,7 @@ class SourceRunner(Job):
                     backoff.reset()
                     told = ""
                 if told != (told := str(error).removeprefix(f"{self.name}: ")):
-                    self._say(f"{told}; trying again")
+                    self._say(told if self.stopping.is_set() else f"{told}; trying again")
             self.stopping.wait(backoff.next())
 
     def _may_retry(self, error: Exception) -> bool:
@@ -158,7 +158,7 @@ class SourceRunner(Job):
         client, has_file, self._redrawn = self._context.client, self._context.store.path is not None, {}
         slow = {"fps": source.fps} if source.fps < _SLOW_FPS and not source.is_camera else {}
 
-        def open_as(stream_id: str) -> Session:
+        def open_as(stream_id: str, *, adopt: bool = tally.is_kept) -> Session:
             return client.session(
                 "tracking",
                 stream_id,
@@ -166,7 +166,7 @@ class SourceRunner(Job):
                 options=slow | self._options | tally.carried_options(),
                 # With "reopen", the SDK moves a camera to another gateway if its own has gone for good.
                 on_lost="reopen" if source.is_camera and not tally.is_kept else "raise",
-                adopt=tally.is_kept,
+                adopt=adopt,
             )
 
         while (

@@ -1,13 +1,17 @@
 """Opens a source's stream on a server that other sites and commands may be using too."""
 
 import secrets
-from collections.abc import Callable
+from typing import Protocol
 
-from streamproc import Client, Session, StreamBusy
+from streamproc import Client, Session, SessionLost, StreamBusy
+
+
+class SessionOpener(Protocol):
+    def __call__(self, stream_id: str, *, adopt: bool = ...) -> Session: ...
 
 
 def open_stream(
-    client: Client, name: str, own_uid: str | None, open_as: Callable[[str], Session], *, kept: bool
+    client: Client, name: str, own_uid: str | None, open_as: SessionOpener, *, kept: bool
 ) -> Session:
     """A session under the ID `name` or, if that is somebody else's stream, under `name` and a suffix.
 
@@ -25,4 +29,9 @@ def open_stream(
         except StreamBusy:
             if own:
                 raise  # The server has not yet noticed that the last connection is gone.
+        except SessionLost:
+            if own:
+                # The server keeps a state that it cannot read, until a session without `adopt` replaces it.
+                open_as(own, adopt=False).close()
+                return open_as(own)
     return open_as(f"{name}-{secrets.token_hex(3)}")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from time import time as unix_time
 from typing import Any, NamedTuple, Self
 
 from streamproc import BadFrame
@@ -20,6 +21,8 @@ _SUSPECT_STEP, _ROUND_STEP = 12.5, 15.0
 # Any step from this up may be milliseconds, from the fastest cameras. It is taken to be if an object moves by
 # under this many of its sizes in one unit of time. That is a crawl in seconds, and a fast car in ms.
 _AMBIGUOUS_STEP, _CRAWL = 3.5, 0.015
+# A time that is this near to the present is in Unix seconds, whatever its steps.
+_RECENT_SECONDS = 86_400
 
 
 class TimeStep(NamedTuple):
@@ -94,7 +97,7 @@ class CaptureClock:
         last, self.last_wall_time = self.last_wall_time, wall_time
         agrees = last and wall_time and wall_time < _UNIX_MILLISECONDS and 0 < step < 30 * (wall_time - last)
         self.in_seconds |= bool(agrees)
-        if agrees or step < self._ambiguous_step:
+        if agrees or step < self._ambiguous_step or abs(time - unix_time()) < _RECENT_SECONDS:
             self.runs, self.crawled_at = [], 0.0
             return
         self.runs = extend_runs(self.runs, rows, time)

@@ -1,6 +1,7 @@
-"""A stand-in for `tracking`, and a stage behind it."""
+"""Stand-ins for `tracking`, and a stage behind it."""
 
 import streamproc
+from tests.tracking.scenes import Squares
 
 
 class Telling(streamproc.Handler):
@@ -11,6 +12,11 @@ class Telling(streamproc.Handler):
 
     async def process(self, stream, frame):
         return {"tracks": [], "ended": [], "detected": True, "options": stream.state, "keys": list(frame)}
+
+
+class Unreadable(Squares):
+    def restore(self, snapshot):
+        raise ValueError("this snapshot is from a later release")
 
 
 class Summing(streamproc.Handler):

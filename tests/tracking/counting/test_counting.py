@@ -186,6 +186,12 @@ def test_everybody_inside_leaves_when_the_stream_closes():
     assert [each["seconds"] for each in final["events"]] == pytest.approx([3, 1.5], abs=0.11)
 
 
+def test_whoever_was_inside_before_an_outage_leaves_at_its_start():
+    frames = [{"detections": [person(150, 300)], "time": n / 10} for n in range(21)]
+    (_, leave), _ = count([*frames, {"detections": [], "time": 7200}], zones=TILL)
+    assert (leave["type"], leave["time"], leave["seconds"]) == ("leave", pytest.approx(2), 2)
+
+
 def test_a_crossing_in_the_last_frame_is_counted_at_the_close():
     stream = opened(HANDLER, fps=10, lines=DOOR)
     assert count(walk((200, 400), (200, 287)), stream)[0] == []

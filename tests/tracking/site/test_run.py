@@ -2,12 +2,13 @@
 
 import json
 import signal
-from collections import Counter
+from collections import Counter, defaultdict
 
 import av
 import pytest
 from websockets.sync.client import connect
 
+import streamproc
 from tests.servers import PATIENCE, eventually
 from tests.tracking.peers import LINE, Track, lose_sessions, needs_mosquitto, rows, table
 from tests.tracking.scenes import SQUARES, scene, write_video
@@ -143,6 +144,30 @@ def test_everybody_leaves_the_zones_of_a_camera_that_is_removed(track, server, c
     assert track("--config", site)[0] == 0
     events = {event["key"]: event["type"] for event in rows(tmp_path / "events.jsonl")}
     assert Counter(events.values())["enter"] == Counter(events.values())["leave"] > 0
+
+
+def test_counts_and_ids_carry_on_from_a_stream_that_the_server_cannot_restore(serve, camera, tmp_path):
+    server, site = serve("tracking=tests.tracking.command.handlers:Unreadable"), tmp_path / "site.toml"
+    site.write_text(TO_FILE + cameras(camera.url, gate=f"{LINE}\n{EVERYWHERE}"))
+    camera.up.set()
+
+    def sessions():
+        by_uid = defaultdict(list)
+        for event in rows(tmp_path / "events.jsonl"):
+            if event["name"] == "door":
+                by_uid[event["key"].rpartition("-")[0]].append(event)
+        return [*by_uid.values()]
+
+    for count in 1, 2:
+        with Track(site, "--server", server.url) as track:
+            track.until(lambda count=count: len(sessions()) == count)
+            track.terminate()
+            track.wait(PATIENCE)
+        with streamproc.connect(server.url) as client:
+            eventually(lambda: [(x["id"], x["state"]) for x in client.streams()] == [("gate", "asleep")])
+    first, second = sessions()
+    assert_counted_on(first + second)
+    assert second[0]["id"] > first[-1]["id"]
 
 
 @pytest.mark.slow

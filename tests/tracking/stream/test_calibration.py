@@ -1,6 +1,7 @@
 """What a detector's scores mean, and the unit of a stream's times, are found from the stream itself."""
 
 import pickle
+from time import time as now
 
 import numpy as np
 import pytest
@@ -86,7 +87,7 @@ def refused(times, boxes, wall_times=None, **options):
 
 
 @pytest.mark.parametrize("fps", [240, 100, 1000 / 30, 25, 2])
-@pytest.mark.parametrize("start", [0, 1.8e9])
+@pytest.mark.parametrize("start", [0, 1.7e9])
 @pytest.mark.parametrize("given", [False, True])
 def test_milliseconds_are_refused_at_any_rate_and_from_any_start(fps, start, given):
     frames = filmed(lambda time: [walker(time)], max(1, 10 / fps), fps)
@@ -104,8 +105,9 @@ def test_a_stream_goes_on_once_its_times_are_corrected():
 
 @pytest.mark.parametrize("seconds", [5, 60])
 def test_a_slow_camera_is_not_refused(seconds):
-    times = [1.8e9 + seconds * n for n in range(150)]
+    times = [1.7e9 + seconds * n for n in range(150)]
     parked = filmed(lambda time: [walker(0), walker(2 * (time // 20), lane=2)], 150, 1, noise=2)
     assert refused(times, parked) == []
     crawling = filmed(lambda time: [walker(time / 40)], 150, 1)
     assert refused(times, crawling, fps=1 / seconds) == refused(times, crawling, wall_times=times) == []
+    assert refused([now() + seconds * n for n in range(150)], crawling) == []
