@@ -44,7 +44,8 @@ def check_in_view(name: str, corners: list[list[float]], size: Size) -> None:
     """Refuse a line or a zone that no object in a picture of this size could be counted at."""
     points = np.array(corners) * (size if in_fractions(corners) else 1)
     # Objects stand within the picture, so none gets to the far side of a line along its edge.
-    low, high = np.ones(2), np.array(size) - 1.0
+    # One that lies within the first pixels has fractions on one axis and pixels on the other.
+    low, high = np.full(2, FRACTIONS_BELOW), np.array(size) - 1.0
     steps = np.roll(points, -1, axis=0) - points
     steps[steps == 0] = 1e-12
     # On each axis, an edge is within the picture between two shares of its length.

@@ -119,7 +119,9 @@ def write_csv(file: TextIO, rows: Iterable[tuple[str, TotalsKey, Amounts]]) -> N
         # A label with nothing but a peak was a track's wrong label, which its vote has since corrected.
         labels = {label: row for label, row in labels.items() if any(row[name] for name in AMOUNTS[:-2])}
         began = datetime.fromtimestamp(start).astimezone()
-        times = [f"{each:%Y-%m-%d %H:%M:%S}" for each in (began, datetime.fromtimestamp(end))]
+        # The hour before the clocks go back would otherwise end at the time at which it began.
+        ended = datetime.fromtimestamp(end, began.tzinfo if end - start <= _HOUR else None)
+        times = [f"{each:%Y-%m-%d %H:%M:%S}" for each in (began, ended)]
         offset = _rounded((began.utcoffset() or timedelta()).total_seconds() / _HOUR)
         for label, row in (labels or {"": defaultdict(float)}).items():
             cells: list[float | None] = [

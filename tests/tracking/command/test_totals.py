@@ -128,6 +128,13 @@ def test_intervals_tile_a_day_on_which_the_clocks_change(in_zone, day, hours, se
     assert intervals[-1][1] == midnight + 3600 * hours
 
 
+def test_the_hour_that_comes_twice_has_two_rows(track, boxes, tmp_path, in_zone):
+    in_zone("CET-1CEST,M3.5.0,M10.5.0/3")
+    assert track(*boxes, f"--line=door={LINE}", "--start-time=2027-10-31T00:59:30Z")[0] == 0
+    hours = [(x["start"][11:], x["end"][11:], x["utc_offset_hours"]) for x in table(tmp_path / "totals.csv")]
+    assert hours == [("02:00:00", "03:00:00", "2"), ("02:00:00", "03:00:00", "1")]
+
+
 def test_a_camera_s_totals_are_exact_through_kills_of_track(server, camera, tmp_path):
     camera.up.set()
     command = [

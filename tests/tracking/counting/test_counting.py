@@ -228,6 +228,7 @@ def test_fractions_may_reach_past_the_picture(edge):
         pytest.param([[1.1, 0], [1.5, 0], [1.5, 1]], id="fractions outside"),
         pytest.param([[0.2, 0.7], [0.8, 0.7], [0.8, 8.5], [2.5, 0.9]], id="a slip in a fraction"),
         pytest.param([[0.5, 0], [0.5, 360]], id="two units"),
+        pytest.param([[0.2, 100], [1.02, 100], [1.02, 300]], id="two units, past the edge"),
         pytest.param([[0, 1], [1, 1]], id="along the edge"),
         pytest.param([[0, 500], [640, 500]], id="below"),
     ],
