@@ -27,6 +27,8 @@ _FEWEST_SAMPLES = 40
 _EXACT = 0.98
 # A copy has at most this share of its source's energy.
 _STRONGEST = 0.25
+# Crosstalk has ended when the target has less than this share of the energy that it should give.
+_ENDED = 0.02
 # A room's echo keeps this share of its energy from one block to the next.
 _REVERBERATION = 0.5 ** np.arange(4)[::-1, None]
 # Energy is the channel's own at frequencies where there is this many times more than crosstalk explains.
@@ -62,10 +64,8 @@ class CrosstalkGate:
     def apply(self, fresh: Samples) -> Samples:
         """[channels, samples] in whole blocks, without their crosstalk."""
         self.own = self.own or [0.0] * len(fresh)
-        before = np.frombuffer(self.history or bytes(2 * _HISTORY * len(fresh)), "<i2").reshape(
-            len(fresh), -1
-        )
-        samples = np.hstack([before, fresh])
+        before = np.frombuffer(self.history or bytes(2 * _HISTORY * len(fresh)), "<i2")
+        samples = np.hstack([before.reshape(len(fresh), -1), fresh])
         sound, cleaned = samples.astype(np.float32), fresh.astype(np.float32)
         for first in range(0, fresh.shape[1], BLOCK):
             recent = sound[:, first + BLOCK : first + BLOCK + _HISTORY]
@@ -84,10 +84,10 @@ class CrosstalkGate:
         if self.blocks % _SEARCH_EVERY:
             return
         source = int(np.square(recent).sum(axis=1).argmax())
+        self.paths = [path for path in self.paths if path.source != source or not _has_ended(path, recent)]
+        by_target = {path.target: path for path in self.paths if path.source == source}
         for target in set(range(len(recent))) - {source}:
-            known = next(
-                (each for each in self.paths if (each.source, each.target) == (source, target)), None
-            )
+            known = by_target.get(target)
             found = None if known and self.blocks % _FOLLOW_EVERY else _measure(recent, source, target)
             if found and known:
                 known.factor = found.factor or (known.factor if found.delay == known.delay else 0.0)
@@ -104,6 +104,16 @@ class CrosstalkGate:
         heard = _power(recent[target, -BLOCK:])
         self.own[target] = max(float(heard[heard > _EXCESS * crosstalk].sum()), _FADE * self.own[target])
         return bool(self.own[target] >= _OPEN * crosstalk.sum())
+
+
+def _has_ended(path: CrosstalkPath, recent: Floats) -> bool:
+    """Whether the target is far quieter than the copy alone would make it, as after a change to a headset."""
+    heard, original = (
+        recent[path.target, -_COMPARED:],
+        recent[path.source, : _HISTORY - path.delay][-_COMPARED:],
+    )
+    # A very weak copy may round to silence.
+    return bool(heard @ heard + _COMPARED < _ENDED * path.gain * (original @ original))
 
 
 def _measure(recent: Floats, source: int, target: int) -> CrosstalkPath | None:

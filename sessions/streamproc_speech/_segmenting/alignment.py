@@ -22,7 +22,7 @@ _BEFORE_S, _AFTER_S = 0.2, 0.3
 # A long word's last syllables get little attention. So a word lasts until a pause that comes this soon.
 _TAIL_S = 0.8
 # A number, an address or an acronym may take this long a character to say, which its attention does not show.
-_SPELLED = re.compile(r"\d|\w[.@/:]\w|[A-Z]{2}")
+_SPELLED, _ACRONYM = re.compile(r"\d|\w[.@/:]\w"), re.compile("[A-Z]{2}")
 _CHARACTER_S, _MOST_UNATTENDED_S = 0.7, 2.0
 # Less speech than this between two words is a hesitation or a long syllable, unless pauses set it apart.
 _MISSED_S, _MISSED_APART_S = 0.8, 0.25
@@ -53,15 +53,18 @@ def word_times(window: SpeechWindow, words: Sequence[tuple[str, int]], attention
 
     runs, cores = _align(affinity), []
     stops = list(accumulate(count for _, count in words))
+    # Some fine-tunes write everything in capitals.
+    capitals = "".join(text for text, _ in words).isupper()
+    spelled = {text for text, _ in words if _SPELLED.search(text) or (_ACRONYM.search(text) and not capitals)}
     for (text, count), stop in zip(words, stops, strict=True):
         core = runs[stop - count][0], runs[stop - 1][1]
         # Only a long number or an address is really said with pauses inside it.
-        whole = count > 2 and _SPELLED.search(text)
+        whole = count > 2 and text in spelled
         cores.append(core if whole else _without_pauses(core, affinity[stop - count : stop].max(0), pauses))
 
     spans: list[Span] = []
     for (text, _), (start, end), (following, _) in zip(words, cores, [*cores[1:], (np.inf, 0)], strict=True):
-        said_s = _CHARACTER_S * sum(map(str.isalnum, text)) if _SPELLED.search(text) else 0.0
+        said_s = _CHARACTER_S * sum(map(str.isalnum, text)) if text in spelled else 0.0
         more = min(_MOST_UNATTENDED_S, max(0.0, said_s - (end - start)))
         earliest = max([spans[-1][1] if spans else 0.0, *(min(b, start) for a, b in pauses if a < start)])
         latest = min([following, *(max(a, end) for a, b in pauses if b > end)])

@@ -53,14 +53,12 @@ class Vocabulary:
         generation = checkpoint.generation
         forced = {token for _, token in generation.get("forced_decoder_ids") or []}
         if not forced:
+            forced = {token for _, token in checkpoint.config.get("forced_decoder_ids") or []}
             # OpenAI's multilingual models force English in config.json, and many fine-tunes inherit that.
-            forced = {token for _, token in checkpoint.config.get("forced_decoder_ids") or []} - {
-                self.start + 1
-            }
+            forced.discard(self.languages.get("en"))
         task = generation.get("task") or ("translate" if self._tasks["translate"] in forced else "transcribe")
-        name = generation.get("language") or next(
-            (c for c, token in self.languages.items() if token in forced), None
-        )
+        codes = (code for code, token in self.languages.items() if token in forced)
+        name = generation.get("language") or next(codes, None)
         if name and (name := str(name).lower().strip("<|>")) not in self.languages:
             # Imported only for a language's full name, because it takes seconds.
             from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE

@@ -4,8 +4,8 @@ import re
 
 import msgspec
 
-#: The header of an ID3v2 tag.
-ID3 = re.compile(rb"ID3[\2-\4]\0.[\0-\x7f]{4}", re.DOTALL)
+#: The header of an ID3v2 tag of up to 32 MiB.
+ID3 = re.compile(rb"ID3[\2-\4]\0.[\0-\x0f][\0-\x7f]{3}", re.DOTALL)
 #: A longer jump in a container's timestamps is taken for a clock that was reset.
 LONGEST_GAP_S = 600.0
 

@@ -145,9 +145,8 @@ class AudioSource:
 
         # Looking for further recordings reads the whole file, which is not worth it for a film.
         film = any(not each.disposition & Disposition.attached_pic for each in self._container.streams.video)
-        if not (
-            parts := recordings(self._file, self._container.format.name) if self._file and not film else []
-        ):
+        parts = recordings(self._file, self._container.format.name) if self._file and not film else []
+        if not parts:
             yield SoundTrack(self._container, self._stream, self._file)
         for part in parts:
             with contextlib.ExitStack() as stack:
@@ -177,14 +176,11 @@ class AudioSource:
             if track.promised_s:
                 problem = f"cut off after {read_s + track.read_s:.1f} s of {read_s + track.promised_s:.1f} s"
             read_s += track.read_s
-            problem = problem or (
-                track.damage and f"damaged or cut off ({track.damage}); read {read_s:.1f} s"
-            )
+            if track.damage and not problem:
+                problem = f"damaged or cut off ({track.damage}); read {read_s:.1f} s"
         if gaps:
-            more = f" and in {len(gaps) - 1} more place{'s' * (len(gaps) > 2)}" if gaps[1:] else ""
-            self.warnings.append(
-                f"{sum(s for _, s in gaps):.2f} s of sound is missing at {gaps[0][0]:.1f} s{more}"
-            )
+            where = f"at {gaps[0][0]:.1f} s" + (" and later" if gaps[1:] else "")
+            self.warnings.append(f"{sum(seconds for _, seconds in gaps):.2f} s of sound is missing {where}")
         if problem or not read_s:
             raise SetupError(f"{self.name}: {problem or 'there is no audio in it'}")
 

@@ -38,15 +38,28 @@ class SoundTrack:
         self.promised_s: float | None = None
 
     def __iter__(self) -> Sound:
-        reader = self._reader()
         try:
-            for item in self._through(reader) if reader else self._demuxed():
+            for item in self._sound():
                 self.read_s += item.seconds if isinstance(item, AudioGap) else item.samples / item.rate
                 yield item
         except (av.FFmpegError, OSError) as error:
             self.damage = error.strerror or str(error)
         except BadFrame as error:
             self.damage = str(error)
+
+    def _sound(self) -> Sound:
+        if reader := self._reader():
+            position = self._file.tell() if self._file else 0
+            try:
+                yield from self._through(reader)
+            except BadFrame:
+                if self.read_s or not self._file:
+                    raise
+            if self.read_s or not self._file:
+                return
+            # The reader found no sound, but FFmpeg forgives some odd headers.
+            self._file.seek(position)
+        yield from self._demuxed()
 
     def _reader(self) -> ContainerReader | None:
         """FFmpeg stops at a WAV file's stated length, and takes tags between MP3 frames for damage."""
@@ -98,7 +111,7 @@ class SoundTrack:
     def _demuxed(self) -> Sound:
         stream, name, stated_s = self._stream, self._container.format.name, self._stated_s()
         zero_s = (self._container.start_time or 0) / av.time_base
-        if name in ("ogg", "flac") and 0 < zero_s < _DAMAGED_START_S:
+        if name in ("ogg", "flac") and _JITTER_S < zero_s < _DAMAGED_START_S:
             zero_s = 0.0
         # The end of the latest packet in any track, and the start of each track's latest.
         reached_s, latest = 0.0, dict[int, float]()

@@ -62,9 +62,9 @@ class WavReader(ContainerReader, tag="Wav"):
         return self._read_chunk(data, at, pieces)
 
     def flush(self) -> list[Piece]:
-        packet = (
-            whole_samples(self.held, 0, self.left or len(self.held), self.stride) if self.left != 0 else b""
-        )
+        if self.left == 0:
+            return []
+        packet = whole_samples(self.held, 0, self.left or len(self.held), self.stride)
         self.held, self.left = self.held[len(packet) :], self.left and self.left - len(packet)
         return [packet] if packet else []
 
@@ -99,10 +99,8 @@ class WavReader(ContainerReader, tag="Wav"):
         return int(at + 8 + size + size % 2)
 
     def _read_samples(self, data: bytes, at: int, pieces: list[Piece]) -> int:
-        stop = min(
-            at + (1 if self.compressed else _PACKET_SAMPLES) * self.stride,
-            at + self.left if self.left else len(data),
-        )
+        most = self.stride * (1 if self.compressed else _PACKET_SAMPLES)
+        stop = min(at + most, at + self.left if self.left else len(data))
         # Another file may also start before the stated end, if this one was cut off.
         found = (START if self.left else _END).search(data, at, stop + _HEADER_BYTES - 1)
         if found and len(data) >= found.start() + _HEADER_BYTES:

@@ -85,6 +85,11 @@ def test_what_editors_put_after_a_wav_files_samples_is_not_sound(trailer):
     assert np.array_equal(everything(io.BytesIO(wav(tone(400)) + trailer))[0], tone(400))
 
 
+def test_a_wav_header_with_a_nameless_chunk_is_still_read():
+    data = wav(tone(400))
+    assert np.array_equal(everything(io.BytesIO(data[:36] + bytes(8) + data[36:]))[0], tone(400))
+
+
 @pytest.mark.parametrize(
     ("format", "codec"),
     [

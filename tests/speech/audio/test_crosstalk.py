@@ -51,6 +51,14 @@ def test_a_clean_call_is_untouched_even_if_one_side_is_faint_and_both_talk(secon
     assert np.array_equal(CrosstalkGate().apply(voices), voices)
 
 
+def test_crosstalk_that_ends_is_no_longer_subtracted():
+    gate, voices = CrosstalkGate(), call()
+    gate.apply(leaky(voices, PATHS["wire"]))
+    assert len(gate.paths) == 2
+    gate.apply(voices)
+    assert np.array_equal(gate.apply(call(1)), call(1))
+
+
 def test_the_samples_are_the_same_in_any_chunks_and_after_a_restore():
     mixed, gate, parts = leaky(call(2), PATHS["room"]), CrosstalkGate(), []
     for part in np.hsplit(mixed, [512, 512 * 4, 512 * 77, 512 * 130]):
