@@ -3,6 +3,7 @@
 import io
 import os
 import re
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import BinaryIO
 
@@ -12,7 +13,7 @@ _STARTS = {
     "flac": rb"fLaC[\0\x80]\0\0\x22",
     "ogg": rb"OggS\0\x02\0{8}",
     "matroska": rb"\x1a\x45\xdf\xa3.{1,8}\x42\x86\x81\x01",
-    "mov": rb"\0\0\0[\x10-\x40]ftyp[\w ]{4}",
+    "flv": rb"FLV\x01[\x04\x05]\0\0\0\x09\0\0\0\0",
     "aiff": rb"FORM....AIF[FC]",
     "au": rb"\.snd\0\0\0.....\0\0\0",
     "caf": rb"caff\0\x01\0\0desc",
@@ -48,14 +49,29 @@ class FilePart(io.RawIOBase):
 
 def recordings(file: BinaryIO, format: str) -> list[FilePart]:
     """Empty unless there are several. It leaves the file's position as it was."""
-    if (pattern := _STARTS.get(format.partition(",")[0])) is None:
-        return []
-    position, size = file.tell(), file.seek(0, os.SEEK_END)
+    name, position, size = format.partition(",")[0], file.tell(), file.seek(0, os.SEEK_END)
     starts: list[int] = []
-    for at in range(0, size, _BLOCK_BYTES):
-        file.seek(at)
-        for found in re.finditer(pattern, file.read(_BLOCK_BYTES + _OVERLAP_BYTES), re.DOTALL):
-            if not starts or at + found.start() > starts[-1] + _SHORTEST_BYTES:
-                starts.append(at + found.start())
+    for start in _mp4_starts(file, size) if name == "mov" else _marked_starts(file, size, name):
+        if not starts or start > starts[-1] + _SHORTEST_BYTES:
+            starts.append(start)
     file.seek(position)
     return [FilePart(file, *span) for span in pairwise([0, *starts[1:], size])] if starts[1:] else []
+
+
+def _marked_starts(file: BinaryIO, size: int, format: str) -> Iterator[int]:
+    for at in range(0, size if format in _STARTS else 0, _BLOCK_BYTES):
+        file.seek(at)
+        block = file.read(_BLOCK_BYTES + _OVERLAP_BYTES)
+        yield from (at + found.start() for found in re.finditer(_STARTS[format], block, re.DOTALL))
+
+
+def _mp4_starts(file: BinaryIO, size: int) -> Iterator[int]:
+    """Only the outermost boxes count, since a cover picture inside one may start like a file."""
+    at = 0
+    while at < size:
+        file.seek(at)
+        box = file.read(16)
+        if box[4:8] == b"ftyp":
+            yield at
+        length = int.from_bytes(box[8:] if box[:4] == b"\0\0\0\1" else box[:4])
+        at = at + length if length >= 8 else size

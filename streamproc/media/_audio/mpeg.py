@@ -11,6 +11,8 @@ _SYNC_OR_TAG = re.compile(SYNC.pattern + b"|ID3")
 _OTHER_TAG = re.compile(rb"TAG|APETAGEX|LYRICSBEGI|3DI")
 # An encoder's first frame may hold its statistics in place of sound: flags, and then the number of frames.
 _XING = re.compile(rb"(?:Xing|Info)\0\0\0(.)(....)", re.DOTALL)
+# What encoders, memory cards and scripts fill the space between files with.
+_PADDING = b"\0\x55\xaa\xff \r\n"
 HEADER_BYTES = 10
 
 _RATES = (44100, 48000, 32000)
@@ -39,7 +41,7 @@ class MpegReader(ContainerReader, tag="Mpeg"):
     frame_bytes: int = 0
     #: The length that the file's first frame states, less what has been read.
     left_s: float = 0.0
-    #: Whether the bytes since the last frame began with a tag, and whether they hold anything but zeros.
+    #: Whether the bytes since the last frame began with a tag, and whether they hold anything but padding.
     in_tag: bool = False
     damaged: bool = False
 
@@ -89,7 +91,7 @@ class MpegReader(ContainerReader, tag="Mpeg"):
     def _skip(self, data: bytes, at: int) -> int:
         self.in_tag |= not self.lost and _OTHER_TAG.match(data, at) is not None
         after = self.search(_SYNC_OR_TAG, data, at)
-        self.damaged |= any(data[at:after])
+        self.damaged |= bool(data[at:after].strip(_PADDING))
         return after
 
 

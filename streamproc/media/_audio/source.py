@@ -139,18 +139,14 @@ class AudioSource:
 
     def _tracks(self) -> Iterator[SoundTrack]:
         """The chosen track of each recording that the source holds."""
-        from av.stream import Disposition
-
         from streamproc.media._audio.track import SoundTrack
 
-        # Looking for further recordings reads the whole file, which is not worth it for a film.
-        film = any(not each.disposition & Disposition.attached_pic for each in self._container.streams.video)
-        parts = recordings(self._file, self._container.format.name) if self._file and not film else []
+        parts = recordings(self._file, self._container.format.name) if self._file else []
         if not parts:
             yield SoundTrack(self._container, self._stream, self._file)
         for part in parts:
             with contextlib.ExitStack() as stack:
-                yield SoundTrack(*self._open(cast(BinaryIO, part), stack), None)
+                yield SoundTrack(*self._open(file := cast(BinaryIO, part), stack), file)
 
     def _decode(self) -> Iterator[bytes]:
         from streamproc.media._audio.resampler import FrameResampler
@@ -164,8 +160,7 @@ class AudioSource:
                     yield from resampler.drain()
                     for left in range(round(item.seconds * SAMPLE_RATE), 0, -SAMPLE_RATE):
                         yield bytes(2 * self.channels * min(left, SAMPLE_RATE))
-                    # Sound that only starts after the picture or another track lacks nothing.
-                    if (at_s := track.read_s - item.seconds) or len(self._container.streams) == 1:
+                    if (at_s := track.read_s - item.seconds) or not track.may_start_late:
                         gaps.append((read_s + at_s, item.seconds))
                     continue
                 try:

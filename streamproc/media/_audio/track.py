@@ -10,7 +10,7 @@ import av
 from av.container import InputContainer
 
 from streamproc.errors import BadFrame
-from streamproc.media._audio.codec import decode, open_decoder
+from streamproc.media._audio.codec import decode, open_file_decoder
 from streamproc.media._audio.mpeg import MpegReader
 from streamproc.media._audio.reader import LONGEST_GAP_S, AudioFormat, AudioGap, ContainerReader, Piece
 from streamproc.media._audio.wav import WavReader
@@ -20,7 +20,9 @@ _MISSING_S = 0.5
 # Timestamps wobble by up to this much without any sound being absent, except in FLAC, which counts samples.
 _JITTER_S, _EXACT_S = 0.1, 0.002
 # Ogg and FLAC files start at 0, unless their first sound is damaged. A recording of a radio starts far later.
-_DAMAGED_START_S = 5.0
+_FROM_ZERO, _DAMAGED_START_S = ("ogg", "flac"), 5.0
+# A demuxer that gives up has searched at least this far for its next packet.
+_SEARCHED_BYTES = 2**15
 
 Sound = Iterator[av.AudioFrame | AudioGap]
 
@@ -36,6 +38,11 @@ class SoundTrack:
         self.damage: str | None = None
         #: The length that a header states, if the sound ended well before it.
         self.promised_s: float | None = None
+
+    @property
+    def may_start_late(self) -> bool:
+        """Sound that starts after the picture, another track or its codec's delay lacks nothing."""
+        return len(self._container.streams) > 1 or self._container.format.name not in _FROM_ZERO
 
     def __iter__(self) -> Sound:
         try:
@@ -93,10 +100,10 @@ class SoundTrack:
         context, first, delay, frame_s = self._stream.codec_context, None, 0, 0.0
         for piece in self._pieces(reader):
             if isinstance(piece, AudioFormat):
-                # FFmpeg's own decoder knows a WAV file's speaker layout, and the compressed formats.
-                first = first or piece
+                # The container's own decoder knows a WAV file's speaker layout, and every compressed format.
+                first, delay = first or piece, piece.delay
                 known = piece == first and isinstance(reader, WavReader) and self._file
-                context, delay = self._stream.codec_context if known else open_decoder(piece), piece.delay
+                context = self._stream.codec_context if known else open_file_decoder(piece)
             elif isinstance(piece, AudioGap) or (frames := decode(context, piece)) is None:
                 # A stream that is joined midway starts with half a packet, which is no loss.
                 if frame_s:
@@ -111,7 +118,7 @@ class SoundTrack:
     def _demuxed(self) -> Sound:
         stream, name, stated_s = self._stream, self._container.format.name, self._stated_s()
         zero_s = (self._container.start_time or 0) / av.time_base
-        if name in ("ogg", "flac") and _JITTER_S < zero_s < _DAMAGED_START_S:
+        if name in _FROM_ZERO and _JITTER_S < zero_s < _DAMAGED_START_S:
             zero_s = 0.0
         # The end of the latest packet in any track, and the start of each track's latest.
         reached_s, latest = 0.0, dict[int, float]()
@@ -120,8 +127,10 @@ class SoundTrack:
                 at_s, track = float(packet.pts * packet.time_base), packet.stream.index
                 length_s = (packet.duration or 0) * packet.time_base or at_s - latest.get(track, at_s)
                 reached_s, latest[track] = max(reached_s, at_s + length_s), at_s
+            # MPEG-TS times only the first of a group of packets. FFmpeg's guesses miss a change of rate.
+            guessed = name == "mpegts" and packet.pos is None
             for frame in self._decoded(packet) if packet.stream.index == stream.index else []:
-                gap_s = 0.0 if frame.time is None else frame.time - zero_s - self.read_s
+                gap_s = 0.0 if frame.time is None or guessed else frame.time - zero_s - self.read_s
                 if not -_MISSING_S < gap_s < max(LONGEST_GAP_S, stated_s - self.read_s):
                     zero_s += gap_s
                 elif gap_s > (_JITTER_S if self.read_s and name != "flac" else _EXACT_S):
@@ -134,11 +143,13 @@ class SoundTrack:
             self._expect(stated_s, max(self.read_s, reached_s))
 
     def _packets(self) -> Iterator[av.Packet[Any]]:
-        while True:
-            # After padding or damage in a file, the demuxer for MPEG-TS asks to be called again.
-            with contextlib.suppress(*[BlockingIOError] if self._file else []):
+        # After 64 kB of padding or damage in a file, these demuxers give up, but carry on if called again.
+        patient = self._file and self._container.format.name in ("mpegts", "ogg")
+        for _ in range((self._container.size or 0) // _SEARCHED_BYTES + 1 if patient else 0):
+            with contextlib.suppress(BlockingIOError, av.InvalidDataError):
                 yield from self._container.demux()
                 return
+        yield from self._container.demux()
 
     def _decoded(self, packet: av.Packet[Any]) -> list[av.AudioFrame]:
         try:
@@ -151,7 +162,7 @@ class SoundTrack:
 
     def _stated_s(self) -> float:
         """The length that a header states, or 0 where FFmpeg only estimated one."""
-        estimated = self._container.format.name in ("mpeg", "mpegts", "aac", "ac3", "eac3", "amr")
+        estimated = self._container.format.name in ("mpeg", "mpegts", "aac", "ac3", "eac3", "amr", "ogg")
         seconds = 0.0 if estimated else (self._container.duration or 0) / av.time_base
         if self._container.format.name == "mp3" and self._stream.bit_rate:
             return (

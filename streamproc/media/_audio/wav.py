@@ -124,7 +124,7 @@ class WavReader(ContainerReader, tag="Wav"):
         self.compressed = (tag, width) not in _ENCODINGS
         if self.compressed:
             self.stride, self.bytes_per_second = block, 0
-            return AudioFormat(f"WAV format {tag:#x}", rate, channels)
+            return AudioFormat(f"WAV format {tag:#x}", rate, channels, extradata=chunk)
         self.stride = width * channels
         self.bytes_per_second = self.stride * rate
         return AudioFormat(f"pcm_{_ENCODINGS[tag, width]}", rate, channels)

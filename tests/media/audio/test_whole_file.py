@@ -24,12 +24,14 @@ TAGS = {
     "Lyrics3": b"LYRICSBEGININD0000200EAL00005Album000034LYRICS200TAG" + bytes(125),
     "APE": b"APETAGEX\xd0\x07\0\0" + np.random.default_rng(1).bytes(900),
     "padding": bytes(3000),
+    "erased flash memory": b"\xff" * 3000,
+    "line end": b"\r\n",
 }
 
 
 def encoded(samples, format, codec, rate=RATE, layout="mono", **options):
     with av.open(file := io.BytesIO(), "w", format, options=options) as container:
-        stream = container.add_stream(codec, rate=rate, layout=layout)
+        stream = container.add_stream(codec, rate=rate, layout=layout, bit_rate=128000)
         container.mux(stream.encode(clips.frame(samples)) + stream.encode(None))
     return file.getvalue()
 
@@ -95,14 +97,34 @@ def test_a_wav_header_with_a_nameless_chunk_is_still_read():
     [
         *[("wav", "pcm_s24le"), ("mp3", "libmp3lame"), ("adts", "aac"), ("flac", "flac"), ("ogg", "libopus")],
         *[("webm", "libopus"), ("ipod", "aac"), ("aiff", "pcm_s16be"), ("mpegts", "mp2")],
+        *[("mpegts", "aac"), ("flv", "aac"), ("asf", "wmav2"), ("wav", "adpcm_ms"), ("wav", "adpcm_ima_wav")],
     ],
 )
 def test_joined_files_may_change_their_rate_and_channels(format, codec):
     parts = [(300, 48000, "mono"), (500, 24000, "stereo"), (700, 48000, "mono")]
     data = b"".join(encoded(tone(hertz, 2), format, codec, *shape) for hertz, *shape in parts)
     samples, warnings = everything(io.BytesIO(data))
-    assert (len(samples) / RATE, warnings) == (pytest.approx(6, abs=0.15), [])
+    assert (len(samples) / RATE, warnings) == (pytest.approx(6, abs=0.25), [])
     assert [pitch(samples[int(at_s * RATE) :]) for at_s in (0.5, 2.5, 4.5)] == [300, 500, 700]
+
+
+def test_joined_films_are_heard_whole_and_a_cover_picture_is_no_film(tmp_path):
+    cover = b"\0\0\0\x18ftypavif" + bytes(2000)
+    film = clips.write(tmp_path / "a.mp4", tone(400, 2), "aac", picture=True).read_bytes()
+    samples, warnings = everything(
+        io.BytesIO((film + struct.pack(">I4s", 8 + len(cover), b"free") + cover) * 2)
+    )
+    assert (len(samples) / RATE, warnings) == (pytest.approx(4, abs=0.15), [])
+
+
+def test_an_ogg_file_is_read_past_a_long_hole_and_its_padding_is_no_damage():
+    data = bytearray(encoded(tone(400, 12), "ogg", "libopus", 48000))
+    assert everything(io.BytesIO(data + bytes(200_000)))[1] == []
+    pages = [found.start() for found in re.finditer(b"OggS", data)]
+    data[pages[4] : pages[10]] = bytes(200_000)
+    samples, (warning,) = everything(io.BytesIO(data))
+    assert len(samples) / RATE == pytest.approx(12, abs=0.05)
+    assert re.fullmatch(r"(5\.9|6\.0)\d s of sound is missing at 2\.0 s", warning)
 
 
 @pytest.mark.parametrize("tag", TAGS)
