@@ -151,12 +151,19 @@ def _likelier(usual: BeamSearch, other: BeamSearch) -> BeamSearch:
     return other if odds > _ODDS_TO_CHANGE else usual
 
 
-def _with_words_of(retry: BeamSearch, words: list[TimedWord]) -> list[TimedWord]:
-    """Adds the words of a part that was heard again, unless they are invented or are in the text already."""
+def _is_believed(retry: BeamSearch) -> bool:
     part = retry.request.window
     least = _LEAST_BELIEF if part.voiced_s >= _SHORT_S else _LEAST_BELIEF_IF_SHORT
-    if retry.score - retry.probe.no_speech < least or retry.loops:
+    # A sound between pauses is no piece of a neighbouring word, so Whisper's own tests are enough for it.
+    reply = not part.voiced[0] and not part.voiced[-1] and retry.confident
+    return not retry.loops and (reply or retry.score - retry.probe.no_speech >= least)
+
+
+def _with_words_of(retry: BeamSearch, words: list[TimedWord]) -> list[TimedWord]:
+    """Adds the words of a part that was heard again, unless they are invented or are in the text already."""
+    if not _is_believed(retry):
         return words
+    part = retry.request.window
     found, at = retry.transcript.words, sum(word.start < (part.start + 1) * BLOCK_S for word in words)
     before, new, after = _bare(words[:at]), _bare(found), _bare(words[at:])
     first = max(count for count in range(_MOST_REPEATED + 1) if not count or before[-count:] == new[:count])

@@ -1,12 +1,15 @@
 """Every speaker is written down, once, in the right language and at the right time."""
 
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from streamproc.media import audio
 from streamproc_speech import _transcriber
+from streamproc_speech._segmenting.windows import SpeechWindow
+from streamproc_speech._whisper.search import BeamSearch
 from tests.speech import clips
 from tests.speech.clips import RATE, SENTENCES, pcm, said, sentence, silence, transcribe
 
@@ -46,6 +49,25 @@ def test_the_last_word_of_a_phrase_is_timed_before_the_pause(client, data):
     timed = words(transcribe(client, [pcm(reading(data, "1688-142285", 0, 12))], latency=28, words=True))
     (blood,) = [word for word in timed if "blood" in word["text"]]
     assert (blood["start"], blood["end"]) == pytest.approx((2.64, 2.9), abs=0.25)
+
+
+def test_a_short_reply_in_a_meeting_gets_words_of_its_own(client, data):
+    meeting = b"".join(audio(data / "meetings" / "dev01.flac"))
+    segments = transcribe(client, [meeting], latency=28, words=True)
+    reply = [word["text"] for word in words(segments) if 21.3 < word["start"] < 22.4]
+    assert "username" in clips.plain(" ".join(reply))
+
+
+@pytest.mark.parametrize(
+    ("voiced", "no_speech", "believed"),
+    [(b"\0\1\0", 0.5, True), (b"\0\1\0", 0.7, False), (b"\1\1\0", 0.5, False)],
+)
+def test_a_reply_between_pauses_is_believed_sooner_than_a_words_tail(voiced, no_speech, believed):
+    retry = object.__new__(BeamSearch)
+    retry.request = SimpleNamespace(window=SpeechWindow(0, b"", voiced, paused=True))
+    retry.probe, retry.loops = SimpleNamespace(no_speech=no_speech), 0
+    retry._ended = [SimpleNamespace(tokens=(1,), total=-0.9)]
+    assert _transcriber._is_believed(retry) == believed
 
 
 def test_a_sentence_that_sounds_foreign_by_chance_keeps_its_language(client, data):

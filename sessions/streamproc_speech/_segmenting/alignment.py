@@ -24,6 +24,8 @@ _TAIL_S = 0.8
 # A number, an address or an acronym may take this long a character to say, which its attention does not show.
 _SPELLED, _ACRONYM = re.compile(r"\d|\w[.@/:]\w"), re.compile("[A-Z]{2}")
 _CHARACTER_S, _MOST_UNATTENDED_S = 0.7, 2.0
+# A word that stands alone between pauses joins the next word, if it has this affinity for the time before it.
+_JOINS_AFFINITY, _JOINS_S = 0.75, (-0.4, 0.1)
 # Less speech than this between two words is a hesitation or a long syllable, unless pauses set it apart.
 _MISSED_S, _MISSED_APART_S = 0.8, 0.25
 
@@ -51,16 +53,30 @@ def word_times(window: SpeechWindow, words: Sequence[tuple[str, int]], attention
     first_s, last_s = window.voiced.find(1) * BLOCK_S, (window.voiced.rfind(1) + 1) * BLOCK_S
     pauses = [(0.0, first_s), *pauses, (last_s, len(window.voiced) * BLOCK_S + 1)]
 
-    runs, cores = _align(affinity), []
-    stops = list(accumulate(count for _, count in words))
     # Some fine-tunes write everything in capitals.
     capitals = "".join(text for text, _ in words).isupper()
     spelled = {text for text, _ in words if _SPELLED.search(text) or (_ACRONYM.search(text) and not capitals)}
-    for (text, count), stop in zip(words, stops, strict=True):
-        core = runs[stop - count][0], runs[stop - 1][1]
-        # Only a long number or an address is really said with pauses inside it.
-        whole = count > 2 and text in spelled
-        cores.append(core if whole else _without_pauses(core, affinity[stop - count : stop].max(0), pauses))
+    tokens = [slice(*span) for span in pairwise(accumulate((count for _, count in words), initial=0))]
+
+    def attended() -> list[Span]:
+        runs, cores = _align(affinity), []
+        for (text, count), own in zip(words, tokens, strict=True):
+            core = runs[own][0][0], runs[own][-1][1]
+            # Only a long number or an address is really said with pauses inside it.
+            whole = count > 2 and text in spelled
+            cores.append(core if whole else _without_pauses(core, affinity[own].max(0), pauses))
+        return cores
+
+    cores = attended()
+    # A phrase's first word also attends to whatever Whisper skipped before it, such as another's short reply.
+    strays = [
+        (tokens[number], onset_s)
+        for number, onset_s in _between_pauses(cores, pauses)
+        if words[number][0][-1].isalnum() and _attends_before(affinity[tokens[number]], cores[number + 1])
+    ]
+    for own, onset_s in strays:
+        affinity[own, : int(onset_s / _POSITION_S)] = 0
+    cores = attended() if strays else cores
 
     spans: list[Span] = []
     for (text, _), (start, end), (following, _) in zip(words, cores, [*cores[1:], (np.inf, 0)], strict=True):
@@ -85,8 +101,19 @@ def uncovered(window: SpeechWindow, words: Sequence[TimedWord]) -> list[SpeechWi
 
 
 def _could_hold_a_word(part: SpeechWindow) -> bool:
-    apart_s = part.voiced.strip(b"\1").count(1) * BLOCK_S
-    return part.voiced_s >= _MISSED_S or apart_s >= _MISSED_APART_S
+    return part.voiced_s >= _MISSED_S or part.voiced.strip(b"\1").count(1) * BLOCK_S >= _MISSED_APART_S
+
+
+def _between_pauses(words: Sequence[Span], pauses: Sequence[Span]) -> list[tuple[int, float]]:
+    """The number of each word that is alone between two pauses, and when the next word's phrase starts."""
+    onsets = [max((b for a, b in pauses if a < (start + end) / 2), default=0.0) for start, end in words]
+    neighbours = zip([-1.0, *onsets], onsets, onsets[1:], strict=False)
+    return [(number, after) for number, (before, own, after) in enumerate(neighbours) if before < own < after]
+
+
+def _attends_before(affinity: Floats, word: Span) -> bool:
+    first, last = (max(0, int((word[0] + offset) / _POSITION_S)) for offset in _JOINS_S)
+    return bool(affinity[:, first : last + 1].max() >= _JOINS_AFFINITY)
 
 
 def _affinity(attention: Floats) -> Floats:

@@ -25,8 +25,8 @@ _TOKENS_PER_SECOND, _TOKENS_ANYWAY = 30, 16
 _HOPELESS = 2.0
 # Texts that end in this many equal tokens tend to continue alike, so only the better one keeps its beam.
 _REJOINED = 2
-# Whisper's own threshold on its probability that there is no speech.
-_NOISE = 0.6
+# Whisper's own thresholds, on its probability that there is no speech and on a text's mean log probability.
+_NOISE, _DOUBTFUL = 0.6, -1.0
 # A loop is a phrase said this often in a row, over this many tokens. People do say "no, no, no, no".
 _LOOP_REPEATS, _LOOP_TOKENS = 4, 24
 _LONGEST_PHRASE = 48
@@ -135,6 +135,10 @@ class BeamSearch:
         """The mean log probability of the text's tokens."""
         return self._best.total / len(self._best.tokens)
 
+    @property
+    def confident(self) -> bool:
+        return self.probe.no_speech <= _NOISE and self.score >= _DOUBTFUL
+
     @functools.cached_property
     def transcript(self) -> Transcript:
         """Only for a search that is done."""
@@ -145,7 +149,7 @@ class BeamSearch:
         # it confidently hears in noise.
         if (
             not words
-            or (no_speech > _NOISE and self.score < -1)
+            or (no_speech > _NOISE and self.score < _DOUBTFUL)
             or (no_speech > 0.9 and len(best.tokens) <= 5)
         ):
             return Transcript([], self.language, window.paused)

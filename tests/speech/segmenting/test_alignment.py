@@ -49,6 +49,18 @@ def test_a_word_stays_on_its_side_of_a_pause_though_it_glances_over_and_at_silen
     assert left_over(speech, spans) == []
 
 
+@pytest.mark.parametrize(
+    ("text", "glance", "start"), [("Then", 0.9, 3), ("Then", 0.2, 1.5), ("Yes.", 0.9, 1.5)]
+)
+def test_a_phrases_first_word_is_not_timed_on_a_skipped_reply_before_it(text, glance, start):
+    looks = attention(0.5, 1.7, 3.4)
+    looks[1] += glance * attention(3.1)[0]
+    speech = window((0, 0.8), (1.5, 2), (3, 3.6))
+    spans = word_times(speech, [("Well.", 1), (text, 1), ("go", 1)], looks)
+    assert spans[1][0] == pytest.approx(start, abs=0.05)
+    assert len(left_over(speech, spans)) == (start == 3)
+
+
 @pytest.mark.parametrize(("text", "missed"), [("$1,984", 0), ("example.org", 0), ("example", 2)])
 def test_a_number_or_an_address_takes_long_to_say(text, missed):
     spans = times(speech := window((0, 3)), attention(1.5), text)
