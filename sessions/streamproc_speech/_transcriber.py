@@ -16,8 +16,8 @@ from streamproc_speech._whisper.probe import LanguageProbe
 from streamproc_speech._whisper.search import BeamSearch, LeftContext, SearchRequest
 
 _CONTEXT_TOKENS = 112
-# A file's first few words say little about its language. They wait this long for a window with this much
-# speech, of which the first blocks are asked.
+# A file's first few words say little about its language. So they wait up to `_OPENING_S` for a window with
+# `_TELLING_S` of speech, whose first `_PROBED_BLOCKS` give the language.
 _OPENING_S, _TELLING_S, _PROBED_BLOCKS = 20.0, 3.0, round(10 / BLOCK_S)
 # A change of language needs these log odds: those of its sound, plus this many times its text's gain in mean
 # log probability. With equally good texts, that takes a probability of 0.9.

@@ -64,8 +64,7 @@ class TranscribeJob(Job):
             source = stack.enter_context(plan.open_source(self._source))
             options = plan.options | {"channels": source.channels}
             session = plan.client.session("speech", stream_id, options=options)
-            # From here on the sending thread closes the source, since it may be stuck in a read when this job
-            # ends.
+            # The sending thread closes the source, since it may be stuck in a read when this job ends.
             stack.pop_all()
         with session:
             threading.Thread(target=self._send, args=(source, session), daemon=True).start()

@@ -3,8 +3,7 @@
 import heapq
 from collections.abc import Hashable, Iterable
 
-# While there are live streams, files share this many rows or an eighth of all, so that every batch stays
-# short.
+# Beside live streams, files share this many rows or an eighth of all, so that every batch stays short.
 _ROWS_FOR_FILES = 2
 
 

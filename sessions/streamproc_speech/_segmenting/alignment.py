@@ -15,7 +15,7 @@ from streamproc_speech._segmenting.windows import BLOCK_S, PAUSE, SpeechWindow
 _POSITION_S = 0.02
 # A token takes the positions that it attends to at least this much, relative to its own peak.
 _LEAST_AFFINITY = 0.38
-# Attention counts for this much where the voice detector heard nothing. Whisper parks it in silence.
+# Attention counts for this much where the voice detector heard nothing, since Whisper attends to silence too.
 _IN_SILENCE = 0.3
 # Attention peaks inside a word, so a word also takes this much of the speech before and after that part.
 _BEFORE_S, _AFTER_S = 0.2, 0.3

@@ -13,8 +13,7 @@ from streamproc_speech._segmenting.windows import BLOCK_S, SpeechWindow, WindowC
 from streamproc_speech._stream.options import SpeechOptions
 from streamproc_speech._whisper.search import BeamSearch, LeftContext
 
-# Left context is the last window, and as many before it as fit in this. With a new window it stays under 30
-# s.
+# Left context is the last window, and as many before it as fit in this. A new window must fit beside it.
 _CONTEXT_S = 8.0
 
 

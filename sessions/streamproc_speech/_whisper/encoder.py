@@ -22,7 +22,8 @@ from streamproc_speech._whisper.layers import SelfAttention, WhisperWeights
 from streamproc_speech._whisper.log_mel import LogMel
 from streamproc_speech._whisper.step import SAMPLES_PER_POSITION
 
-# The padding just after the speech does depend on it, so each window computes this many positions of it.
+# The padding just after the speech depends on that speech, so each window computes this many of its
+# positions.
 _OWN_PADDING = 40
 # Positions in one run of padding. The positions that a window computes are a multiple of this too.
 _RUN = 20

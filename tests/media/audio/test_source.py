@@ -74,6 +74,7 @@ def test_a_url_is_read_and_its_secrets_stay_out_of_errors(tmp_path):
 
 def test_a_long_file_is_never_held_whole(tmp_path):
     path = clips.write(tmp_path / "long.wav", clips.silence(600), "pcm_s16le")
+    next(audio(path))  # The first reading imports modules, which would be counted.
     tracemalloc.start()
     try:
         assert sum(len(chunk) for chunk in audio(path)) == 600 * 32000

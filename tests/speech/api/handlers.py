@@ -21,7 +21,8 @@ class Reader(streamproc.Handler):
     lossless = True
 
     def open(self, **options):
-        if options["language"] == "xx":
+        options = {"sample_rate": 16000} | options
+        if options.get("language") == "xx":
             raise streamproc.BadOptions("language 'xx' is not supported")
         count = options.get("channels", 1) if options.get("split_channels") else 1
         channels = [{"text": "", "start": 0, "spoke_until": None} for _ in range(count)]

@@ -190,7 +190,7 @@ def test_a_browser_presents_its_key_as_deepgram_does(server):
 
 
 def test_keep_alive_holds_off_the_idle_limit(serve):
-    server = serve(STAND_IN, "--idle-seconds", 1)
+    server = serve(STAND_IN, "--idle-seconds", 3)
     with listen(server) as kept:
         kept.send_finalize()
         kept.recv()

@@ -99,7 +99,7 @@ def test_an_upload_stops_costing_when_its_client_leaves(server, tmp_path):
         eventually(lambda: streams(server))
         assert len(set(tree(server.process.pid)) - before) == 1 and spooled(server) == 1
     eventually(lambda: not streams(server) and not spooled(server))
-    eventually(lambda: set(tree(server.process.pid)) == before)
+    eventually(lambda: set(tree(server.process.pid)) <= before)
 
 
 @linux

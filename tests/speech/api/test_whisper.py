@@ -73,9 +73,11 @@ def test_a_call_in_webm_with_its_channels_apart(whisper):
         *messages, metadata = map(checked, live)
     assert [each.channel for each in messages if each.type == "SpeechStarted"] == [[0, 2], [1, 2]]
     results = [(each, each.channel.alternatives[0]) for each in messages if each.type == "Results"]
-    heard = [(each.channel_index, plain(best.transcript), each.speech_final) for each, best in results]
-    assert heard == [([0, 2], SENTENCES[0], True), ([1, 2], SENTENCES[1], True)]
-    assert all(0.5 < best.confidence < 1 for _, best in results)
+    # A turn ends on its words' result or on an empty one after it, which depends on the backlog.
+    assert [each.channel_index for each, _ in results if each.speech_final] == [[0, 2], [1, 2]]
+    heard = [(each.channel_index, plain(best.transcript)) for each, best in results if best.transcript]
+    assert heard == [([0, 2], SENTENCES[0]), ([1, 2], SENTENCES[1])]
+    assert all(0.5 < best.confidence < 1 for _, best in results if best.transcript)
     assert metadata.duration == pytest.approx(8, abs=0.1)
 
 

@@ -16,6 +16,8 @@ from streamproc_demo._captions import caption, clip
 from tests.media.audio.test_tracks import film
 from tests.servers import ROOT, cli
 from tests.speech import clips
+from tests.speech.api.clients import encoded, seconds
+from tests.speech.api.handlers import STAND_IN
 from tests.speech.clips import MODEL, SENTENCES, TEXT, plain, sentence
 
 
@@ -92,15 +94,18 @@ def test_a_bad_option_is_reported_once(server, short, capsys):
     assert "language 'xx' is not supported" in line
 
 
-def test_live_captions_update_in_place_on_a_terminal(server, short):
+def test_live_captions_update_in_place_on_a_terminal(serve, tmp_path):
+    # The real handler gives no interims while it is short of time.
+    url, path = serve(STAND_IN).url, tmp_path / "a.wav"
+    path.write_bytes(encoded(seconds("Hello", " there.")))
     ours, theirs = pty.openpty()
-    command = [sys.executable, "-m", "streamproc", "transcribe", short, "--live", "--server", server.url]
+    command = [sys.executable, "-m", "streamproc", "transcribe", path, "--live", "--server", url]
     final = subprocess.run(command, stdout=subprocess.PIPE, stderr=theirs, text=True, check=True).stdout
     os.close(theirs)
     with open(ours, "rb", buffering=0) as terminal:
         screen = terminal.read(65536).decode()
-    assert plain(final) == SENTENCES[2]
-    assert screen.startswith("\x1b[2m")
+    assert final == "Hello there.\n"
+    assert screen.startswith("\x1b[2mHello")
     assert screen.endswith("\x1b[1F\x1b[J")
 
 

@@ -44,8 +44,7 @@ class DeepgramConnection(Conversation):
         self.pause()
 
     def on_message(self, data: bytes, text: bool) -> None:
-        # A microphone's last chunks often arrive after CloseStream. An error for them would cost the last
-        # words.
+        # A microphone's last chunks often come after CloseStream. Refusing them would lose the last words.
         if self._closing:
             return
         if text:
