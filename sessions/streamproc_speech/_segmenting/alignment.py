@@ -63,8 +63,10 @@ def word_times(window: SpeechWindow, words: Sequence[tuple[str, int]], attention
         for (text, count), own in zip(words, tokens, strict=True):
             core = runs[own][0][0], runs[own][-1][1]
             # Only a long number or an address is really said with pauses inside it.
-            whole = count > 2 and text in spelled
-            cores.append(core if whole else _without_pauses(core, affinity[own].max(0), pauses))
+            if count <= 2 or text not in spelled:
+                core = _without_pauses(core, affinity[own].max(0), pauses)
+                core = core if text in spelled else _after_any_skip(core, runs[own])
+            cores.append(core)
         return cores
 
     cores = attended()
@@ -146,6 +148,13 @@ def _align(affinity: Floats) -> list[Span]:
         start = int(starts[:end].argmax())
         spans.append((start * _POSITION_S / finer, end * _POSITION_S / finer))
     return spans[::-1]
+
+
+def _after_any_skip(span: Span, runs: Sequence[Span]) -> Span:
+    """A word's first token may attend to speech that Whisper skips. Its later ones attend to the word."""
+    start, end = span
+    skips = [b for (_, a), (b, _) in pairwise(runs) if start < a and a + _MISSED_S <= b < end]
+    return max(skips, default=start), end
 
 
 def _without_pauses(span: Span, affinity: Floats, pauses: Sequence[Span]) -> Span:

@@ -73,6 +73,12 @@ def test_only_a_long_number_may_span_a_pause(text, span):
     assert got == pytest.approx(span, abs=0.05)
 
 
+def test_a_word_whose_first_token_attends_to_skipped_speech_does_not_cover_it():
+    spans = word_times(speech := window((0, 3.6)), [("That's", 2), ("fine.", 1)], attention(0.2, 3, 3.4))
+    assert spans[0] == pytest.approx((2.7, 3.25), abs=0.1)
+    assert left_over(speech, spans) == [pytest.approx((0, 2.7), abs=0.1)]
+
+
 def test_a_short_sound_is_left_over_only_if_pauses_set_it_apart():
     assert left_over(window((0, 1.7)), [(0, 0.6), (1.1, 1.7)]) == []
     assert left_over(window((0, 0.6), (1, 1.4), (2, 3)), [(0, 0.6), (2, 3)]) == [
