@@ -7,6 +7,7 @@ import sys
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Coroutine
 from dataclasses import dataclass, field
+from ssl import SSLContext
 from typing import Any, TypeVar
 
 from streamproc._bench.load import Call, Load, Measurement
@@ -27,6 +28,7 @@ class BenchTarget:
     mode: Mode = "lossless"
     options: dict[str, Any] = field(default_factory=dict)
     api_key: str | None = None
+    ssl: SSLContext | None = None
 
     async def measure(self, streams: int, load: Load) -> Measurement:
         """Open the streams, run the load on them, and give them up."""
@@ -43,7 +45,7 @@ class BenchTarget:
     @contextlib.asynccontextmanager
     async def sessions(self, count: int) -> AsyncIterator[tuple[AsyncClient, list[AsyncSession]]]:
         # Random IDs, so that none of a live server's streams is replaced.
-        client = connect_async(self.url, api_key=self.api_key)
+        client = connect_async(self.url, api_key=self.api_key, ssl=self.ssl)
         try:
             sessions = [
                 client.session(self.handler, mode=self.mode, options=self.options) for _ in range(count)

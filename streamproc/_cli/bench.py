@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import json
 import math
-import os
 import signal
 import sys
 from collections.abc import Callable
@@ -23,6 +22,7 @@ from streamproc._bench.target import BenchTarget
 from streamproc._bench.target import run as run_load
 from streamproc._cli import connection
 from streamproc._cli.own_server import own_server
+from streamproc._client.client import Mode
 from streamproc._worker.loading import split_target
 from streamproc.errors import Overloaded, SetupError
 
@@ -45,8 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seconds", type=_positive, default=3.0, help="measured in each run (default: 3)")
     add("--warm-up", type=_positive, default=1.0, metavar="SECONDS", help="before each run (default: 1)")
     add("--format", choices=("table", "jsonl"), default="table")
-    add("--server", metavar="URL", help="the server (default: start one)")
-    add("--api-key", metavar="KEY", help="the key for --server (default: $STREAMPROC_API_KEY)")
+    connection.add_server_arguments(parser, "start one")
     add("--set", action="append", default=[], metavar="KEY=VALUE", help="a handler setting, without --server")
     add("--device", default="auto", help="as for serve, without --server")
     add("--workers", type=_count, metavar="N", help="as for serve, without --server")
@@ -61,9 +60,7 @@ def run(args: argparse.Namespace) -> int:
         raise SetupError("with --latency, --streams is the one number that the search starts from")
     if args.server and (args.set or args.workers or args.device != "auto"):
         raise SetupError("--set, --device and --workers have no effect with --server: give them to its serve")
-    options = _json("--options", args.options)
-    if not isinstance(options, dict):
-        raise SetupError('--options takes a JSON object, such as {"language": "en"}')
+    options = connection.parse_options(args.options)
     served, script = _workload(args)
     # Another server's handler need not be installed here.
     name = served.partition("=")[0] if args.server else split_target(served)[0]
@@ -72,8 +69,9 @@ def run(args: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, _exit)
     with contextlib.ExitStack() as stack:
         url = args.server or stack.enter_context(own_server(*_serve_arguments(args, name), "--", served))
-        api_key = args.api_key or os.environ.get("STREAMPROC_API_KEY")
-        target = BenchTarget(url, name, script, "live" if args.live else "lossless", options, api_key)
+        mode: Mode = "live" if args.live else "lossless"
+        ssl = connection.ssl_context(args) if args.server else None
+        target = BenchTarget(url, name, script, mode, options, args.api_key, ssl)
         runs = _Runs(args, target)
         if args.latency:
             runs.find_most_streams()
@@ -152,7 +150,7 @@ def _workload(args: argparse.Namespace) -> tuple[str, Callable[[int], Script]]:
     if args.frames is not None:
         return served, functools.partial(Unchecked, [_read(path) for path in args.frames])
     if args.data is not None:
-        return served, functools.partial(Unchecked, [_json("--data", args.data)])
+        return served, functools.partial(Unchecked, [connection.parse_json("--data", args.data)])
     if script is None:
         raise SetupError(
             f"{args.handler!r} is not a built-in workload ({', '.join(WORKLOADS)}), "
@@ -176,14 +174,7 @@ def _read(path: Path) -> Any:
         raise SetupError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, EOFError):
         raise SetupError(f"{path} is not a numpy file of numbers") from None
-    return _json(str(path), data) if path.suffix.lower() == ".json" else data
-
-
-def _json(what: str, text: str | bytes) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise SetupError(f"{what} is not JSON: {error}") from None
+    return connection.parse_json(str(path), data) if path.suffix.lower() == ".json" else data
 
 
 def _positive(text: str) -> float:

@@ -1,9 +1,7 @@
 """`streamproc call`."""
 
 import argparse
-import json
 import sys
-from typing import Any
 
 import streamproc
 from streamproc._cli import connection
@@ -20,10 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    frame = _parse("the frame", sys.stdin.buffer.read() if args.frame == "-" else args.frame)
-    options = _parse("--options", args.options)
-    if not isinstance(options, dict):
-        raise streamproc.SetupError('--options takes a JSON object, such as {"language": "en"}')
+    frame = connection.parse_json("the frame", sys.stdin.buffer.read() if args.frame == "-" else args.frame)
+    options = connection.parse_options(args.options)
     with connection.connect(args) as client:
         result = client.call(args.handler, frame, options=options)
     try:
@@ -31,10 +27,3 @@ def run(args: argparse.Namespace) -> int:
     except TypeError as error:
         raise streamproc.Error(f"the result cannot be shown as JSON: {error}") from None
     return 0
-
-
-def _parse(what: str, text: str | bytes) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise streamproc.SetupError(f"{what} is not JSON: {error}") from None

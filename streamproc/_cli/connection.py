@@ -1,6 +1,7 @@
-"""The flags by which a command reaches a server, or runs a handler itself."""
+"""The flags by which a command reaches a server, or runs a handler itself, and their parsing."""
 
 import argparse
+import json
 import os
 import ssl
 from typing import Any
@@ -17,14 +18,15 @@ class _AddUrl(argparse.Action):
         args.server = url if args.server is self.default else f"{args.server},{url}"
 
 
-def add_server_arguments(parser: argparse.ArgumentParser, default: str | None = DEFAULT_URL) -> None:
-    without = default or "run the handler in this process"
+def add_server_arguments(parser: argparse.ArgumentParser, otherwise: str | None = None) -> None:
+    """`otherwise` says what the command does without --server, if it does not use the default URL."""
+    default = otherwise or DEFAULT_URL
     parser.add_argument(
         "--server",
         action=_AddUrl,
         metavar="URL",
-        default=default,
-        help=f"the server; repeat it, or use commas, for several gateways (default: {without})",
+        default=None if otherwise else DEFAULT_URL,
+        help=f"the server; repeat it, or use commas, for several gateways (default: {default})",
     )
     parser.add_argument(
         "--api-key",
@@ -42,7 +44,7 @@ def add_server_arguments(parser: argparse.ArgumentParser, default: str | None = 
 
 def add_client_arguments(parser: argparse.ArgumentParser) -> None:
     """Add the flags that `open_client` reads: --server, --api-key, --ca-cert, --set and --device."""
-    add_server_arguments(parser, None)
+    add_server_arguments(parser, "run the handler in this process")
     parser.add_argument(
         "--set",
         action="append",
@@ -58,6 +60,19 @@ def pairs(flag: str, texts: list[str]) -> dict[str, str]:
         if "=" not in text:
             raise SetupError(f"{flag} takes KEY=VALUE, not {text!r}")
     return dict(text.split("=", 1) for text in texts)
+
+
+def parse_json(what: str, text: str | bytes) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{what} is not JSON: {error}") from None
+
+
+def parse_options(text: str) -> dict[str, Any]:
+    if not isinstance(options := parse_json("--options", text), dict):
+        raise SetupError('--options takes a JSON object, such as {"language": "en"}')
+    return options
 
 
 def open_client(
@@ -80,11 +95,11 @@ def open_client(
 
 def connect(args: argparse.Namespace, reconnect_for: float = 60) -> streamproc.Client:
     return streamproc.connect(
-        args.server, api_key=args.api_key, reconnect_for=reconnect_for, ssl=_trust(args)
+        args.server, api_key=args.api_key, reconnect_for=reconnect_for, ssl=ssl_context(args)
     )
 
 
-def _trust(args: argparse.Namespace) -> ssl.SSLContext | None:
+def ssl_context(args: argparse.Namespace) -> ssl.SSLContext | None:
     try:
         return ssl.create_default_context(cafile=args.ca_cert) if args.ca_cert else None
     except OSError as error:

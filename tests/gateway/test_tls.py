@@ -35,6 +35,8 @@ def test_clients_that_trust_the_certificate_are_served(serve, tmp_path):
     with dial(server, "/v1/plain/echo/a", ssl=trust) as stranger:
         assert replies(stranger)[0]["code"] == "unauthorized"
     assert "echo-0" in cli("status", "--server", server.url, "--ca-cert", cert, "--api-key", "k").stdout
+    load = ("echo", "--data", "1", "--streams", "1", "--seconds", "0.1", "--warm-up", "0.05")
+    assert cli("bench", *load, "--server", server.url, "--ca-cert", cert, "--api-key", "k").returncode == 0
 
     with streamproc.connect(server.url) as client, pytest.raises(streamproc.SetupError, match="--ca-cert"):
         client.call("echo", 1)
