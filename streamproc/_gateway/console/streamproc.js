@@ -1,8 +1,8 @@
 // streamproc's client for browsers. docs/other-clients.md is its manual; its parts are in client/.
 
-import { Link } from "./client/link.js";
+import { Connector } from "./client/connector.js";
 import { StreamprocError, failure } from "./client/promises.js";
-import { Route } from "./client/route.js";
+import { Failover } from "./client/failover.js";
 import { Servers } from "./client/servers.js";
 import { Session } from "./client/session.js";
 import { Viewer } from "./client/viewer.js";
@@ -17,12 +17,12 @@ export { NDArray, StreamprocError };
 export function connect(url = new URL("..", import.meta.url), { apiKey, reconnectFor = 60 } = {}) {
   const servers = new Servers([url].flat(), apiKey);
 
-  /** A `steady` stream picks its first server by hash, as any client with the same URLs would. */
-  function linkTo(kind, handler, streamId, steady, query = "") {
+  /** With `byHash`, a stream picks its first server by hash, as any client with the same URLs would. */
+  function connectorTo(kind, handler, streamId, byHash, query = "") {
     if ([".", ".."].includes(streamId)) throw failure("setup", `no URL can carry the ID "${streamId}"`);
     const path = `/v1/${kind}/${encodeURIComponent(handler)}/${encodeURIComponent(streamId)}${query}`;
-    const route = new Route(servers.order(steady ? `${handler}/${streamId}` : null), path);
-    return (listener) => new Link(route, reconnectFor, listener);
+    const failover = new Failover(servers.order(byHash ? `${handler}/${streamId}` : null), path);
+    return (listener) => new Connector(failover, reconnectFor, listener);
   }
 
   return {
@@ -32,7 +32,7 @@ export function connect(url = new URL("..", import.meta.url), { apiKey, reconnec
      *   onReopen?: (cause: StreamprocError) => void}} [settings]
      */
     async session(handler, streamId, settings = {}) {
-      return Session.open(settings, linkTo("streams", handler, streamId, settings.adopt));
+      return Session.open(settings, connectorTo("streams", handler, streamId, settings.adopt));
     },
 
     /** Resolves to a Viewer of a stream that somebody else sends, once it is being watched.
@@ -43,7 +43,7 @@ export function connect(url = new URL("..", import.meta.url), { apiKey, reconnec
       const flags = { _frames: Boolean(settings.frames), _partials: Boolean(settings.onPartial) };
       const query = new URLSearchParams({ _binary: true, _options: true, ...flags });
       if (settings.space != null) query.set("_space", settings.space);
-      return Viewer.open(settings, linkTo("watch", handler, streamId, true, `?${query}`));
+      return Viewer.open(settings, connectorTo("watch", handler, streamId, true, `?${query}`));
     },
 
     /** Resolves to the streams that the key may see, or those with `search` in their ID. */

@@ -14,7 +14,7 @@ const ENVELOPE_BYTES = 128;
 export class Session {
   /** "connecting" at first, then as given to `onState`. */
   state = "connecting";
-  #settings; #options; #link; #nonce; #token; #epoch; #ack; #flyingBytes; #kept; #keptBytes;
+  #settings; #options; #connector; #nonce; #token; #epoch; #ack; #flyingBytes; #kept; #keptBytes;
   #opened = null; #error = null; #room = null; #first = deferred(); #final = deferred();
   #unsent = []; #flying = []; #shedder = new Shedder();
   #ending = false; #closeSent = false; #detaching = false; #mayAdopt = true;
@@ -30,18 +30,18 @@ export class Session {
   // From the session's first `opened`; a resume does not repeat it.
   #adoption = null;
 
-  static open(settings, makeLink) { return new Session(settings, makeLink).#first.promise; }
+  static open(settings, makeConnector) { return new Session(settings, makeConnector).#first.promise; }
 
-  constructor(settings, makeLink) {
+  constructor(settings, makeConnector) {
     [this.#settings, this.#options] = [settings, new Raw(encode(settings.options))];
     this.#startAfresh();
-    this.#link = makeLink({
+    this.#connector = makeConnector({
       connected: () => this.#connected(),
       receive: (message) => this.#receive(message),
       disconnected: () => this.#opened && this.#enter(this.#dormant ? "idle" : "reconnecting"),
       failed: (error) => (error.code === "session_lost" ? this.#refused(error) : this.#fail(error)),
       waiting: () => this.#flying.length > 0 || this.#ending || this.state !== "open",
-      impatient: () => this.#mayReopen && this.#opened?.durable == null,
+      prefersReopen: () => this.#mayReopen && this.#opened?.durable == null,
     });
   }
 
@@ -114,7 +114,7 @@ export class Session {
 
   /** Gives up at once, and lets the server free the session. */
   abort() {
-    this.#link.send({ type: "abort" });
+    this.#connector.send({ type: "abort" });
     this.#fail(failure("cancelled", "the session was aborted"));
   }
 
@@ -154,22 +154,23 @@ export class Session {
 
   #finish(state) {
     [this.#flying, this.#unsent, this.#kept] = [[], [], []];
-    this.#link.close();
+    this.#connector.close();
     this.#enter(state);
   }
 
   #connected() {
     const [options, mode, nonce, token] = [this.#options, this.#settings.mode, this.#nonce, this.#token];
-    const resume = token ? { token, ack: this.#ack } : { adopt: Boolean(this.#settings.adopt) && this.#mayAdopt };
+    const adopt = Boolean(this.#settings.adopt) && this.#mayAdopt;
+    const resume = token ? { token, ack: this.#ack } : { adopt };
     this.#closeSent = false;
     this.#unansweredOpens += 1;
-    this.#link.send({ type: "open", options, mode, nonce, epoch: this.#epoch ?? 0, ...resume });
+    this.#connector.send({ type: "open", options, mode, nonce, epoch: this.#epoch ?? 0, ...resume });
   }
 
   #sendWhatFits() {
     if (this.#dormant) {
       this.#dormant = false;
-      this.#link.redial(null);
+      this.#connector.redial(null);
     }
     if (this.state !== "open") return;
     const { window: frames, window_bytes: bytes } = this.#opened;
@@ -180,21 +181,21 @@ export class Session {
       entry.frame.seq = this.#ack + this.#flying.length;
       this.#flying.push(entry);
       this.#flyingBytes += entry.size;
-      this.#link.send({ ...entry.frame, ack: this.#ack });
+      this.#connector.send({ ...entry.frame, ack: this.#ack });
       if (entry.cancelled) this.#cancel(entry);
     }
     if (this.#unsent.length) return;
     this.#room?.resolve();
     this.#room = null;
     if (!this.#ending || this.#closeSent || (this.#detaching && this.#flying.length)) return;
-    this.#link.send(this.#detaching ? { type: "detach", ack: this.#ack } : { type: "close" });
+    this.#connector.send(this.#detaching ? { type: "detach", ack: this.#ack } : { type: "close" });
     this.#closeSent = true;
   }
 
   #cancel(entry) {
     entry.cancelled = true;
     if (this.state === "open" && this.#flying.includes(entry)) {
-      this.#link.send({ type: "cancel", seq: entry.frame.seq });
+      this.#connector.send({ type: "cancel", seq: entry.frame.seq });
     }
   }
 
@@ -218,13 +219,13 @@ export class Session {
     if (!this.#token) [this.#ack, this.#adoption] = opened.adopted ? [next, opened] : [0, null];
     [this.#opened, this.#token, this.#epoch] = [opened, opened.token, opened.epoch];
     this.#unansweredOpens -= 1;
-    this.#link.arrived();
+    this.#connector.noteAttached();
     this.#enter("open");
     const loss = this.#loss;
     if (loss) queueMicrotask(() => this.#settings.onReopen?.(loss));
     this.#loss = null;
     for (const entry of [...this.#kept, ...this.#flying]) {
-      if (entry.frame.seq >= next) this.#link.send({ ...entry.frame, ack: this.#ack });
+      if (entry.frame.seq >= next) this.#connector.send({ ...entry.frame, ack: this.#ack });
       if (entry.cancelled) this.#cancel(entry);
     }
     this.#sendWhatFits();
@@ -261,24 +262,24 @@ export class Session {
   }
 
   #dismissed(error) {
-    if (!this.#link.greeted && error.code !== "superseded") this.#unansweredOpens -= 1;
+    if (!this.#connector.greeted && error.code !== "superseded") this.#unansweredOpens -= 1;
     // With a shared store, any gateway knows that a session is gone.
     const certain = this.#epoch != null && error.code === "session_lost";
-    if (!certain && this.#link.doubts(error)) this.#link.redial(error);
+    if (!certain && this.#connector.asksAgain(error)) this.#connector.redial(error);
     else this.#refused(error);
   }
 
   #refused(error) {
     if (error.code === "idle" && error.retryable) {
       this.#dormant = !this.pending && !this.#ending;
-      return this.#dormant ? this.#link.hangUp() : this.#link.redial(null);
+      return this.#dormant ? this.#connector.hangUp() : this.#connector.redial(null);
     }
     const stopping = error.code === "shutting_down" && this.#opened?.durable == null;
     const gone = Boolean(this.#token) && (stopping || ["session_lost", "idle"].includes(error.code));
     if (gone && this.#mayReopen) this.#abandon(error);
     else if (error.code === "superseded" && this.#unansweredOpens > 0) this.#unansweredOpens -= 1;
     else if (gone || !error.retryable || !(this.#opened || worthWaitingFor(error))) return this.#fail(error);
-    this.#link.redial(error, gone);
+    this.#connector.redial(error, gone);
   }
 
   #abandon(loss) {

@@ -15,20 +15,20 @@ export class Viewer {
   skipped = 0;
   /** What the handler's `close` returned, once the stream has closed. */
   final;
-  #settings; #link; #frame; #first = deferred(); #change = deferred();
+  #settings; #connector; #frame; #first = deferred(); #change = deferred();
   #error = null; #nextSeq = null; #unread = []; #unreadBytes = 0; #frameBytes = 0; #missed = 0;
 
-  static open(settings, makeLink) { return new Viewer(settings, makeLink).#first.promise; }
+  static open(settings, makeConnector) { return new Viewer(settings, makeConnector).#first.promise; }
 
-  constructor(settings, makeLink) {
+  constructor(settings, makeConnector) {
     this.#settings = settings;
-    this.#link = makeLink({
+    this.#connector = makeConnector({
       connected: () => ([this.#frame, this.#frameBytes] = [undefined, 0]),
       receive: (message, size) => this.#receive(message, size),
       disconnected: () => this.uid && this.#enter("reconnecting"),
       failed: (error) => this.#end(error),
       waiting: () => true,
-      impatient: () => false,
+      prefersReopen: () => false,
     });
   }
 
@@ -65,7 +65,7 @@ export class Viewer {
   #end(error) {
     if (this.#over) return;
     this.#error = error;
-    this.#link.close();
+    this.#connector.close();
     this.#first.reject(error);
     this.#enter(error ? "failed" : "closed");
     this.#change.resolve();
@@ -76,7 +76,7 @@ export class Viewer {
     if (type === "options") {
       if (this.uid && this.uid !== message.uid) this.#nextSeq = 0;
       [this.uid, this.options] = [message.uid, data ?? {}];
-      this.#link.arrived();
+      this.#connector.noteAttached();
       this.#enter("open");
       this.#first.resolve(this);
     } else if (type === "frame") [this.#frame, this.#frameBytes] = [data, size];
@@ -115,7 +115,7 @@ export class Viewer {
 
   #dismissed(error) {
     const passing = worthWaitingFor(error) || (error.retryable && this.uid);
-    if (this.#link.doubts(error) || passing) this.#link.redial(error);
+    if (this.#connector.asksAgain(error) || passing) this.#connector.redial(error);
     else this.#end(error);
   }
 }

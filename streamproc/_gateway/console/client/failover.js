@@ -14,7 +14,7 @@ const LOSSES_TO_BELIEVE = 12;
  * session, and without one only its home can. So every server is tried, but only the home is believed
  * when it says that the session is gone.
  */
-export class Route {
+export class Failover {
   /** The latest error that said the stream is gone, while that is not yet believed. */
   loss = null;
   #order; #path; #lossesAtHome = 0;
@@ -28,7 +28,7 @@ export class Route {
   }
 
   /** Makes the latest socket's server the home. */
-  arrived() {
+  noteAttached() {
     this.startAfresh();
     this.#home = this.#server;
     this.#order = [this.#home, ...this.#order.filter((server) => server !== this.#home)];
@@ -45,7 +45,7 @@ export class Route {
   passOver() { this.#asked.add(this.#server); }
 
   /** Notes a refusal on the latest socket. Returns true to dial again, and false to accept it. */
-  doubts(error, greeted) {
+  asksAgain(error, greeted) {
     const unknown = error.code === "unknown_stream";
     const lost = unknown || error.code === "session_lost";
     this.passOver();
@@ -64,10 +64,10 @@ export class Route {
   }
 
   /** Tries each server once, and resolves to an open socket.
-   * An `impatient` stream accepts a reported loss if its home cannot be reached.
+   * With `prefersReopen`, a stream accepts a reported loss if its home cannot be reached.
    */
-  async dial(signal, impatient) {
-    if (impatient && this.loss && this.#ruledOut.size) {
+  async dial(signal, prefersReopen) {
+    if (prefersReopen && this.loss && this.#ruledOut.size) {
       return this.#firstToAnswer([this.#home], 0, signal).catch(() => Promise.reject(this.loss));
     }
     const order = this.#order.filter((server) => !this.#ruledOut.has(server));

@@ -2,7 +2,7 @@
 
 import { decode, encode } from "../msgpack.js";
 import { failure, unavailable } from "./promises.js";
-import { drop } from "./route.js";
+import { drop } from "./failover.js";
 
 // In seconds: the time between checks, the silence before a ping while an answer is due and while none is,
 // and the wait for a pong before a second connection is dialled.
@@ -13,17 +13,17 @@ const MIN_SILENCE = 40;
 const FIRST_TRIES = 3;
 
 /** `listener` is told `connected()`, `receive(message, size)`, `disconnected()` and `failed(error)`.
- * It is asked whether it is `waiting()` for an answer, and whether it is `impatient()`: see `Route.dial`.
+ * It is asked whether it is `waiting()` for an answer, and whether it `prefersReopen()`: see `Failover.dial`.
  */
-export class Link {
-  #route; #reconnectFor; #listener; #ticker;
+export class Connector {
+  #failover; #reconnectFor; #listener; #ticker;
   #socket = null; #search = null; #downSince = null; #pingedAt = null;
   #everConnected = false; #greeted = false; #tries = 0; #silent = 0; #buffered = 0;
   // Multiplies ANSWER. It doubles when a silent connection is replaced, which may have been only slow.
-  #patience = 1;
+  #answerFactor = 1;
 
-  constructor(route, reconnectFor, listener) {
-    [this.#route, this.#reconnectFor, this.#listener] = [route, reconnectFor, listener];
+  constructor(failover, reconnectFor, listener) {
+    [this.#failover, this.#reconnectFor, this.#listener] = [failover, reconnectFor, listener];
     this.#seek(null);
     this.#ticker = setInterval(() => this.#watch(), TICK * 1000);
   }
@@ -36,17 +36,17 @@ export class Link {
   }
 
   /** The server has accepted the stream, so the next cut is a new outage. */
-  arrived() {
+  noteAttached() {
     [this.#greeted, this.#downSince] = [true, null];
-    this.#route.arrived();
+    this.#failover.noteAttached();
   }
 
   /** Whether to dial again rather than accept this refusal. */
-  doubts(refusal) { return this.#route.doubts(refusal, this.#greeted); }
+  asksAgain(refusal) { return this.#failover.asksAgain(refusal, this.#greeted); }
 
   /** `afresh` says that there is no session to come back to. */
   redial(cause, afresh = false) {
-    if (afresh) this.#route.startAfresh();
+    if (afresh) this.#failover.startAfresh();
     this.hangUp();
     this.#seek(cause);
   }
@@ -81,7 +81,7 @@ export class Link {
       }
       this.#tries += 1;
       try {
-        const socket = await this.#route.dial(signal, this.#listener.impatient());
+        const socket = await this.#failover.dial(signal, this.#listener.prefersReopen());
         return signal.aborted ? drop(socket) : this.#use(socket);
       } catch (error) {
         if (signal.aborted) return;
@@ -100,7 +100,7 @@ export class Link {
     const seconds = (performance.now() - this.#downSince) / 1000;
     const limit = this.#socket ? Math.max(this.#reconnectFor, MIN_SILENCE) : this.#reconnectFor;
     if (this.#everConnected ? seconds < limit : this.#tries < FIRST_TRIES && seconds < 1) return false;
-    const { code, message, retryable } = this.#route.loss ?? cause;
+    const { code, message, retryable } = this.#failover.loss ?? cause;
     const gaveUp = failure(code, `gave up after ${limit} s: ${message}`, { retryable });
     this.#listener.failed(this.#everConnected ? gaveUp : cause);
     return true;
@@ -108,7 +108,7 @@ export class Link {
 
   #use(socket) {
     this.#search = null;
-    if (this.#socket) this.#patience = Math.min(2 * this.#patience, 64);
+    if (this.#socket) this.#answerFactor = Math.min(2 * this.#answerFactor, 64);
     // An old owner may still answer, and the `ack` that is about to be sent must be the whole truth.
     this.hangUp();
     [this.#socket, this.#everConnected] = [socket, true];
@@ -145,12 +145,12 @@ export class Link {
     this.#buffered = this.#socket.bufferedAmount;
     this.#silent += TICK;
     if (this.#pingedAt === null) {
-      this.#patience = Math.max(1, this.#patience - TICK / 10);
+      this.#answerFactor = Math.max(1, this.#answerFactor - TICK / 10);
       if (this.#silent < (this.#listener.waiting() ? QUIET : IDLE_QUIET)) return;
       this.#pingedAt = this.#silent;
       this.send({ type: "ping" });
-    } else if (!this.#search && this.#silent - this.#pingedAt >= ANSWER * this.#patience) {
-      this.#route.passOver();
+    } else if (!this.#search && this.#silent - this.#pingedAt >= ANSWER * this.#answerFactor) {
+      this.#failover.passOver();
       this.#seek(unavailable("the server does not answer"));
     }
   }
