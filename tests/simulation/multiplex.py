@@ -1,4 +1,4 @@
-"""Clients that share connections, through the real `ClientMultiplexer` and the real `Switchboard`."""
+"""Clients that share connections, through the real `ClientMultiplexer` and `ServerMultiplexer`."""
 
 import math
 from collections import deque
@@ -17,8 +17,8 @@ MESSAGE_BYTES, BURST = 600, 3
 SWEEP_SECONDS = 10
 
 
-class Trunk:
-    """A shared connection. To the world it is a `Link`, and to the switchboard a socket."""
+class SharedSocket:
+    """A shared connection. To the world it is a `Link`, and to the multiplexers a socket."""
 
     history = ()
 
@@ -29,9 +29,9 @@ class Trunk:
         self.writable = self.client_is_on = self.server_is_on = True
         self.uplink_stalled = self.downlink_stalled = self.was_cut = self.answered = self._woken = False
         self._sweep_at = world.now + SWEEP_SECONDS
-        self.board = multiplex.ServerMultiplexer(world.server.port, Caller(), self, self._wake)
-        self.line = ClientMultiplexer(self._soon.append, lambda shares: setattr(self, "answered", True))
-        self.line.connect(
+        self.server_end = multiplex.ServerMultiplexer(world.server.port, Caller(), self, self._wake)
+        self.client_end = ClientMultiplexer(self._soon.append, lambda shares: setattr(self, "answered", True))
+        self.client_end.connect(
             SimpleNamespace(
                 start=lambda listener: None,
                 send=self.to_server.append,
@@ -39,7 +39,7 @@ class Trunk:
                 abort=lambda: setattr(self, "client_is_on", False),
             )
         )
-        self.board.greet()
+        self.server_end.greet()
 
     def _wake(self):
         self._woken = True
@@ -61,7 +61,7 @@ class Trunk:
             if self.world.now >= self._sweep_at:
                 yield self._sweep
             if self.to_server and not self.uplink_stalled:
-                yield lambda: self.board.receive(self.to_server.popleft())
+                yield lambda: self.server_end.receive(self.to_server.popleft())
             if not (self.client_is_on or self.uplink_stalled) and (self.was_cut or not self.to_server):
                 yield self.drop_server_end
         if self.client_is_on:
@@ -72,37 +72,37 @@ class Trunk:
 
     def _flush(self):
         self._woken = False
-        self.board.flush()
+        self.server_end.flush()
 
     def _sweep(self):
         self._sweep_at = self.world.now + SWEEP_SECONDS
-        self.board.sweep()
+        self.server_end.sweep()
 
     def _client_reads(self):
-        self.line.on_message(self.to_client.popleft(), False)
+        self.client_end.on_message(self.to_client.popleft(), False)
         if not (self.writable or self.to_client) and self.server_is_on:
             self.writable = self._woken = True
 
     def drop_client_end(self):
-        if len(self.line._users) > 1:
+        if len(self.client_end._users) > 1:
             self.world.reach("a cut took several streams")
         self.client_is_on = False
-        self.line.on_closed(False)
+        self.client_end.on_closed(False)
 
     def drop_server_end(self):
         self.server_is_on = False
         for _ in range(self.world.random.randint(0, len(self.to_client))):
             self.to_client.pop()
-        self.board.detach()
+        self.server_end.detach()
 
     def _check_bounds(self):
-        for channel in self.board._channels.values():
+        for channel in self.server_end._channels.values():
             assert channel._held_bytes < multiplex.CREDIT_BYTES + MESSAGE_BYTES, "a channel holds too much"
             if channel._held:
                 self.world.reach("a channel was held back")
             if not channel.writable:
                 self.world.reach("a channel used up its share")
-        shares = self.board._outbox._shares.values()
+        shares = self.server_end._outbox._shares.values()
         assert max(shares, default=0) < multiplex.SHARE_BYTES + BURST * MESSAGE_BYTES, "a share is too large"
 
 
@@ -122,11 +122,11 @@ class SharingClient(Client):
     def _dial(self):
         if self.core.large:
             return super()._dial()
-        trunks = [link for link in self.world.links if isinstance(link, Trunk) and link.client_is_on]
-        if not trunks:
-            self.world.links.append(Trunk(self.world))
-        self.link = trunks[0] if trunks else self.world.links[-1]
-        self.channel = self.link.line.channel(Target("ledger", self.id))
+        sockets = [link for link in self.world.links if isinstance(link, SharedSocket) and link.client_is_on]
+        if not sockets:
+            self.world.links.append(SharedSocket(self.world))
+        self.link = sockets[0] if sockets else self.world.links[-1]
+        self.channel = self.link.client_end.channel(Target("ledger", self.id))
 
     def _start(self):
         self.core.connected(shared=True)

@@ -69,7 +69,9 @@ class Threads:
         if (work := self.queue.take(self.process.world.now)) is None:
             self._looked_at = self.process.world.now
             return
-        self.started[work] = self._free_rows.pop() if self._free_rows else self.process.board.new_row()
+        self.started[work] = (
+            self._free_rows.pop() if self._free_rows else self.process.activity_table.new_row()
+        )
         self.started[work].show(work.kind, work.tenant.key, work.seq)
 
     def _run(self):
@@ -98,9 +100,11 @@ class Process:
         self.handler = handler = (DecodingLedger if decodes else Ledger)(self)
         vars(handler).update(traits)
         handler.keyed.background = handler.step.background = world.setup.background
-        self.board = ActivityTable()
+        self.activity_table = ActivityTable()
         spec = link.Spec("ledger", None, threads=2)
-        self.host = WorkerContext(handler, spec, self._send, self.board.new_row(), partial(Threads, self))
+        self.host = WorkerContext(
+            handler, spec, self._send, self.activity_table.new_row(), partial(Threads, self)
+        )
         self.worker = Worker(self.host, world.clock, self._wake)
         #: Encoded messages, on their way in and out.
         self.inbox, self.reports = deque(), deque()
@@ -142,13 +146,13 @@ class Process:
                 yield partial(self._guard, move)
 
     def running(self):
-        """What its board shows. A hung step has run for ever, and no other has run for long."""
+        """What its activity table shows. A hung step has run for ever, and no other has run for long."""
         hung = {(work.kind, work.tenant.key, work.seq) for pool in self.host.pools for work in pool.hung}
         return [
             link.Step(
                 step.kind, step.key, step.seq, math.inf if (step.kind, step.key, step.seq) in hung else 0
             )
-            for step in running_on(self.board)
+            for step in running_on(self.activity_table)
         ]
 
     def let_go(self, step):

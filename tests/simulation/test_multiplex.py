@@ -10,7 +10,7 @@ from streamproc._protocol import wire
 from streamproc._protocol.multiplex import Join
 from tests.simulation import world
 from tests.simulation.machine import LONG, repeat, simulate
-from tests.simulation.multiplex import SharingClient, Trunk
+from tests.simulation.multiplex import SharedSocket, SharingClient
 
 PATHS = [
     "one message served several streams",
@@ -40,15 +40,15 @@ def test_the_promises_hold_on_shared_connections():
 
 def test_channels_that_end_and_never_leave_are_let_go():
     with world.World(world.Setup()) as each:
-        board = Trunk(each).board
+        server_end = SharedSocket(each).server_end
         for number in range(1, 200):
             join = Join("ledger", "stream", wire.encode(wire.Open()))
-            board.receive(wire.encode([(number, join), (number, wire.encode(wire.Abort()))]))
-            each.run_until(lambda: not board.has_stream)
-        assert len(board._channels) == multiplex.MAX_LINGERING and not board.has_stream
-        board.sweep()
-        board.sweep()
-        assert not board._channels
+            server_end.receive(wire.encode([(number, join), (number, wire.encode(wire.Abort()))]))
+            each.run_until(lambda: not server_end.has_stream)
+        assert len(server_end._channels) == multiplex.MAX_LINGERING and not server_end.has_stream
+        server_end.sweep()
+        server_end.sweep()
+        assert not server_end._channels
 
 
 def credit_is_ignored(real, channel, data):

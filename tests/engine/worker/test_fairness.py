@@ -254,10 +254,10 @@ def test_a_fault_that_breaks_the_device_ends_the_worker_and_is_on_the_board(monk
     torch = types.SimpleNamespace(zeros=zeros, OutOfMemoryError=MemoryError, Tensor=types.SimpleNamespace)
     torch.nn = types.SimpleNamespace(Module=types.SimpleNamespace)
     monkeypatch.setitem(sys.modules, "torch", torch)
-    mailbox, board = Mailbox(), ActivityTable()
+    mailbox, table = Mailbox(), ActivityTable()
     mailbox.put([[opening(7), frame(7, 0, 0)]])
     with pytest.raises(PoisonedDevice, match="cuda:0 no longer works"):
-        Runner(link.Spec("faulty", Faulty, device="cuda:0"), mailbox, lambda _: None, board).run()
+        Runner(link.Spec("faulty", Faulty, device="cuda:0"), mailbox, lambda _: None, table).run()
     mailbox.put([None])
     assert broken == [where]
-    assert (7, 0) in {(key, seq) for _, kind, key, seq, *_ in board.read() if kind != link.IDLE}
+    assert (7, 0) in {(key, seq) for _, kind, key, seq, *_ in table.read() if kind != link.IDLE}
