@@ -1,4 +1,4 @@
-# NOT BUILT: no Docker engine was at hand where this was written. docs/deployment.md says what was checked.
+# This image has not been built. docs/deployment.md says what is tested.
 FROM python:3.11-slim
 
 # Leave empty for the engine alone, with no torch.

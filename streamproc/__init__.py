@@ -1,6 +1,6 @@
 """A model server for streams that have memory.
 
-Public: the names below, and the modules `commands`, `media`, `protocols`, `tensors` and `testing`.
+Public: the names below, and the modules `commands`, `errors`, `media`, `protocols`, `tensors` and `testing`.
 """
 
 import importlib

@@ -82,7 +82,7 @@ def aligned(rows: list[list[object]]) -> list[str]:
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in texts]
 
 
-def _fleet(gateways: list[dict[str, Any]]) -> list[str]:
+def _gateways(gateways: list[dict[str, Any]]) -> list[str]:
     rows: list[list[object]] = [["GATEWAY", "STATE", "HOST", "URL", "STREAMS", "WORKERS"]]
     for each in gateways:
         silent = each["state"] == "silent"
@@ -118,7 +118,7 @@ def table(status: dict[str, Any]) -> str:
     ]:
         lines.append(f"asleep: {', '.join(asleep)}")
     if gateways := status.get("gateways"):
-        lines += ["", *_fleet(gateways)]
+        lines += ["", *_gateways(gateways)]
     problems = [
         f"{name} cannot start: {each['start_error']}"
         for name, each in status["handlers"].items()

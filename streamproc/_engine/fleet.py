@@ -49,7 +49,7 @@ class Fleet:
         self._wanted = {service.name: service.workers for service in services}
         #: Added by `scale`, and yet to be given their share of the streams.
         self._unbalanced: set[Slot] = set()
-        #: By the worker that it is to replace: a new one, of the same ID, that is still starting.
+        #: For each worker that is being replaced, its successor, which has the same ID and is still starting.
         self._successors: dict[Slot, Supervisor] = {}
         #: What each successor with new code has to be able to take over, until it is launched.
         self._handovers: dict[Slot, link.Handover] = {}
@@ -85,7 +85,7 @@ class Fleet:
     def drain(self, worker_id: str, stop_first: bool, sleeper: Record | None) -> None:
         """Replace the worker with one that runs the current code. The new one starts first, unless told.
 
-        It tries the `sleeper` if there is no stream with frames to try.
+        `sleeper` is a stored session on which to try the new code, if no stream in memory will do.
         """
         worker = self.find(worker_id)
         others = [each.slot for each in self._staying(worker.slot.pool.name) if each is not worker]
@@ -95,7 +95,7 @@ class Fleet:
             )
         logger.info("worker %s is draining, by request", worker_id, extra={"worker": worker_id})
         self.drain_errors.pop(worker_id, None)
-        # One that is starting already may have read older code.
+        # A successor that is already starting may have read older code.
         self._call_off_successor(worker.slot)
         slot = worker.slot
         if stop_first or not (slot.ready or (slot.deployment and not slot.pool.failed_starts)):
@@ -193,7 +193,7 @@ class Fleet:
         return self._placement.launch(spec, owner)
 
     def replace(self, slot: Slot, to_new_code: link.Handover | None = None) -> None:
-        """Start its successor. The slot serves on until that one is ready."""
+        """Start a successor to the slot's worker, which goes on serving until the successor is ready."""
         if not (slot.draining or slot in self._successors):
             new = self._router.add_slot(slot.pool.name, slot.id, slot.device)
             if to_new_code is None:
@@ -215,7 +215,7 @@ class Fleet:
             self._router.balance(slot.pool)
 
     def _hand_over(self, old: Slot) -> None:
-        """Its successor takes its place, in the list of workers too."""
+        """The old worker's successor takes its place, in the list of workers too."""
         successor = self._successors.pop(old)
         successor.slot.succeed(old)
         supervisors = [each for each in self._supervisors.values() if each is not successor]
@@ -239,7 +239,7 @@ class Fleet:
         return True
 
     def worker_retired(self, slot: Slot) -> None:
-        if slot in self._successors:  # it died while that one was starting
+        if slot in self._successors:  # it died while its successor was starting
             self._hand_over(slot)
         self._remove(slot)
         slot.pool.forget_failed_starts()

@@ -26,17 +26,17 @@ class StreamQuery(NamedTuple):
     #: An earlier page's `next`. Streams that come and go meanwhile shift no other.
     after: str = ""
 
-    def of_the_store(self) -> SleeperQuery:
-        """Raises if the query is not valid."""
+    def sleeper_query(self) -> SleeperQuery:
+        """The same query, for the store. Raises if it is not valid."""
         if not 1 <= self.limit <= MAX_PAGE:
             raise SetupError(f"limit must be a number from 1 to {MAX_PAGE}, not {self.limit}")
-        space, start = None if self.caller.admin else self.caller.space, _place(self.after)
+        space, start = None if self.caller.admin else self.caller.space, _read_cursor(self.after)
         return SleeperQuery(space, self.handler, self.search.casefold(), start, self.limit + 1)
 
 
 def page(router: Router, query: StreamQuery) -> Page:
-    """Of the streams in this process. Those that are asleep are left to the store's page to count."""
-    space, handler, search, start, limit = query.of_the_store()
+    """A page of the streams in this process. Its total leaves out sleeping ones, which the store counts."""
+    space, handler, search, start, limit = query.sleeper_query()
     names = [
         name
         for name in router.registry.names()
@@ -90,7 +90,7 @@ def _cursor(name: StreamName, admin: bool) -> str:
     return base64.urlsafe_b64encode(msgspec.msgpack.encode(place)).decode()
 
 
-def _place(cursor: str) -> tuple[str, str, str]:
+def _read_cursor(cursor: str) -> tuple[str, str, str]:
     if not cursor:
         return "", "", ""
     try:

@@ -37,7 +37,7 @@ class _SendBuffer:
         self._socket, self._wake = socket, wake
         self._entries: list[multiplex.FromServer] = []
         self._bytes = 0
-        #: Bytes of each channel beyond a full list that the socket could not take.
+        #: By channel, the bytes that it has added since the list was full and the socket stopped taking data.
         self._shares: dict[int, int] = {}
 
     def add(self, number: int, message: bytes) -> bool:
@@ -66,7 +66,7 @@ class _SendBuffer:
 
 
 class _ServerChannel:
-    """The port's `Peer`. `attend` asks the switchboard to call `catch_up` soon."""
+    """The port's `Peer`. `attend` asks the multiplexer to call `catch_up` soon."""
 
     def __init__(
         self,
@@ -85,7 +85,7 @@ class _ServerChannel:
         #: What came while the stream was past its window.
         self._held: deque[bytes] = deque()
         self._held_bytes = 0
-        #: Taken since credit was last given.
+        #: The bytes that the stream has taken since the channel was last given credit.
         self._taken_bytes = 0
 
     def receive(self, data: bytes) -> None:
@@ -165,7 +165,7 @@ class ServerMultiplexer:
         try:
             for number, message in multiplex.from_client(data):
                 if isinstance(message, bytes):
-                    # One that has just been refused may still have messages on their way.
+                    # A channel that has just been refused may still have messages on their way.
                     if (channel := self._channels.get(number)) is not None:
                         channel.receive(message)
                 elif isinstance(message, multiplex.Join):
@@ -188,7 +188,7 @@ class ServerMultiplexer:
         self._channels[number] = channel
         channel.receive(join.open)
         if not channel.connection.is_open:
-            # This does nothing to one that has had its answer.
+            # This does nothing if the `open` has been refused already.
             channel.connection.fail(errors.BadMessage("the first message must be open"))
 
     def _note_ended(self, number: int) -> None:

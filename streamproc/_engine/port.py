@@ -97,11 +97,11 @@ class Port:
 
     async def streams(self, query: listing.StreamQuery) -> listing.Page:
         """One page of the streams that the caller may see, on any gateway or in the store."""
-        of_the_store = query.of_the_store()
+        sleeper_query = query.sleeper_query()
         in_memory: asyncio.Queue[list[listing.Page]] = asyncio.Queue()
         self._directory.streams(query, in_memory.put_nowait)
         pages = await in_memory.get()
-        if found := await self._ask_store(lambda backend: backend.sleepers(of_the_store)):
+        if found := await self._ask_store(lambda backend: backend.sleepers(sleeper_query)):
             pages.append(listing.sleepers_page(found[0], found[1], query))
         return listing.merge(pages, query)
 
@@ -266,7 +266,7 @@ class StreamConnection:
 
     def detach(self, clean: bool) -> None:
         """The peer is gone. `clean` says that it had read all that was sent."""
-        # Let go here, since a connection and its peer refer to each other and would wait for the collector.
+        # This connection and its peer form a cycle, which would keep the session until garbage collection.
         session, self._session = self._session, None
         was_over, self._over = self._over, True
         self._abandon_claim()
@@ -287,7 +287,7 @@ class StreamConnection:
             claim.abandon()
 
     def _opened(self, call: Callable[..., None], *arguments: object) -> ServerSession | None:
-        """The session, if the call can be made now. During a claim it is kept, and made afterwards."""
+        """The session, if the call can be made now. While `open` waits for the store, the call is queued."""
         if self._claim is not None:
             self._early.append(partial(call, *arguments))
             self._peer.set_reading(False)

@@ -1,4 +1,4 @@
-"""Postgres on the event loop: a connection that writes, one that claims, and one that waits for mail."""
+"""Postgres on the event loop, with a connection each for writes, for claims, and for gateways' messages."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ from streamproc._engine.stores.writer import StoreWriter
 from streamproc._protocol import wire
 from streamproc._router.router import Router
 
-#: A statement that takes this long counts as health, and one that takes that long loses its connection.
+#: When a running statement is reported as slow, and when its connection is cut.
 _SLOW_SECONDS, _HUNG_SECONDS = 2.0, 30.0
 #: How long a server that stops waits for each of its last steps.
 _CLOSE_SECONDS = 3.0
@@ -48,7 +48,7 @@ class SharedStorage:
         return self._cluster
 
     def _listen(self, loop: asyncio.AbstractEventLoop) -> None:
-        """Only for speed: mail is also collected at each renewal of the lease."""
+        """This only saves time, since messages are also collected at each renewal of the lease."""
         with contextlib.closing(self._listener), contextlib.suppress(RuntimeError):  # the loop has ended
             while not self._closed.is_set():
                 try:

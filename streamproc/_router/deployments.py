@@ -28,7 +28,7 @@ class Deployments:
     """Gives the workers of one handler the same version exactly if they run the same code."""
 
     def __init__(self) -> None:
-        #: What a worker runs that is added to the others.
+        #: The newest deployment, which a worker that `scale` adds is to run.
         self.latest: Deployment | None = None
         self._run = uuid.uuid4().hex[:8]
         self._revisions: Counter[str] = Counter()

@@ -43,7 +43,7 @@ class EndedSessions:
             del self._latest_by_name[session.identity.name]
 
     def surplus(self, space: str) -> ServerSession | None:
-        """A session that there is no room for, now that `space` has added one. It is of the key with most."""
+        """The session to forget, if any: the oldest of `space`, or of the fullest space, past a limit."""
         own = self._by_space.get(space, {})
         if self._bytes[space] > self._limits.max_unread_bytes and len(own) > 1:
             return next(iter(own))

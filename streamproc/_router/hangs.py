@@ -20,7 +20,7 @@ _KILL_IF_SURE, _KILL_IF_UNSURE = 4, 30
 
 
 class BusyStream(NamedTuple):
-    """One that needs the worker."""
+    """A stream that has work for the worker."""
 
     key: int
     uid: str
@@ -36,7 +36,7 @@ class Hang(NamedTuple):
 
 
 class HangDetector:
-    """One for each handler."""
+    """Watches one handler's workers."""
 
     def __init__(self, pool: WorkerPool, hung_seconds: float) -> None:
         self._pool, self._hung_seconds = pool, hung_seconds

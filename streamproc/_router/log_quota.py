@@ -17,7 +17,7 @@ class LogQuota:
     def __init__(self, limits: Limits) -> None:
         self._by_space: Counter[str] = Counter()
         self._limit = limits.max_log_bytes
-        #: Streams that are open go on growing. Up to here they are left alone.
+        #: Open streams can grow past the limit. Only past this size are the largest of them ended.
         self._ceiling = limits.max_log_bytes + max(limits.max_log_bytes, limits.window_bytes)
 
     @property
@@ -28,7 +28,7 @@ class LogQuota:
         return is_over_quota(self._by_space, space, self._limit)
 
     def weigh(self, sizes: dict[StreamName, int]) -> list[StreamName]:
-        """Returns the streams that have to end, which are no longer counted."""
+        """Take the size of every stream's log. Returns the streams that must end, and leaves those out."""
         self._by_space, ending = Counter(), []
         for name, size in sizes.items():
             self._by_space[name.space] += size

@@ -182,7 +182,7 @@ class Slot:
         self.pool.restarts += 1
 
     def succeed(self, older: Slot) -> None:
-        """Take over the ID of a worker that is on its way out, with its counts."""
+        """Take over the counts of the worker that this one replaces."""
         self.restarts, self.methods = older.restarts, older.methods
         self.count_restart()
 
@@ -265,7 +265,7 @@ class WorkerPool:
         return preferred if preferred in able else min(able, key=lambda slot: slot.load, default=None)
 
     def candidates(self, code: CodeVersion | None) -> list[Slot]:
-        """The serving workers, or those that run `code`. If all that run it are draining, they have to do."""
+        """The serving workers, or those that run `code`. If those are all draining, they count too."""
         slots = self.slots if code is None else [slot for slot in self.slots if slot.runs(code)]
         last_resort = code is not None and all(slot.draining for slot in slots)
         return [slot for slot in slots if slot.serving or (last_resort and slot.ready)]

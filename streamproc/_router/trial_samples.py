@@ -1,7 +1,7 @@
-"""For each handler, real streams' last frames and the snapshots before them, for a roll to try.
+"""Keeps a recent snapshot of each handler, with the frames that followed it, for a roll to try new code on.
 
-A log that has frames serves as well. But a snapshot empties the log, so a stream that is asleep, or that
-checkpoints every frame, has none.
+A stream's own log would do, but each snapshot empties it. So a stream that is asleep, or that checkpoints
+every frame, has no frames to offer.
 """
 
 from collections import defaultdict
@@ -15,7 +15,8 @@ from streamproc._router.record import Identity
 
 #: A sample keeps its stream's old snapshot in memory, so a larger log is not taken.
 _MAX_BYTES = 16 * 2**20
-#: Another stream's sample replaces one that is this old. Sooner, short streams would leave none as they end.
+#: Another stream replaces a sample only after this long. A sample goes when its stream ends, so short streams
+#: must not keep displacing it.
 _REPLACE_SECONDS = 60.0
 
 

@@ -1,1 +1,1 @@
-"""How gateways with one store agree on who has each stream. No I/O: the store is called through a calls."""
+"""How gateways with one store agree on who has each stream. No I/O: store calls go to a `CallQueue`."""

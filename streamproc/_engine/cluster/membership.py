@@ -1,4 +1,4 @@
-"""This gateway among the others: its lease, who is alive, which sessions are still its own, and expiry."""
+"""Renews this gateway's lease, tracks the others', and checks which sessions are still this gateway's."""
 
 import logging
 import math
@@ -24,12 +24,12 @@ _RECONCILE_SECONDS = 5.0
 _STALL_SECONDS = 0.5
 
 SUPERSEDED = wire.error("superseded", "another connection took the session over, through another gateway")
-#: Only the store can say what became of it, and a resume asks.
+#: Only the store knows what became of a session that has left this gateway, so its client is told to resume.
 DISOWNED = wire.error("unavailable", "this gateway no longer has the session", retry_after=0.05)
 
 
 def disown(router: Router, session: ServerSession, reason: wire.Failure) -> None:
-    """A client that can resume is told to, since it may be its own stale `open` that took the session."""
+    """Give the session up. Its client is told to resume, since its own late `open` may be what took it."""
     session.send_away(DISOWNED)
     router.give_up(session, reason)
 
@@ -47,7 +47,7 @@ class Membership:
         summarise: Callable[[], dict[str, Any]],
     ) -> None:
         self.id = id
-        #: As of the last beat, this one included.
+        #: All gateways, this one included, as of the last renewal of the lease.
         self.gateways: list[Gateway] = []
         self.expired = 0
         self._router, self._calls, self._writer, self._health = router, calls, writer, health
@@ -80,7 +80,7 @@ class Membership:
             self._stalls += 1
             self.reconcile()
         self._ticked_at = now
-        self._extend_certainty()
+        self._extend_sure_until()
         if any(pool.traits is None for pool in self._router.pools.values()):
             self._ready_since = now
         if now >= self._beat_at:
@@ -90,7 +90,7 @@ class Membership:
         if now >= self._expire_at:
             start(self._expire())
 
-    def _extend_certainty(self) -> None:
+    def _extend_sure_until(self) -> None:
         """After a stall, clients get nothing until `reconcile` has run, unless the store cannot be asked."""
         if self._stalls_checked == self._stalls or self._health.error is not None:
             was_unsure = self._clock() > self._writer.sure_until
@@ -109,13 +109,13 @@ class Membership:
             if not self.in_touch_seconds:
                 self._in_touch_since = self._clock()
             self._heard_at = self._clock()
-            self._note_strangers(gateways)
+            self._log_unknown_secrets(gateways)
             self.gateways = gateways
             self._health.clear("lease")
             self._bus.collect()
         self._beat_at = self._clock() + _BEAT_SECONDS
 
-    def _note_strangers(self, gateways: list[Gateway]) -> None:
+    def _log_unknown_secrets(self, gateways: list[Gateway]) -> None:
         known = {each.id for each in self.gateways}
         for each in gateways:
             if each.summary is None and each.id not in known and each.silence < LEASE_SECONDS:
@@ -140,7 +140,7 @@ class Membership:
 
     async def _reconcile_once(self) -> None:
         router, stalls = self._router, self._stalls
-        # Claims use the same calls, so every session that is here by then had its row when this was read.
+        # Claims use the same call queue, so every session that is here afterwards had its row at this read.
         owned = await ask(self._calls, lambda table: table.owned())
         lost = [each for each in router.registry.sessions() if owned.get(each.identity.uid) != each.epoch]
         unused = {
@@ -155,7 +155,7 @@ class Membership:
                 disown(router, session, SUPERSEDED if epochs.get(uid, 0) > session.epoch else DISOWNED)
             self._reconcile_wanted = True  # one may have been taken by this gateway, in a claim that failed
         self._stalls_checked = stalls
-        self._extend_certainty()
+        self._extend_sure_until()
         if unused:
             await ask(self._calls, lambda table: table.release(unused))
 

@@ -22,14 +22,16 @@ from streamproc._router.session import ServerSession
 
 #: How often a stream that is not here is looked for, which also renews the request to its owner.
 _SEEK_SECONDS = 0.25
+#: How long the owner goes on relaying after the last such request.
 _LAPSE_SECONDS = 3.0
 #: How long a stream's last message is waited for, once its row has gone.
-_LAST_WORD_SECONDS = 1.0
+_LAST_MESSAGE_SECONDS = 1.0
 #: These errors mean that a session has left one gateway, and may go on at another.
 _MOVES = ("superseded", "unavailable", "shutting_down")
 
 
 def _sender(session: ServerSession) -> int:
+    """A number that changes when the stream is adopted, and does not reveal its token."""
     return zlib.crc32(session.identity.token.encode())
 
 
@@ -43,7 +45,7 @@ class _LocalViewers:
         #: The gateway whose relayed outcomes are believed.
         self.owner: str | None = None
         self.seek_at, self.gone_at = 0.0, math.inf
-        #: Each with whether it has been told that it is watching.
+        #: Each viewer, with whether it has been greeted.
         self.views: dict[ViewerConnection, bool] = {}
         self._on_end = on_end
         self._next_seq: int | None = None
@@ -67,7 +69,7 @@ class _LocalViewers:
         assert outcome.seq is not None
         missed = 0 if self._next_seq is None else outcome.seq - self._next_seq
         if missed < 0 and sender == self._sender:
-            return  # a new owner makes again what the client had not read yet
+            return  # a new owner repeats the outcomes that the client had not read yet
         if sender != self._sender:  # an adoption, which may skip numbers
             missed = 0
         self._next_seq, self._sender = outcome.seq + 1, sender
@@ -81,7 +83,7 @@ class _LocalViewers:
                 view.show_partial(partial)
 
     def miss(self, count: int) -> None:
-        """`pass_on` sees the gap."""
+        """Nothing to do, since `pass_on` finds gaps by `seq`."""
 
     def dismiss(self, last: Last) -> None:
         self.session = None
@@ -98,7 +100,7 @@ class _LocalViewers:
 
 
 class _RemoteViewers:
-    """A `Viewer` of a session that is here, for another gateway's feed."""
+    """A `Viewer` of a session that is here, which relays it to another gateway's viewers."""
 
     def __init__(self, session: ServerSession, bus: MessageBus, recipient: str) -> None:
         self.session = session
@@ -114,7 +116,7 @@ class _RemoteViewers:
         self.show(partial, None)
 
     def miss(self, count: int) -> None:
-        """The feed sees the gap."""
+        """Nothing to do, since the other gateway finds gaps by `seq`."""
 
     def dismiss(self, last: Last) -> None:
         self._send(last, None)
@@ -139,8 +141,8 @@ class ViewerRelay:
         )
         self._identity: Grouped[SessionTable, str, Identity | None]
         self._identity = Grouped(calls, lambda table, some: table.identities(some))
-        self._feeds: dict[StreamName, _LocalViewers] = {}
-        self._feeds_by_uid: dict[str, _LocalViewers] = {}
+        self._local_viewers: dict[StreamName, _LocalViewers] = {}
+        self._local_by_uid: dict[str, _LocalViewers] = {}
         self._seeking: set[_LocalViewers] = set()
         #: By the other gateway and the uid.
         self._remote_viewers: dict[tuple[str, str], _RemoteViewers] = {}
@@ -150,128 +152,128 @@ class ViewerRelay:
 
     def tick(self) -> None:
         now = self._clock()
-        for feed in list(self._feeds.values()):
-            if feed.session is None and now >= feed.seek_at:
-                self._seek_soon(feed)
+        for local in list(self._local_viewers.values()):
+            if local.session is None and now >= local.seek_at:
+                self._seek_soon(local)
         for key, remote in list(self._remote_viewers.items()):
             if now > remote.lapses_at:
                 self._remote_viewers.pop(key).session.unwatch(remote)
 
     def send_away(self, last: wire.Failure) -> None:
-        """End every feed but those whose stream's client is attached here."""
-        for feed in list(self._feeds.values()):
-            if feed.session is None or not feed.session.attached:
-                feed.end(last)
+        """Dismiss all viewers, except those of streams whose client is attached here."""
+        for local in list(self._local_viewers.values()):
+            if local.session is None or not local.session.attached:
+                local.end(last)
 
     # For viewers here
 
     def watch(self, name: StreamName, view: ViewerConnection) -> Callable[[], None]:
         """Returns how to stop. A refusal is raised, or comes later as the view's last message."""
         admission.check_handler(self._router.pools, name.handler, self._router.stopping)
-        session, feed = self._router.registry.named(name), self._feeds.get(name)
+        session, local = self._router.registry.named(name), self._local_viewers.get(name)
         if session is None and self._router.store_error:
             raise admission.retry_after(0.25, errors.Unavailable(self._router.store_error))
         if (
-            feed is not None
+            local is not None
             and session is not None
-            and feed.identity
-            and feed.identity.uid != session.identity.uid
+            and local.identity
+            and local.identity.uid != session.identity.uid
         ):
-            feed.end(wire.error("session_lost", "a new session took the stream's ID"))
-        if (feed := self._feeds.get(name)) is None:
-            feed = self._feeds[name] = _LocalViewers(name, self._close)
-        feed.views[view] = False
+            local.end(wire.error("session_lost", "a new session took the stream's ID"))
+        if (local := self._local_viewers.get(name)) is None:
+            local = self._local_viewers[name] = _LocalViewers(name, self._close)
+        local.views[view] = False
         if session is not None:
-            self._join(feed, session)
+            self._join(local, session)
         else:
-            self._seek_soon(feed)
-        return partial(self._unwatch, feed, view)
+            self._seek_soon(local)
+        return partial(self._unwatch, local, view)
 
-    def _unwatch(self, feed: _LocalViewers, view: ViewerConnection) -> None:
-        if feed.views.pop(view, None) is not None and not feed.views:
-            self._close(feed)
+    def _unwatch(self, local: _LocalViewers, view: ViewerConnection) -> None:
+        if local.views.pop(view, None) is not None and not local.views:
+            self._close(local)
 
-    def _close(self, feed: _LocalViewers) -> None:
-        if self._feeds.get(feed.name) is feed:
-            del self._feeds[feed.name]
-            if feed.identity is not None:
-                del self._feeds_by_uid[feed.identity.uid]
-            if feed.session is not None:
-                feed.session.unwatch(feed)
+    def _close(self, local: _LocalViewers) -> None:
+        if self._local_viewers.get(local.name) is local:
+            del self._local_viewers[local.name]
+            if local.identity is not None:
+                del self._local_by_uid[local.identity.uid]
+            if local.session is not None:
+                local.session.unwatch(local)
 
-    def _identify(self, feed: _LocalViewers, identity: Identity) -> None:
-        feed.identity, self._feeds_by_uid[identity.uid] = identity, feed
+    def _identify(self, local: _LocalViewers, identity: Identity) -> None:
+        local.identity, self._local_by_uid[identity.uid] = identity, local
 
-    def _join(self, feed: _LocalViewers, session: ServerSession) -> None:
-        self._identify(feed, session.identity)
-        if feed.session is None:
-            feed.session, feed.owner = self._router.watch(feed.name, feed), None
-        feed.greet()
+    def _join(self, local: _LocalViewers, session: ServerSession) -> None:
+        self._identify(local, session.identity)
+        if local.session is None:
+            local.session, local.owner = self._router.watch(local.name, local), None
+        local.greet()
 
-    def _seek_soon(self, feed: _LocalViewers) -> None:
-        if feed not in self._seeking:
-            self._seeking.add(feed)
-            start(self._seek(feed))
+    def _seek_soon(self, local: _LocalViewers) -> None:
+        if local not in self._seeking:
+            self._seeking.add(local)
+            start(self._seek(local))
 
-    async def _seek(self, feed: _LocalViewers) -> None:
+    async def _seek(self, local: _LocalViewers) -> None:
         try:
-            row = await self._find(Query(feed.name))
-            if row is not None and feed.identity is None:
+            row = await self._find(Query(local.name))
+            if row is not None and local.identity is None:
                 identity = await self._identity(row.uid)
-                if feed.views and feed.identity is None and identity and identity.uid == row.uid:
-                    self._identify(feed, identity)
-            if feed.views and feed.session is None:
-                self._follow(feed, row)
+                if local.views and local.identity is None and identity and identity.uid == row.uid:
+                    self._identify(local, identity)
+            if local.views and local.session is None:
+                self._follow(local, row)
         except StoreError as error:
-            if feed.identity is None:
-                feed.end(wire.error("unavailable", str(error), retry_after=0.25))
+            if local.identity is None:
+                local.end(wire.error("unavailable", str(error), retry_after=0.25))
         except errors.ShuttingDown as error:
-            feed.end(wire.error(error.code, str(error)))
+            local.end(wire.error(error.code, str(error)))
         finally:
-            self._seeking.discard(feed)
-            feed.seek_at = self._clock() + _SEEK_SECONDS
+            self._seeking.discard(local)
+            local.seek_at = self._clock() + _SEEK_SECONDS
 
-    def _follow(self, feed: _LocalViewers, row: SessionRow | None) -> None:
-        now, name = self._clock(), feed.name
-        if feed.identity is None:
-            return feed.end(wire.error("unknown_stream", str(admission.unknown_stream(name))))
-        if row is None or row.uid != feed.identity.uid:
-            feed.gone_at = min(feed.gone_at, now)
-            if now >= feed.gone_at + _LAST_WORD_SECONDS:
-                if not any(feed.views.values()):
-                    return feed.end(wire.error("unknown_stream", str(admission.unknown_stream(name))))
-                feed.end(wire.error("session_lost", "the stream has ended, expired or been replaced"))
+    def _follow(self, local: _LocalViewers, row: SessionRow | None) -> None:
+        now, name = self._clock(), local.name
+        if local.identity is None:
+            return local.end(wire.error("unknown_stream", str(admission.unknown_stream(name))))
+        if row is None or row.uid != local.identity.uid:
+            local.gone_at = min(local.gone_at, now)
+            if now >= local.gone_at + _LAST_MESSAGE_SECONDS:
+                if not any(local.views.values()):
+                    return local.end(wire.error("unknown_stream", str(admission.unknown_stream(name))))
+                local.end(wire.error("session_lost", "the stream has ended, expired or been replaced"))
             return
         session = self._router.registry.named(name)
         if session is not None and (session.identity.uid, session.epoch) == (row.uid, row.epoch):
-            return self._join(feed, session)
-        feed.owner = row.owner
+            return self._join(local, session)
+        local.owner = row.owner
         if row.owner is not None and row.owner != self._members.id:
-            self._bus.send(row.owner, Subscribe(row.uid, feed.wants_frames))
+            self._bus.send(row.owner, Subscribe(row.uid, local.wants_frames))
         if not self._members.owner_lives(row):
-            feed.greet()  # nothing can be missed until somebody claims it
+            local.greet()  # nothing can be missed until somebody claims it
 
-    def _feed_from(self, sender: str, uid: str) -> _LocalViewers | None:
-        feed = self._feeds_by_uid.get(uid)
-        return feed if feed is not None and feed.owner == sender else None
+    def _subscribed_to(self, sender: str, uid: str) -> _LocalViewers | None:
+        local = self._local_by_uid.get(uid)
+        return local if local is not None and local.owner == sender else None
 
     def _confirmed(self, sender: str, message: Subscribed) -> None:
-        if feed := self._feed_from(sender, message.uid):
-            feed.greet()
+        if local := self._subscribed_to(sender, message.uid):
+            local.greet()
 
     def _relayed(self, sender: str, relayed: Relayed) -> None:
-        if not (feed := self._feed_from(sender, relayed.uid)):
+        if not (local := self._subscribed_to(sender, relayed.uid)):
             return
-        feed.greet()
+        local.greet()
         message = wire.from_server(relayed.message)
         if isinstance(message, wire.PartialResult):
-            feed.show_partial(message)
+            local.show_partial(message)
         elif isinstance(message, wire.Outcome) and message.seq is not None:
-            feed.pass_on(
+            local.pass_on(
                 message, None if relayed.frame is None else memoryview(relayed.frame), relayed.sender
             )
         elif isinstance(message, Last):
-            feed.dismiss(message)
+            local.dismiss(message)
 
     # For viewers elsewhere
 

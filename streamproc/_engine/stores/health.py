@@ -17,7 +17,7 @@ PATIENCE_SECONDS = 2.0
 class StoreHealth:
     def __init__(self, router: Router, clock: Callable[[], float], shared: bool) -> None:
         self._router, self._clock, self._shared = router, clock, shared
-        #: By whoever reported it. Reads can work while writes fail.
+        #: By the kind of call that failed, since reads can work while writes fail.
         self._errors: dict[str, StoreError] = {}
         self._waiters_go_at = self._all_go_at = math.inf
 
@@ -51,7 +51,7 @@ class StoreHealth:
 
     @property
     def _longest_outage(self) -> float:
-        """Perhaps only this gateway is cut off. Its clients must move before their sessions expire."""
+        """After this long all clients are sent away, or another gateway could expire their sessions."""
         keep = min(RETURN_SECONDS, *(pool.keep_seconds for pool in self._router.pools.values()))
         return max(keep / 4, PATIENCE_SECONDS) if self._shared else math.inf
 

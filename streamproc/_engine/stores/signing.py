@@ -23,7 +23,7 @@ class Signer:
     """Signs with the first of its secrets, and accepts any. A signature holds for one `purpose` only."""
 
     def __init__(self, secrets: str | None = None) -> None:
-        """They are separated by commas, and come from the environment unless they are given."""
+        """`secrets` are separated by commas, and come from the environment unless they are given."""
         text = os.environ.get(STATE_SECRET, "") if secrets is None else secrets
         self._keys = [os.fsencode(each.strip()) for each in text.split(",") if each.strip()]
         if not self._keys:

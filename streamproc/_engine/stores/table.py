@@ -29,7 +29,7 @@ def stage_of(record: Record) -> Stage:
 
 
 class Query(NamedTuple):
-    """With a token, for that session. Without, for the one that holds the name."""
+    """Finds the session that has the token or, without one, the session that holds the name."""
 
     name: StreamName
     token: str | None = None
@@ -66,7 +66,7 @@ class Gateway(NamedTuple):
 
 
 class SessionTable(Backend, Protocol):
-    """One gateway's view of it."""
+    """The shared store, as one gateway sees it."""
 
     def find(self, queries: Sequence[Query]) -> list[SessionRow | None]: ...
 
@@ -89,7 +89,7 @@ class SessionTable(Backend, Protocol):
         """Leave these rows with no owner."""
 
     def expire(self, keep_seconds: Mapping[str, float], watched_seconds: float) -> list[StreamName]:
-        """Delete these handlers' rows that no gateway has had for as long as their records say, or else this.
+        """Delete these handlers' rows that have had no owner for their own keep time, or else this one.
 
         `watched_seconds` is how long this gateway has been able to take their clients.
         """

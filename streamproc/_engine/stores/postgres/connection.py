@@ -1,4 +1,4 @@
-"""One connection to Postgres that makes itself again, and says what is wrong without the password."""
+"""A connection to Postgres that reconnects by itself, and keeps the password out of its errors."""
 
 import contextlib
 import os
@@ -78,7 +78,7 @@ def parse_url(url: str) -> dict[str, Any]:
 
 
 class PostgresConnection:
-    """For one thread, but for `waiting_on` and `cut`."""
+    """Only one thread may use it, but any other may read `waiting_on` and call `cut`."""
 
     def __init__(self, parameters: dict[str, Any]) -> None:
         #: A new object for each statement while it runs, and otherwise None.

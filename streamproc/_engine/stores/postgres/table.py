@@ -1,4 +1,4 @@
-"""The `Table`, in Postgres."""
+"""The `SessionTable`, in Postgres."""
 
 import contextlib
 import itertools
@@ -248,7 +248,7 @@ class PostgresTable:
         }
 
     def _write_pieces(self, version: dict[str, Any], parts: Sequence[bytes]) -> None:
-        """They count only once the row names their version."""
+        """Write a large record's pieces, which count only once its row names their version."""
         if not self._run(sql.BEGIN_PIECES, version):
             return  # the row's own write will be refused too
         for number, data in enumerate(parts):

@@ -226,7 +226,7 @@ class SqliteTable:
                 return
             if can_shrink:
                 self._shrink(free, page_bytes)
-            elif sparse:  # the first release made this file
+            elif sparse:  # an early file of format 1, which was made without auto_vacuum
                 db.executescript("PRAGMA auto_vacuum = INCREMENTAL; VACUUM")
         with contextlib.suppress(sqlite3.Error):
             db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
