@@ -25,7 +25,8 @@ _ZERO = np.array(0.0)
 
 _SAME_OBJECT = 0.4  # the overlap at which the later stages match
 # The last stage is for tracks seen this recently, and for boxes that show this share of the object's height.
-_TOPS_SECONDS, _LEAST_SHOWN, _MOST_SHOWN = 1.5, 0.25, 0.7
+_TOPS_SECONDS, _LEAST_SHOWN, _MOST_SHOWN = 0.55, 0.25, 0.7
+_TOUCHING = 0.1  # the overlap with a tracked neighbour that rules such a box out
 _NEAR = 0.2  # the overlap that a box of another class needs
 _FAINT = 2.0  # the doubt at about half the usual score
 
@@ -65,13 +66,14 @@ def rematch(
 
 
 def match_tops(tracks: list[Tracklet], filters: KalmanFilters, found: Detections, pairs: Pairs) -> Pairs:
-    """The last stage: boxes of any score that share a track's top and sides, but end far above or below it.
+    """The last stage: boxes that share a track's top and sides, but end far above or below it.
 
     It holds on to somebody whose legs an obstacle hides, or has just stopped hiding.
     """
     cost, spare = None, found.spare(pairs.values(), -np.inf)
     for index, (left, top, right, bottom) in enumerate(to_corners(filters.mean).tolist()):
-        if index in pairs or not (track := tracks[index]).id or track.lost > _TOPS_SECONDS:
+        track = tracks[index]
+        if index in pairs or not track.id or (track.lost > _TOPS_SECONDS and track.misses > 1):
             continue
         for detection in spare:
             x1, y1, x2, y2 = found.corners[detection]
@@ -80,11 +82,22 @@ def match_tops(tracks: list[Tracklet], filters: KalmanFilters, found: Detections
             low, whole = min(bottom, y2), max(bottom, y2) - top
             if not _LEAST_SHOWN * whole < low - top < _MOST_SHOWN * whole:
                 continue
-            if (shared := overlap([left, top, right, low], [x1, y1, x2, low])) > _SAME_OBJECT:
+            shared = overlap([left, top, right, low], [x1, y1, x2, low])
+            if (
+                shared > _SAME_OBJECT
+                and found.doubt[detection] < _FAINT
+                and _is_alone(found, detection, pairs)
+            ):
                 if cost is None:
                     cost = np.zeros((len(tracks), len(found.corners)))
                 cost[index, detection] = -shared
     return {} if cost is None else _assign(cost)
+
+
+def _is_alone(found: Detections, detection: int, pairs: Pairs) -> bool:
+    """In a crowd, a short box may as well be part of a neighbour."""
+    box = found.corners[detection]
+    return all(overlap(box, found.corners[other]) < _TOUCHING for other in pairs.values())
 
 
 def _costs(tracks: list[Tracklet], filters: KalmanFilters, found: Detections) -> Floats:
