@@ -109,7 +109,7 @@ def table(status: dict[str, Any]) -> str:
             worker["streams"],
             mean,
             worker["restarts"],
-            worker.get("version") or "-",
+            worker["version"] or "-",
         ]
         rows.append(cells)
     lines = aligned(rows)

@@ -92,7 +92,7 @@ async def _settled(
         await asyncio.sleep(_POLL_SECONDS)
         status = await endpoint.status()
         for worker in status["workers"]:
-            if worker["id"] == draining and worker.get("drain_error"):
+            if worker["id"] == draining and worker["drain_error"]:
                 raise Unavailable(
                     f"{draining} goes on with its old code, because the new worker cannot start: "
                     f"{worker['drain_error']} (--stop-first replaces it anyway, and needs no room for both)"
