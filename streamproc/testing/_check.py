@@ -15,7 +15,7 @@ from streamproc._protocol import codec, link
 from streamproc._worker.loading import split_target
 from streamproc.handler import Handler
 from streamproc.testing._compare import difference
-from streamproc.testing._trials import Findings, Trial, run_trials
+from streamproc.testing._scenarios import Findings, Scenario, run_scenarios
 
 _NEIGHBOURS = 3
 
@@ -46,7 +46,7 @@ def check_handler(
     `frames` should be a few ordinary ones that differ from each other. Floats may differ by `tolerance`,
     relative plus absolute.
     """
-    alone = Trial([codec.encode(frame) for frame in frames], codec.encode(dict(options or {})))
+    alone = Scenario([codec.encode(frame) for frame in frames], codec.encode(dict(options or {})))
     if len(alone.frames) < 2:
         raise ValueError("check_handler needs at least two frames")
     spec = link.Spec("check", _target(handler), dict(settings or {}), device)
@@ -71,8 +71,8 @@ def check_handler(
     require_same(in_turns, "taking turns with other streams", _SHARED)
     require_same(batched, "batched with other streams", _BATCH)
     restores = [replace(alone, position=at, snapshot=pieces) for at, pieces in baseline.snapshots.items()]
-    for trial, findings in zip(restores, _in_fresh_process(spec, *restores), strict=True):
-        require_same(findings, f"restored in a fresh process before frame {trial.position}", _SNAPSHOT)
+    for scenario, findings in zip(restores, _in_fresh_process(spec, *restores), strict=True):
+        require_same(findings, f"restored in a fresh process before frame {scenario.position}", _SNAPSHOT)
 
 
 def _first_difference(baseline: Findings, findings: Findings, tolerance: float) -> str | None:
@@ -102,17 +102,17 @@ def _target(handler: type[Handler] | str) -> Any:
     return f"{handler.__module__ if in_package else file}:{handler.__name__}"
 
 
-def _in_fresh_process(spec: link.Spec, *trials: Trial) -> list[Findings]:
-    if not trials or not isinstance(spec.target, str):
-        return run_trials(spec, [*trials]) if trials else []
+def _in_fresh_process(spec: link.Spec, *scenarios: Scenario) -> list[Findings]:
+    if not scenarios or not isinstance(spec.target, str):
+        return run_scenarios(spec, [*scenarios]) if scenarios else []
     if "_streamproc_checking" in sys._xoptions:
         raise CheckFailed(
             'check_handler runs when its file is imported: put it under `if __name__ == "__main__"`'
         )
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "trials")
-        path.write_bytes(pickle.dumps((spec, [*trials])))
-        program = "from streamproc.testing._trials import main; main()"
+        path = Path(folder, "scenarios")
+        path.write_bytes(pickle.dumps((spec, [*scenarios])))
+        program = "from streamproc.testing._scenarios import main; main()"
         status = subprocess.run(
             [sys.executable, "-X", "_streamproc_checking", "-P", "-c", program, path],
             env=_children.environment(),

@@ -14,7 +14,7 @@ from streamproc._worker.context import WorkerContext
 from streamproc._worker.runner import PoisonedDevice, Runner
 from streamproc._worker.work_queue import Tenant, Work, WorkQueue
 from streamproc._worker.worker import Worker
-from streamproc.testing._trials import _Inline
+from streamproc.testing._scenarios import _Inline
 
 NO_OPTIONS = codec.encode(None)
 

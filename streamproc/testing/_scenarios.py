@@ -17,7 +17,7 @@ from streamproc._worker.worker import Worker
 
 
 @dataclass
-class Trial:
+class Scenario:
     """One run of the stream under test."""
 
     frames: list[bytes]
@@ -54,25 +54,25 @@ class _Inline:
         pass
 
 
-def run_trials(spec: link.Spec, trials: list[Trial]) -> list[Findings]:
+def run_scenarios(spec: link.Spec, scenarios: list[Scenario]) -> list[Findings]:
     """One after another, on one instance of the handler."""
     try:
         handler = loading.load(spec)
     except HANDLER_FAULTS as error:
-        return [Findings(failure=f"the handler cannot start: {locate(error)}") for _ in trials]
+        return [Findings(failure=f"the handler cannot start: {locate(error)}") for _ in scenarios]
     events: list[link.Event] = []
     context = WorkerContext(handler, spec, events.extend, ActivityTable().new_row(), _Inline)
     findings = []
-    for trial in trials:
-        handler.snapshot_frames = 1 if trial.save_at else sys.maxsize
-        findings.append(_run(context, events, trial))
+    for scenario in scenarios:
+        handler.snapshot_frames = 1 if scenario.save_at else sys.maxsize
+        findings.append(_run(context, events, scenario))
     return findings
 
 
-def _run(context: WorkerContext, events: list[link.Event], trial: Trial) -> Findings:
+def _run(context: WorkerContext, events: list[link.Event], scenario: Scenario) -> Findings:
     # The stream under test is key 0. It goes last, so that it is not row 0 of a batch.
-    keys = range(trial.neighbours, -1, -1)
-    frames, findings = trial.frames, Findings()
+    keys = range(scenario.neighbours, -1, -1)
+    frames, findings = scenario.frames, Findings()
     pieces: list[bytes] = []
     skew = 0.0
     worker = Worker(context, lambda: time.monotonic() + skew, lambda: None)
@@ -87,36 +87,36 @@ def _run(context: WorkerContext, events: list[link.Event], trial: Trial) -> Find
                 worker.finish(batch)
         for event in events:
             if getattr(event, "key", None) == 0:
-                _note(event, trial, findings, pieces)
+                _note(event, scenario, findings, pieces)
         # There is no store to wait for.
         waiting = [event.key for event in events if type(event) is link.SnapshotTaken and event.waits]
         events.clear()
         if waiting:
             settle([link.Proceed(key) for key in waiting])
 
-    start = trial.position
+    start = scenario.position
     for key in keys:
-        name, snapshot = f"check-{key}", trial.snapshot if key == 0 else []
-        settle([link.OpenStream(key, name, name, trial.options, False, False, snapshot, start, 0, start, 0)])
+        name, options, snapshot = f"check-{key}", scenario.options, scenario.snapshot if key == 0 else []
+        settle([link.OpenStream(key, name, name, options, False, False, snapshot, start, 0, start, 0)])
     for seq in range(start, len(frames)):
         data = {key: frames[(seq + key * max(1, len(frames) // len(keys))) % len(frames)] for key in keys}
         commands = [link.RunFrame(key, seq, memoryview(data[key]), 0, False, "", None, 0) for key in keys]
-        for some in [commands] if trial.batched else [[command] for command in commands]:
+        for some in [commands] if scenario.batched else [[command] for command in commands]:
             settle([*some])
     settle([link.CloseStream(key, len(frames), 0) for key in keys])
     return findings
 
 
-def _note(event: link.Event, trial: Trial, findings: Findings, pieces: list[bytes]) -> None:
+def _note(event: link.Event, scenario: Scenario, findings: Findings, pieces: list[bytes]) -> None:
     match event:
         case link.FrameDone():
             findings.results[event.seq] = event.data
         case link.StreamClosed():
-            findings.results[len(trial.frames)] = event.data
+            findings.results[len(scenario.frames)] = event.data
         case link.SnapshotPiece():
             pieces.append(event.data)
         case link.SnapshotTaken():
-            if event.position in trial.save_at:
+            if event.position in scenario.save_at:
                 findings.snapshots[event.position] = pieces.copy()
             pieces.clear()
         case link.FrameFailed() if not findings.failure:
@@ -128,5 +128,5 @@ def _note(event: link.Event, trial: Trial, findings: Findings, pieces: list[byte
 def main() -> None:
     """In a fresh process: the file holds the request, and gets the answer."""
     path = Path(sys.argv[1])
-    spec, trials = pickle.loads(path.read_bytes())
-    path.write_bytes(pickle.dumps(run_trials(spec, trials)))
+    spec, scenarios = pickle.loads(path.read_bytes())
+    path.write_bytes(pickle.dumps(run_scenarios(spec, scenarios)))
