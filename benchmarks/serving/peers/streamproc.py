@@ -23,6 +23,7 @@ def command(workload: str, port: int, folder: Path) -> list[str]:
         WORKLOADS[workload][0],
         "--device=cpu",
         f"--port={port}",
+        f"--state-dir={folder}",
     ]
 
 
