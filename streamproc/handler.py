@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from typing import Any, overload
 
 from streamproc import _pickles
@@ -32,6 +32,9 @@ class Handler:
     lossless: bool = False
     #: False takes no snapshots: a crash or an exception then loses the session.
     recoverable: bool = True
+    #: For Triton's clients: each tensor's datatype and shape, as in `{"INPUT": ("FP32", [-1, 256])}`.
+    kserve_inputs: Mapping[str, tuple[str, Sequence[int]]] | None = None
+    kserve_outputs: Mapping[str, tuple[str, Sequence[int]]] | None = None
 
     def __init__(self, device: str = "cpu") -> None:
         """Load the model, once per worker. Further keyword arguments are the handler's settings."""

@@ -18,7 +18,7 @@ from streamproc._worker.arguments import unknown
 from streamproc._worker.loading import split_target
 from streamproc.errors import SetupError
 
-HELP = "serve handlers over websockets"
+HELP = "serve handlers over websockets and HTTP"
 parse = settings.parse
 
 
@@ -31,6 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     parser.add_argument("--port", type=int, default=8765, help="0 picks a free one (default: %(default)s)")
+    parser.add_argument(
+        "--grpc-port", type=int, metavar="PORT", help="also serve Triton's gRPC clients, here"
+    )
     placement.add_arguments(parser)
     parser.add_argument(
         "--set", action="append", default=[], metavar="NAME.KEY=VALUE", help="a handler's setting"
@@ -115,7 +118,20 @@ def run(args: argparse.Namespace) -> int:
     logs.configure(args.log_level, as_json=args.log_format == "json")
     with placement.placement(args) as where:
         services = _services(args.handlers, args.workers or len(where.devices), pairs("--set", args.set))
-        serve(Config(services, where, args.host, args.port, storage, args.debug, limits, rules, certificate))
+        serve(
+            Config(
+                services,
+                where,
+                args.host,
+                args.port,
+                storage,
+                args.debug,
+                limits,
+                rules,
+                certificate,
+                args.grpc_port,
+            )
+        )
     return 0
 
 

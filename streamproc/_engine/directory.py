@@ -11,6 +11,7 @@ from typing import Protocol
 
 from streamproc import errors
 from streamproc._engine import listing
+from streamproc._engine.frame_request import Submit
 from streamproc._engine.stores.backend import RETURN_SECONDS, Backend, CallQueue, StoreError
 from streamproc._engine.stores.health import StoreHealth
 from streamproc._engine.stores.sqlite.table import SqliteTable
@@ -57,6 +58,14 @@ class Claim:
         self.over = True
 
 
+class OwnedElsewhere(errors.Unavailable):
+    """The answer to a `Join` that asks to be redirected. `forward` has that gateway answer a request."""
+
+    def __init__(self, forward: Submit) -> None:
+        super().__init__("another gateway has the stream")
+        self.forward = forward
+
+
 def try_later(message: str) -> errors.Error:
     return admission.retry_after(0.25, errors.Unavailable(message))
 
@@ -78,6 +87,9 @@ class Directory(Protocol):
 
     def streams(self, query: listing.StreamQuery, then: Callable[[list[listing.Page]], None]) -> None:
         """Each gateway's page of the streams that it has in memory."""
+
+    def answer_forwarded(self, submit: Submit) -> None:
+        """Give `submit` the requests that other gateways forward to this one."""
 
     def tick(self) -> None:
         """Call about ten times a second."""
@@ -109,7 +121,8 @@ class LocalDirectory:
                     1.0, errors.Overloaded("too many opens are waiting for the store")
                 )
             if router.registry.find(name, claim.request) is None and (record := await self._stored(name)):
-                router.admission.check_room(claim.caller, name, resumes=claim.request.token is not None)
+                resumes = claim.request.token is not None or isinstance(claim.request, wire.Join)
+                router.admission.check_room(claim.caller, name, resumes)
                 if not claim.over:
                     router.restore(record)
             if not claim.over:
@@ -159,6 +172,9 @@ class LocalDirectory:
 
     def streams(self, query: listing.StreamQuery, then: Callable[[list[listing.Page]], None]) -> None:
         then([listing.page(self._router, query)])
+
+    def answer_forwarded(self, submit: Submit) -> None:
+        pass
 
     def tick(self) -> None:
         self._writer.tick()

@@ -8,6 +8,7 @@ from typing import Any
 from streamproc._engine.coalesced import Coalesced
 from streamproc._engine.fleet import Fleet, Service
 from streamproc._engine.port import Port
+from streamproc._engine.requests.queues import Requests
 from streamproc._engine.status import describe, describe_store, summarise
 from streamproc._engine.storage import TICK_SECONDS, Storage
 from streamproc._links import Placement
@@ -42,6 +43,10 @@ class Engine:
         self.fleet = Fleet(self.router, services, placement, flush_soon)
         self.directory = storage.attach(self.router, lambda: summarise(self.router, self.healthy, url))
         self.port = Port(self.router, self.directory)
+        advance_soon = Coalesced(lambda: self.requests.advance())
+        self.requests: Requests = Requests(
+            self.router, self.directory, storage.writer, time.monotonic, advance_soon
+        )
         self._bytes_at_trim = 0
         self._tick()
         self._sweep(due=time.monotonic())
@@ -77,6 +82,7 @@ class Engine:
     def _tick(self) -> None:
         self._ticker = self._loop.call_later(TICK_SECONDS, self._tick)
         self.storage.tick()
+        self.requests.tick()
 
     def _flush(self) -> None:
         """Whatever one turn of the loop has read goes to each worker as one message."""

@@ -22,6 +22,7 @@ from streamproc.errors import SetupError
 
 DEFAULT_STREAMS_PER_KEY = 1024
 WRONG_KEYS_PER_MINUTE = 30
+WRONG_KEY_DELAY_SECONDS = 1.0
 
 _MAX_ADDRESSES = 10_000
 _KEY_SUBPROTOCOL = "streamproc.key."
@@ -102,20 +103,28 @@ class Access:
         return name == "localhost" or name in self._hosts or _is_loopback(name.strip("[]"))
 
     def identify(self, request: web.Request) -> Caller:
+        key = _presented_key(request) if self._callers else None
+        if (caller := self.caller_for(key)) is None:
+            raise self.refusal(key, request.remote or "")
+        return caller
+
+    def caller_for(self, key: bytes | None) -> Caller | None:
+        """A right key always passes, or one bad client behind a proxy would lock out all the others."""
         if not self._callers:
             return Caller()
-        if (key := _presented_key(request)) is None:
-            raise Refused(HTTPStatus.UNAUTHORIZED, "this server needs an API key, and none was sent")
         # Digests are all of one length, and every one is compared, so the time taken tells nothing.
-        digest = _digest(key)
+        digest = _digest(key or b"")
         matches = [caller for known, caller in self._callers if hmac.compare_digest(known, digest)]
-        # A right key always passes, or one bad client behind a proxy would lock out all the others.
-        if not matches and self._wrong_keys.too_many(request.remote or ""):
+        return matches[0] if matches else None
+
+    def refusal(self, key: bytes | None, address: str) -> Refused:
+        """Why a key that stands for no caller is refused. It counts against the address."""
+        if key is None:
+            return Refused(HTTPStatus.UNAUTHORIZED, "this server needs an API key, and none was sent")
+        if self._wrong_keys.too_many(address):
             reason = f"the API key is wrong, like over {WRONG_KEYS_PER_MINUTE} from this address in a minute"
-            raise TooManyWrongKeys(HTTPStatus.TOO_MANY_REQUESTS, reason)
-        if not matches:
-            raise Refused(HTTPStatus.UNAUTHORIZED, "the API key is not one of this server's")
-        return matches[0]
+            return TooManyWrongKeys(HTTPStatus.TOO_MANY_REQUESTS, reason)
+        return Refused(HTTPStatus.UNAUTHORIZED, "the API key is not one of this server's")
 
 
 def read_keys(variable: str) -> list[str]:
@@ -148,10 +157,14 @@ def _entries(variable: str, entries: Sequence[str], rights: Caller) -> dict[str,
     return callers
 
 
+def bearer_key(authorization: str) -> bytes | None:
+    scheme, _, key = authorization.partition(" ")
+    return key.strip().encode(errors="replace") if scheme.lower() in ("bearer", "token") else None
+
+
 def _presented_key(request: web.Request) -> bytes | None:
-    scheme, _, key = header(request, "Authorization").partition(" ")
-    if scheme.lower() in ("bearer", "token"):
-        return key.strip().encode(errors="replace")
+    if (sent := bearer_key(header(request, "Authorization"))) is not None:
+        return sent
     # A browser can set no header on a websocket but this one.
     offered = subprotocols(request)
     # Deepgram's clients offer the key after its scheme, among other subprotocols.

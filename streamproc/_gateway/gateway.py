@@ -15,6 +15,8 @@ from streamproc._gateway.access import Access
 from streamproc._gateway.http_socket import HttpSocket
 from streamproc._gateway.logs import StreamLog
 from streamproc._gateway.metrics import Metrics
+from streamproc._gateway.protocols import frames, torchserve
+from streamproc._gateway.protocols.kserve import rest
 from streamproc._gateway.protocols.multiplex import MultiplexSocket
 from streamproc._gateway.protocols.native import StreamSocket
 from streamproc._gateway.protocols.plain import Plain
@@ -39,6 +41,9 @@ async def gateway(
         Plain.route("plain"),
         WatchSocket.route("watch"),
         MultiplexSocket.route("shared"),
+        *frames.routes(),
+        *rest.routes(),
+        *torchserve.routes(),
     )
     app = application(engine, access, routes)
     app[CONVERTER] = JsonConverter()

@@ -110,6 +110,13 @@ class HttpSocket(web.RequestHandler):
         if self._body is not None:
             self._check_size(self._body)
 
+    def eof_received(self) -> Any:
+        """A client that stops sending in the middle of a body may still be reading, so it is told."""
+        if self._body is None or self._body.is_eof():
+            return None
+        self._body.set_exception(Refused(HTTPStatus.BAD_REQUEST, "the body is cut short"))
+        return self._raw.get_extra_info("sslcontext") is None
+
     def _check_size(self, body: StreamReader) -> None:
         if body.total_bytes > self._limits.max_body_bytes:
             body.set_exception(self._too_large())

@@ -12,7 +12,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from streamproc._engine.engine import Engine
-from streamproc._gateway.access import Access, TooManyWrongKeys
+from streamproc._gateway.access import WRONG_KEY_DELAY_SECONDS, Access, TooManyWrongKeys
 from streamproc._gateway.http_socket import HttpSocket
 from streamproc._gateway.logs import refusals
 from streamproc._gateway.request import Refused, check_url, refusal
@@ -20,8 +20,6 @@ from streamproc._router.record import Caller
 from streamproc._text import one_line
 
 logger = logging.getLogger("streamproc")
-
-_WRONG_KEY_DELAY_SECONDS = 1.0
 
 ENGINE = web.AppKey("engine", Engine)
 ACCESS = web.AppKey("access", Access)
@@ -117,7 +115,7 @@ async def identify(request: web.Request) -> Caller:
     try:
         caller = request[CALLER] = request.app[ACCESS].identify(request)
     except TooManyWrongKeys:
-        await asyncio.sleep(_WRONG_KEY_DELAY_SECONDS)
+        await asyncio.sleep(WRONG_KEY_DELAY_SECONDS)
         raise
     socket = cast(HttpSocket, request.protocol)
     socket.sockets.assign(socket, caller.space)
@@ -145,7 +143,11 @@ def log_refusal(request: web.Request, refused: Refused) -> None:
 
 def _preflight() -> web.Response:
     # Client libraries add headers of their own, and the key is checked whatever comes with it.
-    headers = {"Access-Control-Allow-Headers": "Authorization, *", "Access-Control-Max-Age": "600"}
+    headers = {
+        "Access-Control-Allow-Headers": "Authorization, *",
+        "Access-Control-Allow-Methods": "*",
+        "Access-Control-Max-Age": "600",
+    }
     return web.Response(headers=headers)
 
 
@@ -157,3 +159,4 @@ async def _add_headers(request: web.Request, response: web.StreamResponse) -> No
     headers.add("Vary", "Origin")
     if (origin := request.get(FOREIGN_ORIGIN)) is not None:
         headers["Access-Control-Allow-Origin"] = origin
+        headers["Access-Control-Expose-Headers"] = "*"

@@ -14,6 +14,8 @@ from streamproc._protocol.structure import check_structure
 
 ARRAY_EXT = 1
 _BIN8, _EXT8, _FIXEXT16 = 0xC4, 0xC7, b"\xd8"
+#: The first byte of an encoded text, and of encoded bytes.
+TEXT_MARKERS, BYTES_MARKERS = {*range(0xA0, 0xC0), 0xD9, 0xDA, 0xDB}, {_BIN8, 0xC5, 0xC6}
 MAX_DIMENSIONS = 32
 #: An empty array takes no bytes whatever its shape, but `tolist` makes a list for every index before its
 #: first 0. The limits allow an empty set of masks for an 8-megapixel image, with the 0 on any axis.

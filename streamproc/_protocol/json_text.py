@@ -24,6 +24,10 @@ class TooManyLists(Exception):
     pass
 
 
+class TooManyElements(ValueError):
+    pass
+
+
 def _simplify(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value.tolist() if _count_lists(value) else []
@@ -38,6 +42,18 @@ def _count_lists(array: np.ndarray[Any, Any]) -> int:
         return 1 + sum(itertools.accumulate(array.shape[:-1], operator.mul))
     rows = list(itertools.accumulate(array.shape[: array.shape.index(0)], operator.mul))
     return 0 if rows and rows[-1] > _MAX_EMPTY_LISTS else 1 + sum(rows)
+
+
+def check_elements(text: bytes | bytearray, limit: int) -> None:
+    """Count them before anything is allocated: every element follows one of these marks."""
+    if len(text) > limit and sum(map(text.count, b",:[{")) > limit:
+        raise TooManyElements(f"the JSON has more than the limit of {limit} elements (--max-elements)")
+
+
+def to_frame(text: bytes | bytearray, max_elements: int) -> bytes:
+    """A client's JSON as an encoded frame. Raises one of `codec.DECODE_ERRORS`."""
+    check_elements(text, max_elements)
+    return codec.encode(msgspec.json.decode(text))
 
 
 encode = msgspec.json.Encoder(enc_hook=_simplify).encode

@@ -6,7 +6,7 @@ so whatever is still in flight under the old one is ignored by both ends.
 
 import functools
 import zlib
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -70,6 +70,14 @@ class Spec(msgspec.Struct, frozen=True):
     version_libraries: bool = True
 
 
+Datatype = Literal[
+    "BOOL", "UINT8", "UINT16", "UINT32", "UINT64", "INT8", "INT16", "INT32", "INT64",
+    "FP16", "FP32", "FP64", "BYTES",
+]  # fmt: skip
+#: By a tensor's name: its KServe datatype and its shape, in which -1 is any length.
+Signature = dict[str, tuple[Datatype, list[Annotated[int, msgspec.Meta(ge=-1)]]]]
+
+
 class Traits(msgspec.Struct, frozen=True):
     """What the router needs to know of a handler that it never imports."""
 
@@ -79,6 +87,8 @@ class Traits(msgspec.Struct, frozen=True):
     recoverable: bool
     sleep_seconds: float = 60.0
     keep_seconds: float | None = None
+    kserve_inputs: Signature | None = None
+    kserve_outputs: Signature | None = None
 
 
 class Step(msgspec.Struct, frozen=True):
@@ -131,6 +141,8 @@ class OpenStream(_LinkMessage):
     crashes: int
     #: Whose API key, for fair shares.
     space: str = ""
+    #: Take a snapshot with every outcome.
+    write_through: bool = False
 
 
 class RunFrame(_LinkMessage):

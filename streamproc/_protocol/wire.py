@@ -35,6 +35,20 @@ class Open(_Message, tag="open"):
     epoch: Count = 0
 
 
+class Join(Open, tag="join"):
+    """The `open` of a client that keeps no frames. Only the gateway's own protocols make one.
+
+    It carries on a write-through session as it is, and with `adopt` it takes over any other.
+    """
+
+    #: Whether to open a stream that does not exist.
+    create: bool = False
+    #: Kept as a new session's nonce, by which a repeat of the request that opened it is known.
+    digest: bytes = b""
+    #: Whether to name another gateway that has the stream, and not to take the stream from it.
+    redirect: bool = False
+
+
 class Frame(_Message, tag="frame"):
     seq: Count
     data: Raw = NIL

@@ -27,6 +27,12 @@ def busy(name: StreamName) -> errors.Error:
     return errors.StreamBusy(f"another client is attached to the stream {name.id!r}")
 
 
+def in_use(name: StreamName) -> errors.Error:
+    error = errors.StreamBusy(f"the stream {name.id!r} is in use; close it before you start it again")
+    error.retryable = False
+    return error
+
+
 def unknown_stream(name: StreamName) -> errors.Error:
     return errors.UnknownStream(f"{name.handler!r} has no stream {name.id[:256]!r} for this key")
 
@@ -95,11 +101,12 @@ class Admission:
             name=name,
             uid=self._new_uid(),
             token=secrets.token_urlsafe(24),
-            nonce=bytes(request.nonce),
+            nonce=(request.digest if isinstance(request, wire.Join) else b"") or bytes(request.nonce),
             live=request.mode == "live",
             options=bytes(request.options),
             options_are_text=options_are_text,
             window=traits.window,
+            write_through=isinstance(request, wire.Join),
         )
 
     def recoverable(self, handler: str) -> bool:
@@ -108,6 +115,14 @@ class Admission:
     def check_free(self, name: StreamName) -> None:
         if (current := self._registry.named(name)) is not None and current.attached:
             raise busy(name)
+
+    def check_join(self, name: StreamName, request: wire.Join) -> None:
+        """For a stream that the request cannot carry on as it is."""
+        exists = (current := self._registry.named(name)) is not None and current.adoptable
+        if exists and not request.adopt:
+            raise in_use(name)
+        if not (exists or request.create):
+            raise unknown_stream(name)
 
     def check_room(self, caller: Caller, name: StreamName, resumes: bool = False) -> None:
         """A session that `resumes` is not refused a place on a worker. If need be, it waits for one."""

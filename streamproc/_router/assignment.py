@@ -38,7 +38,9 @@ class Assignment:
 
     __slots__ = ("_pieces", "_waits_at", "answered_before", "expected", "key", "slot")
 
-    def __init__(self, slot: Slot, identity: Identity, log: Log, answered: int, crashes: int) -> None:
+    def __init__(
+        self, slot: Slot, identity: Identity, log: Log, answered: int, crashes: int, write_through: bool
+    ) -> None:
         """Restore the snapshot and replay the log. Opening is restoring nothing."""
         self.slot, self.key = slot, slot.enter(identity.name)
         self.answered_before = answered
@@ -48,7 +50,9 @@ class Assignment:
         self._pieces: list[bytes] = []
         #: The position of the snapshot whose commit the worker waits for.
         self._waits_at: int | None = None
-        slot.send(_open_command(self.key, identity, log, answered, crashes))
+        command = _open_command(self.key, identity, log, answered, crashes)
+        command.write_through = write_through
+        slot.send(command)
         for entry in log.since(log.position):
             entry.start_over()
             self.send_frame(entry, replay=entry.seq < answered)

@@ -71,7 +71,11 @@ class Attachment:
     def attach(self, client: AttachedClient, ack: int) -> None:
         self.dismiss(wire.error("superseded", "another connection resumed the session"))
         self._outcomes.forget_before(ack)
-        self.cursor = Cursor(self._outcomes, ack)
+        self.join(client, ack)
+
+    def join(self, client: AttachedClient, position: int) -> None:
+        """The outcomes before `position` are not sent, but stay for a client that repeats its frame."""
+        self.cursor = Cursor(self._outcomes, position)
         self.client, self.greeted, self._reading = client, False, True
         self.resumable = client.resumable
         # Without this check, each new connection could add one more frame to a full window.
@@ -133,11 +137,16 @@ class Attachment:
         if cursor.position - self._window > outcomes.first:
             outcomes.forget_before(cursor.position - self._window)
         # A socket cannot buffer that many bytes, so the client has read the oldest outcomes.
-        # The last two are kept in any case, since one alone may be over the limit.
-        while outcomes.size > self._limits.max_unread_bytes and outcomes.first < cursor.position - 2:
-            outcomes.forget_before(outcomes.first + 1)
+        if outcomes.size > self._limits.max_unread_bytes:
+            self.forget_sent(self._limits.max_unread_bytes)
         if not self._reading:
             self.pace()
+
+    def forget_sent(self, most_bytes: int) -> None:
+        """The last two outcomes are kept in any case, since one alone may be over the limit."""
+        outcomes = self._outcomes
+        while outcomes.size > most_bytes and outcomes.first < self.cursor.position - 2:
+            outcomes.forget_before(outcomes.first + 1)
 
     def pace(self) -> None:
         """Stop reading from a client that is past its window, and start again once it is within it."""

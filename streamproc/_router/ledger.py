@@ -71,7 +71,7 @@ class Ledger:
         self.viewers.show_partial(partial)
         return partial
 
-    def succeed(self, event: link.FrameDone, stored: bool, now: float) -> bool:
+    def succeed(self, event: link.FrameDone, stored: bool, write_through: bool, now: float) -> bool:
         """False if the frame has been answered with a failure, which promises that it left no trace."""
         entry = self.log.settle(event.seq)
         if event.seq < self.outcomes.count:
@@ -85,14 +85,14 @@ class Ledger:
             self.viewers.note_frame(event.seq, memoryview(entry.data))
         # The client sends `backlog` back if it ever has to feed a replay.
         result = wire.Result(event.seq, Raw(event.data), None, event.backlog if stored else 0)
-        self.outcomes.add(result, hold=event.checkpoint and stored)
+        self.outcomes.add(result, hold=stored and (event.checkpoint or write_through))
         return True
 
-    def fail(self, entry: Entry, code: str, message: str = "") -> None:
+    def fail(self, entry: Entry, code: str, message: str, hold: bool) -> None:
         self.log.void(entry, code)
         self._totals.count_failure(code)
         error = wire.error(code, message or _ABORTS.get(code) or f"the frame {entry.fault}", entry.seq)
-        self.outcomes.add(outcome := wire.FrameDropped(entry.seq) if code == "dropped" else error)
+        self.outcomes.add(outcome := wire.FrameDropped(entry.seq) if code == "dropped" else error, hold)
         self.stats.count_failure(outcome)
 
     def describe(self, now: float) -> dict[str, Any]:

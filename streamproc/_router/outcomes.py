@@ -15,7 +15,7 @@ class Outcomes:
         self._kept = deque(kept)
         #: The bytes of the results among them.
         self.size = sum(len(each.data) for each in kept if type(each) is wire.Result)
-        #: Results that wait for their snapshot's commit, and hold back those behind them.
+        #: Outcomes that wait for their snapshot's commit, and hold back those behind them.
         self._held: deque[int] = deque()
 
     @property
@@ -29,6 +29,10 @@ class Outcomes:
     def visible(self, seq: int) -> wire.Outcome | None:
         """The frame's outcome, if it has one that may be shown."""
         return self._kept[seq - self.count] if seq < (self._held[0] if self._held else self.count) else None
+
+    def find(self, seq: int) -> wire.Outcome | None:
+        """As `visible`, for a frame that may be too old to be kept."""
+        return self.visible(seq) if seq >= self.first else None
 
     def add(self, outcome: wire.Outcome, hold: bool = False) -> None:
         if hold:

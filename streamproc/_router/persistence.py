@@ -21,7 +21,8 @@ class Persistence:
         self.seq_limit = record.position + MAX_UNSAVED_FRAMES if store.durable else math.inf
         self.unsaved = record.unsaved
         if record.stored and not record.asleep:
-            self.note_unsaved(used_below=int(self.seq_limit), answered_below=int(self.seq_limit))
+            limit = int(self.seq_limit)
+            self.note_unsaved(used_below=limit, answered_below=0 if record.identity.write_through else limit)
         #: Whether the store has it as asleep, and knows as much of its unsaved frames as this does.
         self.asleep = record.asleep
         #: The `ack` of a client that has resumed it and has not yet sent a frame, if `unsaved` is in doubt.

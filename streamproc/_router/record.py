@@ -43,6 +43,8 @@ class Identity(msgspec.Struct, frozen=True):
     window: int = 64
     adopted: bool = False
     gap: Gap | None = None
+    #: Its client could not send a frame again, so each outcome is committed before anybody sees it.
+    write_through: bool = False
 
 
 class CodeVersion(NamedTuple):

@@ -59,6 +59,13 @@ class Registry:
             session if hmac.compare_digest(session.identity.token.encode(), request.token.encode()) else None
         )
 
+    def joinable(self, name: StreamName, request: wire.Open) -> ServerSession | None:
+        """The write-through session that the request can carry on as it is."""
+        session = self._open.get(name) if isinstance(request, wire.Join) else None
+        if session is None or not (session.identity.write_through and session.adoptable):
+            return None
+        return session if session.identity.live == (request.mode == "live") else None
+
     # For the router
 
     def add(self, session: ServerSession) -> None:

@@ -145,22 +145,30 @@ class Router:
             session.attach(client, request.ack, self.store_error)
         elif request.token is not None:
             raise errors.SessionLost(admission.NO_SESSION)
+        elif (session := self.registry.joinable(name, request)) is not None:
+            self._check_available(name)
+            session.join(client)
         else:
+            if isinstance(request, wire.Join):
+                self.admission.check_join(name, request)
             identity = self.admission.new_identity(caller, name, request, options_are_text)
-            if self.store_error and self.admission.recoverable(name.handler):
-                raise errors.Unavailable(self.store_error)
-            self.admission.check_free(name)
+            self._check_available(name)
             if (session := self._adopt(identity, request, client)) is None:
                 self.admission.check_store(name)
                 return self.begin(identity, client)
         self._follow(session)
         return session
 
+    def _check_available(self, name: StreamName) -> None:
+        if self.store_error and self.admission.recoverable(name.handler):
+            raise errors.Unavailable(self.store_error)
+        self.admission.check_free(name)
+
     def _adopt(self, new: Identity, request: wire.Open, client: AttachedClient) -> ServerSession | None:
         session = self.registry.named(new.name)
         if not request.adopt or session is None or not session.adoptable:
             return None
-        session.adopt(client, new.token, new.nonce, new.live)
+        session.adopt(client, new)
         return session
 
     def begin(self, identity: Identity, client: AttachedClient, epoch: int = 0) -> ServerSession:

@@ -91,6 +91,15 @@ class ServerSession:
         return self._outcomes.count
 
     @property
+    def shown(self) -> int:
+        """How many frames have an outcome that may be sent."""
+        return self._outcomes.visible_count
+
+    @property
+    def _writes_through(self) -> bool:
+        return self.identity.write_through and self._persistence.on
+
+    @property
     def resumable(self) -> bool:
         return self._attachment.resumable
 
@@ -196,11 +205,20 @@ class ServerSession:
         if self.state is ASLEEP and not persistence.asleep:
             self._wake()  # it was awake when its server died
 
-    def adopt(self, client: AttachedClient, token: str, nonce: bytes, live: bool) -> None:
+    def join(self, client: AttachedClient) -> None:
+        """Carry a write-through session on. The store has all that its earlier clients have seen."""
+        if self._persistence.error:
+            raise errors.Unavailable(self._persistence.error)
+        if self._persistence.unsaved.used_below:
+            self._persistence.rule_out_unsaved(0, 0)
+        self._attachment.join(client, self._outcomes.visible_count)
+
+    def adopt(self, client: AttachedClient, new: Identity) -> None:
         """Give the stream to a client that has none of its frames. The old token stops working."""
         if self.recoverable:
             self._before_adoption = self._before_adoption or self.identity
-        self.identity = replace(self.identity, token=token, nonce=nonce, live=live, adopted=True)
+        taken = {field: getattr(new, field) for field in ("token", "nonce", "live", "write_through")}
+        self.identity = replace(self.identity, adopted=True, **taken)
         self._note_frames_owed()
         self._outcomes.rewind(self._log.next_seq)
         self._attachment.adopt(client)
@@ -297,12 +315,12 @@ class ServerSession:
             reason = wire.error("session_lost", "the handler's new code is not recoverable")
             return self.end(reason, keep_record=True)
         self._become(PLACED)
-        self._assignment = Assignment(
-            slot, self.identity, self._log, self._outcomes.count, self._opening.crashes
-        )
-        self.worker, self.placed_at = slot.id, self._context.clock()
         self.recoverable = slot.recoverable
         self._persistence.set_recoverable(slot.recoverable)
+        self._assignment = Assignment(
+            slot, self.identity, self._log, self._outcomes.count, self._opening.crashes, self._writes_through
+        )
+        self.worker, self.placed_at = slot.id, self._context.clock()
         self.note_code(slot)
         if self._closing is not None:
             self._assignment.close(self._closing)
@@ -471,6 +489,13 @@ class ServerSession:
             self.cancel(seq)
         return self.recoverable and self.adoptable
 
+    def outcome(self, seq: int) -> wire.Outcome | None:
+        """None if it is no longer kept, or may not be shown yet."""
+        return self._outcomes.find(seq)
+
+    def keep_outcomes(self, most_bytes: int) -> None:
+        self._attachment.forget_sent(most_bytes)
+
     def acknowledge(self, ack: int) -> None:
         self._attachment.acknowledge(ack)
 
@@ -575,7 +600,7 @@ class ServerSession:
     def _done(self, assignment: Assignment, event: link.FrameDone, now: float) -> None:
         assignment.expect(event.seq + 1)
         self._active_at = now
-        if not self._ledger.succeed(event, self._persistence.on, now):
+        if not self._ledger.succeed(event, self._persistence.on, self.identity.write_through, now):
             self._unplace(assignment, worker_has_let_go=False)
         self._answered()
 
@@ -585,7 +610,7 @@ class ServerSession:
         assignment.expect(seq + 1)
         self._active_at = now
         if seq >= self._outcomes.count:
-            self._ledger.fail(entry, code, message)
+            self._ledger.fail(entry, code, message, self._writes_through)
         elif not entry.abort:  # it had a result the first time, so the state cannot be rebuilt
             return self.end(wire.error("session_lost", f"frame {seq} failed in a replay: {cause}"))
         if event.spoiled and not self.recoverable:
@@ -707,7 +732,7 @@ class ServerSession:
         return self.recoverable and self.state in (WAITING, PLACED, LEAVING)
 
     def _answer_for_the_worker(self, entry: Entry) -> None:
-        self._ledger.fail(entry, entry.abort)
+        self._ledger.fail(entry, entry.abort, "", self._writes_through)
         if self._assignment is not None:
             self._assignment.cancel(entry, answered=True)
         self.deliver()

@@ -45,7 +45,9 @@ def idle_action(session: ServerSession, pool: WorkerPool, limits: Limits) -> Idl
     if not attached:
         if quiet > keep or not session.resumable:
             return IdleAction.EXPIRE
-        return IdleAction.SLEEP if quiet > min(_CUT_SECONDS, pool.sleep_seconds) else None
+        # A client that sends requests has no connection between them, and has not gone.
+        wait = pool.sleep_seconds if session.identity.write_through else min(_CUT_SECONDS, pool.sleep_seconds)
+        return IdleAction.SLEEP if quiet > wait else None
     if quiet > limits.idle_seconds and not (session.recoverable and session.resumable):
         return IdleAction.EXPIRE
     if quiet > limits.idle_seconds and session.state is ASLEEP:

@@ -35,6 +35,8 @@ class Server:
 
     #: For `connect`: `ws://127.0.0.1:8765`, or the port that was picked.
     url: str
+    #: For Triton's gRPC client: `127.0.0.1:8001`, if a `grpc_port` was given.
+    grpc_url: str | None
 
     def __init__(self, config: Config) -> None:
         self._config = config
@@ -45,6 +47,7 @@ class Server:
         self._thread.start()
         try:
             self.url = self._ready.result()
+            self.grpc_url = self._run.grpc_url
         except BaseException:
             self.close()
             raise
@@ -90,6 +93,7 @@ def serve(
     *,
     host: str = "127.0.0.1",
     port: int = 8765,
+    grpc_port: int | None = None,
     workers: int | None = None,
     device: str = "auto",
     settings: Mapping[str, Mapping[str, Any]] | None = None,
@@ -142,6 +146,7 @@ def serve(
         limits=Limits(**limits),
         access=rules,
         certificate=Certificate(Path(cert), Path(key) if key else None) if cert else None,
+        grpc_port=grpc_port,
     )
     return Server(config)
 

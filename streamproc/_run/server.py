@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from streamproc._engine.engine import Engine
 from streamproc._engine.fleet import Service
+from streamproc._extras import needs_extra
 from streamproc._gateway.access import Access
 from streamproc._gateway.gateway import gateway
 from streamproc._gateway.tls import Certificate
@@ -35,6 +36,7 @@ class Config:
     limits: Limits = field(default_factory=Limits)
     access: Access = field(default_factory=Access)
     certificate: Certificate | None = None
+    grpc_port: int | None = None
 
 
 class ServerRun:
@@ -44,6 +46,8 @@ class ServerRun:
         self._config = config
         self._stop: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._hurry = asyncio.Event()
+        #: Once it listens for gRPC: its `host:port`.
+        self.grpc_url: str | None = None
 
     @property
     def stopping(self) -> bool:
@@ -70,8 +74,14 @@ class ServerRun:
                 debug=config.debug,
                 url=url,
             )
-            async with gateway(engine, config.access, listener, certificate.context if certificate else None):
+            address, tls = listener.getsockname()[0], certificate.context if certificate else None
+            async with gateway(engine, config.access, listener, tls), contextlib.AsyncExitStack() as stack:
                 try:
+                    if config.grpc_port is not None:
+                        with needs_extra("grpc"):
+                            from streamproc._gateway.grpc_server import grpc_server
+                        grpc = grpc_server(engine, config.access, address, config.grpc_port, certificate)
+                        self.grpc_url = f"{host}:{await stack.enter_async_context(grpc)}"
                     started = engine.fleet.started
                     await asyncio.wait([started, self._stop], return_when=asyncio.FIRST_COMPLETED)
                     if started.done():
@@ -134,4 +144,11 @@ async def _serve_until_signal(config: Config) -> None:
     if config.certificate is not None:
         loop.add_signal_handler(signal.SIGHUP, config.certificate.reload)
     names = ", ".join(service.name for service in config.services)
-    await run.serve(lambda url: print(f"serving {names} at {url}", flush=True))
+
+    def announce(url: str) -> None:
+        print(
+            f"serving {names} at {url}" + (f", and gRPC on {run.grpc_url}" if run.grpc_url else ""),
+            flush=True,
+        )
+
+    await run.serve(announce)

@@ -9,6 +9,7 @@ from msgspec import Meta
 
 from streamproc import _pickles
 from streamproc._calls import Batched
+from streamproc._protocol import link
 from streamproc._worker.arguments import Parameters, from_text, unknown
 from streamproc.errors import SetupError
 from streamproc.handler import Handler
@@ -88,6 +89,9 @@ class Builder:
         _override(handler, overrides)
         for name, kind in TRAITS.items():
             _convert(name, getattr(handler, name), kind)
+        for name in ("kserve_inputs", "kserve_outputs"):
+            if (signature := getattr(handler, name)) is not None:
+                setattr(handler, name, _convert(name, signature, link.Signature))
         _pickles.note_owned(handler, device)
         return handler
 

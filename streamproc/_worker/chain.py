@@ -40,6 +40,7 @@ class Chain(Handler):
         self.max_streams = min((each.max_streams for each in handlers if each.max_streams), default=None)
         keeps = [each.keep_seconds for each in handlers if each.keep_seconds is not None]
         self.keep_seconds = min(keeps, default=None)
+        self.kserve_inputs, self.kserve_outputs = handlers[0].kserve_inputs, handlers[-1].kserve_outputs
         self.lossless = any(each.lossless for each in handlers)
         self.recoverable = all(each.recoverable for each in handlers)
 

@@ -84,7 +84,7 @@ class StreamTask:
         self._handler = context.handler
         self._stream = Stream(command.stream_id, command.uid, self._emit, command.live)
         self._position = self._saved_position = command.position
-        self._save_at = command.save_at
+        self._save_at, self._write_through = command.save_at, command.write_through
         self._skipped = command.skipped
         self._log_bytes = self._checkpointed_bytes = 0
         self._snapshot_size = sum(map(len, command.snapshot)) or context.snapshot_size
@@ -270,6 +270,7 @@ class StreamTask:
             self._skipped += frame.skipped + (queued.abort == "dropped")
         if handler.recoverable and (
             self._stream._checkpoint
+            or self._write_through
             or self._position == self._save_at
             or self._position - self._saved_position >= handler.snapshot_frames
             # A snapshot that is larger than the log it replaces would save no memory.

@@ -25,6 +25,10 @@ TENSORS: dict[str, tuple[str, list[int], str, int, Any]] = {
     "frames": ("UINT8", list(IMAGE_SHAPE), "INT64", 2, np.int64),
 }
 
+# The backend embeds a bare interpreter, which knows nothing of the venv. The venv goes first for its
+# numpy 1: with numpy 2, this backend fills each input with its first value.
+FIND_PACKAGES = "import site, sys; sys.path.insert(0, {0!r}); site.addsitedir({0!r})\n"
+
 METHOD = "/inference.GRPCInferenceService/ModelInfer"
 SEQUENCE_IDS = itertools.count(1)
 
@@ -43,17 +47,22 @@ sequence_batching {{
 
 
 def command(workload: str, port: int, folder: Path) -> list[str]:
+    model = folder / "models" / workload / "1"
+    model.mkdir(parents=True)
+    shutil.copy(Path(__file__).with_name("triton_model.py"), model / "model.py")
+    (model.parent / "config.pbtxt").write_text(CONFIG.format(*TENSORS[workload]))
+    return server_command(folder, port)
+
+
+def server_command(folder: Path, grpc_port: int, http_port: int | None = None) -> list[str]:
+    """Serves the Python models in the folder's `models`. Call it in Triton's venv."""
     packages = Path(sysconfig.get_path("purelib"))
     triton = packages / "pytriton" / "tritonserver"
     backend = shutil.copytree(triton / "backends" / "python", folder / "backends" / "python")
     stubs = triton / "python_backend_stubs" / sysconfig.get_python_version()
     shutil.copy(stubs / "triton_python_backend_stub", backend)
-
-    model = folder / "models" / workload / "1"
-    model.mkdir(parents=True)
-    shutil.copy(Path(__file__).with_name("triton_model.py"), model / "model.py")
-    (model / "site-packages.txt").write_text(str(packages))
-    (model.parent / "config.pbtxt").write_text(CONFIG.format(*TENSORS[workload]))
+    for model in folder.glob("models/*/1/model.py"):
+        model.write_text(FIND_PACKAGES.format(str(packages)) + model.read_text())
     return [
         "env",
         f"LD_LIBRARY_PATH={packages / 'nvidia_pytriton.libs'}:{sysconfig.get_config_var('LIBDIR')}",
@@ -64,8 +73,8 @@ def command(workload: str, port: int, folder: Path) -> list[str]:
         "--backend-config=python,shm-default-byte-size=33554432",
         "--disable-auto-complete-config",
         "--grpc-address=127.0.0.1",
-        f"--grpc-port={port}",
-        "--allow-http=false",
+        f"--grpc-port={grpc_port}",
+        *(["--http-address=127.0.0.1", f"--http-port={http_port}"] if http_port else ["--allow-http=false"]),
         "--allow-metrics=false",
         "--allow-sagemaker=false",
         "--allow-vertex-ai=false",

@@ -1,14 +1,5 @@
 """The model.py of Triton's Python backend. The model's name is the workload's."""
 
-import site
-import sys
-from pathlib import Path
-
-# The backend embeds a bare interpreter, which knows nothing of the venv. The venv goes first for its
-# numpy 1: with numpy 2, this backend fills each input with its first value.
-sys.path.insert(0, (Path(__file__).parent / "site-packages.txt").read_text())
-site.addsitedir(sys.path[0])
-
 import triton_python_backend_utils as backend
 
 from streamproc._bench.models import FramesModel, GruModel

@@ -8,11 +8,13 @@ one whose frames were answered by other code than this gateway's, since only the
 import itertools
 import logging
 from collections.abc import Callable
+from functools import partial
 
 from streamproc import errors
+from streamproc._engine.cluster.forwarding import Forwarding
 from streamproc._engine.cluster.membership import DISOWNED, SUPERSEDED, Membership, disown
 from streamproc._engine.cluster.messages import ClaimRefused, ClaimRequest, MessageBus, SessionTaken
-from streamproc._engine.directory import Claim, try_later
+from streamproc._engine.directory import Claim, OwnedElsewhere, try_later
 from streamproc._engine.stores.backend import CallQueue, StoreError
 from streamproc._engine.stores.store_calls import Grouped, Resume, start, wait
 from streamproc._engine.stores.table import FIRST_EPOCH, NotTaken, Query, SessionRow, SessionTable, digest
@@ -30,6 +32,11 @@ _PATIENCE_SECONDS = 15.0
 _NOT_SIGNED = "the stored session is not signed with any of this gateway's secrets"
 
 
+def _check_may_create(claim: Claim) -> None:
+    if isinstance(claim.request, wire.Join) and not claim.request.create:
+        raise admission.unknown_stream(claim.name)
+
+
 class Claims:
     def __init__(
         self,
@@ -38,12 +45,13 @@ class Claims:
         calls: CallQueue[SessionTable],
         members: Membership,
         bus: MessageBus,
+        forwarding: Forwarding,
         clock: Callable[[], float],
     ) -> None:
         #: Sessions that were read from the store to be carried on here.
         self.taken = 0
         self._router, self._members, self._bus, self._clock = router, members, bus, clock
-        self._store = store
+        self._store, self._forwarding = store, forwarding
         self._find: Grouped[SessionTable, Query, SessionRow | None] = Grouped(
             calls, lambda table, some: table.find(some)
         )
@@ -104,6 +112,8 @@ class Claims:
 
     def _needs_no_store(self, claim: Claim) -> bool:
         """A client that names our epoch has had no answer from a later owner, so our session suits it."""
+        if self._router.registry.joinable(claim.name, claim.request):
+            return True  # if it has been taken meanwhile, its next commit is refused
         session = self._router.registry.find(claim.name, claim.request)
         return session is not None and (claim.request.epoch == session.epoch or not session.recoverable)
 
@@ -129,6 +139,8 @@ class Claims:
             raise errors.SessionLost(admission.NO_SESSION)
         if router.registry.named(claim.name) is not session:  # it has ended, and the store has yet to hear
             return await self._next_tick()
+        if isinstance(request, wire.Join) and (session.adoptable or not request.create):
+            return claim.open(self._router)
         router.admission.new_identity(claim.caller, claim.name, request, claim.options_are_text)
         router.admission.check_free(claim.name)
         if request.adopt and session.adoptable:
@@ -140,6 +152,14 @@ class Claims:
     async def _attempt_elsewhere(self, claim: Claim, ticket: int, row: SessionRow) -> None:
         request, owner_lives = claim.request, self._members.owner_lives(row)
         usable = row.stage != "reserved" and row.trusted
+        if isinstance(request, wire.Join):
+            if request.redirect and row.owner is not None and owner_lives:
+                if await self._forwarding.answers(row.owner):
+                    raise OwnedElsewhere(partial(self._forwarding.send, row.owner))
+                return
+            if usable and not owner_lives:
+                return await self._carry_on(claim, row)
+            _check_may_create(claim)
         is_retry = request.nonce != wire.NIL and digest(bytes(request.nonce)) == row.nonce
         if usable and (request.token is not None or is_retry):
             if row.owner is None or not owner_lives or self._can_replay(claim.name, row):
@@ -175,12 +195,14 @@ class Claims:
         return row.stage == "ended" or row.code is None or any(slot.runs(row.code) for slot in slots)
 
     def _check_room(self, claim: Claim) -> None:
-        """A client that resumes is refused a place only if there is another gateway for it to try."""
-        resumes = claim.request.token is not None and self._members.is_alone
+        """A client that resumes is refused a place only if there is another gateway, which it can try."""
+        request = claim.request
+        resumes = isinstance(request, wire.Join) or (request.token is not None and self._members.is_alone)
         self._router.admission.check_room(claim.caller, claim.name, resumes)
 
     async def _begin_afresh(self, claim: Claim) -> None:
         router = self._router
+        _check_may_create(claim)
         identity = router.admission.new_identity(
             claim.caller, claim.name, claim.request, claim.options_are_text
         )

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from streamproc._engine.cluster.claims import Claims
+from streamproc._engine.cluster.forwarding import Forwarding
 from streamproc._engine.cluster.membership import Membership
 from streamproc._engine.cluster.messages import MessageBus
 from streamproc._engine.cluster.relay import ViewerRelay
@@ -30,11 +31,13 @@ class Cluster:
         self.health = StoreHealth(router, clock, shared=True)
         self.bus = bus = MessageBus(calls)
         self.members = members = Membership(id, router, calls, writer, self.health, bus, clock, summarise)
-        self.claims = Claims(router, writer, calls, members, bus, clock)
+        self.forwarding = Forwarding(bus, clock)
+        self.claims = Claims(router, writer, calls, members, bus, self.forwarding, clock)
         self.relay = ViewerRelay(router, calls, members, bus, clock)
         self.stream_list = ClusterStreamList(router, members, bus, clock)
         self.calls, self._writer = calls, writer
         self.open, self.watch, self.streams = self.claims.begin, self.relay.watch, self.stream_list.ask
+        self.answer_forwarded = self.forwarding.answer_with
         writer.attach(router, self.health, members.reconcile)
 
     @property
@@ -47,5 +50,6 @@ class Cluster:
         if self.health.tick():
             self.relay.send_away(self.health.refusal)
         self.claims.tick()
+        self.forwarding.tick()
         self.relay.tick()
         self.stream_list.tick()

@@ -10,8 +10,10 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from streamproc._engine.frame_request import FrameReply, FrameRequest
 from streamproc._engine.stores.backend import CallQueue, StoreError
 from streamproc._engine.stores.table import SessionTable
+from streamproc._protocol import wire
 from streamproc._router.record import Caller
 
 #: With this much waiting to be sent, viewers on other gateways skip outcomes.
@@ -75,8 +77,43 @@ class ListReply(_GatewayMessage, tag="Listed"):
     page: dict[str, Any]
 
 
+class ForwardedRequest(_GatewayMessage, tag="Request"):
+    """For the gateway that has the stream. Each sender's tickets rise."""
+
+    ticket: int
+    request: FrameRequest
+
+
+class ForwardedReply(_GatewayMessage, tag="Reply"):
+    ticket: int
+    reply: FrameReply | None = None
+    partial: wire.PartialResult | None = None
+
+
+class PendingQuery(_GatewayMessage, tag="Pending?"):
+    """Asks which of these requests the recipient is still working on."""
+
+    tickets: list[int]
+
+
+class PendingReply(_GatewayMessage, tag="Pending"):
+    #: By ticket.
+    pending: dict[int, bool]
+
+
 GatewayMessage = (
-    ClaimRequest | ClaimRefused | SessionTaken | Subscribe | Subscribed | Relayed | ListRequest | ListReply
+    ClaimRequest
+    | ClaimRefused
+    | SessionTaken
+    | Subscribe
+    | Subscribed
+    | Relayed
+    | ListRequest
+    | ListReply
+    | ForwardedRequest
+    | ForwardedReply
+    | PendingQuery
+    | PendingReply
 )
 L = TypeVar("L", bound=GatewayMessage)
 

@@ -82,6 +82,7 @@ class StoreWriter:
         self._retry_oversized_at = 0.0
         self._measure_at = 0.0
         self._named_as_oversized: set[str] = set()
+        self._when_written: list[tuple[str, Callable[[], None]]] = []
 
     def attach(
         self, router: Router, health: StoreHealth, on_refused: Callable[[], None] = lambda: None
@@ -106,6 +107,13 @@ class StoreWriter:
     def pending(self, uid: str) -> Change | None:
         """The session's newest change that has not been committed."""
         return self._waiting.get(uid) or self._oversized.get(uid) or (self._writing or {}).get(uid)
+
+    def when_written(self, uid: str, then: Callable[[], None]) -> None:
+        """Call `then` once the session has no change on its way to a lasting store, or that store fails."""
+        if self.durable and self.pending(uid) and self._retry_at is None:
+            self._when_written.append((uid, then))
+        else:
+            then()
 
     @property
     def settled(self) -> bool:
@@ -151,7 +159,14 @@ class StoreWriter:
     def _answered(self, written: _Written | StoreError) -> None:
         changes, self._writing = self._writing or {}, None
         if isinstance(written, StoreError):
-            return self._failed(changes, written)
+            self._failed(changes, written)
+        else:
+            self._succeeded(changes, written)
+        waiting, self._when_written = self._when_written, []
+        for uid, then in waiting:
+            self.when_written(uid, then)
+
+    def _succeeded(self, changes: dict[str, Change], written: _Written) -> None:
         self._write_if_free()
         self._health.clear("writes")
         self.commits += 1

@@ -53,6 +53,13 @@ def server_options(query: list[tuple[str, str]], known: Collection[str], strict:
     return options
 
 
+def switch(options: dict[str, str], name: str) -> bool:
+    """Take out one of the server's options that is on or off."""
+    if (value := options.pop(name, "0")).lower() not in ("0", "1", "false", "true"):
+        raise errors.BadOptions(f"{name} is 0 or 1, not {value[:100]!r}")
+    return value.lower() in ("1", "true")
+
+
 class StreamSocket(BuiltInProtocol):
     """The native protocol: each websocket message is one wire message. To the port it is a `Peer`."""
 

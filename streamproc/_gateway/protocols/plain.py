@@ -4,12 +4,12 @@ import msgspec
 from aiohttp import web
 
 from streamproc import errors
-from streamproc._gateway.protocols.native import StreamSocket, server_options
+from streamproc._gateway.protocols.native import StreamSocket, server_options, switch
 from streamproc._gateway.protocols.replies import CONVERTER, JsonReplies
 from streamproc._gateway.request import query
 from streamproc._gateway.routes import ENGINE
 from streamproc._gateway.websocket import ClientSocket
-from streamproc._protocol import codec, wire
+from streamproc._protocol import codec, json_text, wire
 from streamproc._router.record import Caller
 
 #: Sent to the worker in place of an invalid message. It fails there, so its `bad_frame` comes in order.
@@ -29,13 +29,18 @@ class Plain(StreamSocket):
         #: By `seq`, what was wrong with each message that went as `_UNREADABLE`.
         self._faults: dict[int, str] = {}
         self._close_reason = ""
+        #: A stream that is carried on has its frames numbered from where `opened` says, so they must wait.
+        self._awaits_seq = False
+        self._has_room = True
 
     def start(self) -> None:
         try:
-            options, live = _options(self._query)
+            request = _opening(self._query)
         except errors.BadOptions as error:
             return self.fail(error)
-        self._connection.open(wire.Open(msgspec.Raw(codec.encode(options)), "live" if live else "lossless"))
+        self._connection.resumable = self._awaits_seq = isinstance(request, wire.Join)
+        self.set_reading(True)
+        self._connection.open(request)
 
     def on_message(self, data: bytes | bytearray, text: bool) -> None:
         if not self.has_stream:
@@ -45,19 +50,23 @@ class Plain(StreamSocket):
         self._connection.submit_next(self._from_json(data) if text else codec.encode(data))
 
     def _from_json(self, text: bytes | bytearray) -> bytes:
-        limit = self._max_elements
-        # Counted before anything is allocated: every element follows one of these marks.
-        if len(text) > limit and sum(map(text.count, b",:[{")) > limit:
-            fault = f"the JSON has more than the limit of {limit} elements (--max-elements)"
-        else:
-            try:
-                return codec.encode(msgspec.json.decode(text))
-            except codec.DECODE_ERRORS as error:
-                fault = f"a text message is JSON or the word close: {str(error)[:200]}"
+        try:
+            return json_text.to_frame(text, self._max_elements)
+        except json_text.TooManyElements as error:
+            fault = str(error)
+        except codec.DECODE_ERRORS as error:
+            fault = f"a text message is JSON or the word close: {str(error)[:200]}"
         self._faults[self._connection.next_seq] = fault
         return _UNREADABLE
 
+    def set_reading(self, reading: bool) -> None:
+        self._has_room = reading
+        super().set_reading(reading and not self._awaits_seq)
+
     def send(self, message: wire.ServerMessage) -> None:
+        if self._awaits_seq and isinstance(message, wire.Opened):
+            self._connection.next_seq, self._awaits_seq = message.next_seq, False
+            self.set_reading(self._has_room)
         if isinstance(message, wire.Failure | wire.FrameDropped):
             if message.seq is None:
                 # A client that is busy sending may see only the close frame, so that has the error too.
@@ -71,12 +80,17 @@ class Plain(StreamSocket):
         return self._replies.writable
 
     def close(self) -> None:
+        if self._awaits_seq:
+            super().set_reading(True)  # to hear the client's answer
         self._replies.close(self._close_reason)
 
 
-def _options(query: list[tuple[str, str]]) -> tuple[dict[str, str], bool]:
-    """The handler's options, and whether the mode is live."""
-    options = server_options(query, ["_mode"], strict=False)
+def _opening(query: list[tuple[str, str]]) -> wire.Open:
+    options = server_options(query, ["_mode", "_adopt", "_token"], strict=False)
     if (mode := options.pop("_mode", "lossless")) not in ("lossless", "live"):
         raise errors.BadOptions(f"_mode is 'lossless' or 'live', not {mode[:100]!r}")
-    return options, mode == "live"
+    adopt, token = switch(options, "_adopt"), options.pop("_token", None)
+    data = msgspec.Raw(codec.encode(options))
+    if adopt or token is not None:
+        return wire.Join(data, "live" if mode == "live" else "lossless", token=token, adopt=True, create=True)
+    return wire.Open(data, "live" if mode == "live" else "lossless")

@@ -6,12 +6,15 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 
+import msgspec
 from aiohttp import web
+from msgspec import Raw
 
 from streamproc import _children
 from streamproc._engine.coalesced import Coalesced
 from streamproc._gateway.websocket import ClientSocket
 from streamproc._protocol import json_text, wire
+from streamproc.errors import HandlerError
 
 #: Within these limits a conversion takes a few milliseconds at most.
 _SMALL_BYTES, _FEW_LISTS = 2**16, 2**13
@@ -19,6 +22,16 @@ _SMALL_BYTES, _FEW_LISTS = 2**16, 2**13
 _BUDGET_SECONDS = 0.025
 
 Message = wire.ServerMessage | wire.ViewerMessage
+
+
+class _Converted(msgspec.Struct):
+    """A result in JSON, or the error that stands for it."""
+
+    data: Raw = Raw()
+    message: str = ""
+
+
+_read_converted = msgspec.json.Decoder(_Converted).decode
 
 
 class JsonConverter:
@@ -46,6 +59,18 @@ class JsonConverter:
         finally:
             self._spent_seconds[space] += time.perf_counter() - started
             self._reset_budgets()
+
+    async def convert_data(self, data: bytes | Raw, space: str) -> Raw:
+        """An encoded value as JSON. Raises `HandlerError` if it has no such form."""
+        while not self.has_time(space):
+            await asyncio.sleep(0)
+        message = wire.Result(0, Raw(data))
+        converted = _read_converted(
+            self.convert_if_small(message, space) or await self.convert(message, space)
+        )
+        if converted.message:
+            raise HandlerError(converted.message)
+        return converted.data
 
     async def convert(self, message: wire.WithData, space: str) -> bytes:
         async with self._space_locks[space], self._process_lock:
