@@ -54,6 +54,7 @@ class Server:
         for line in self.process.stdout:
             if found := re.match(r"serving .* at (wss?://\S+:(\d+))", line):
                 self.url, self.port = found[1], int(found[2])
+                self.grpc = line.partition("gRPC on ")[2].strip()
                 self.http = self.url.replace("ws", "http", 1)
                 threading.Thread(target=self._record, args=(self.process.stdout,), daemon=True).start()
                 return

@@ -28,6 +28,8 @@ class HttpSocket(web.RequestHandler):
         self._limits = sockets.limits
         #: The body of the request that is being answered; None between requests.
         self._body: StreamReader | None = None
+        #: Whether bytes have come that no route has been called for.
+        self._is_parsing = False
         #: Three timers: for this request or the wait for one, since the last byte, and with a reply unread.
         self._seconds = self._silent_seconds = self._unread_seconds = 0.0
 
@@ -93,7 +95,7 @@ class HttpSocket(web.RequestHandler):
 
     @contextlib.contextmanager
     def answering(self, request: web.Request) -> Iterator[None]:
-        self._body, self._seconds = request.content, 0.0
+        self._body, self._seconds, self._is_parsing = request.content, 0.0, False
         try:
             self._check_size(request.content)
             yield
@@ -107,15 +109,24 @@ class HttpSocket(web.RequestHandler):
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
         self._silent_seconds = 0.0
+        self._is_parsing = self._body is None
         if self._body is not None:
             self._check_size(self._body)
 
     def eof_received(self) -> Any:
         """A client that stops sending in the middle of a body may still be reading, so it is told."""
+        may_be_cut = self._is_parsing if self._body is None else not self._body.is_eof()
+        if not may_be_cut or self._raw.get_extra_info("sslcontext"):  # TLS cannot stay half open
+            return False
+        # The route has yet to be called if the end came right behind the head.
+        asyncio.get_running_loop().call_later(0.05, self._refuse_cut_body)
+        return True
+
+    def _refuse_cut_body(self) -> None:
         if self._body is None or self._body.is_eof():
-            return None
+            return self._raw.close()
         self._body.set_exception(Refused(HTTPStatus.BAD_REQUEST, "the body is cut short"))
-        return self._raw.get_extra_info("sslcontext") is None
+        asyncio.get_running_loop().call_later(0.05, self._raw.close)
 
     def _check_size(self, body: StreamReader) -> None:
         if body.total_bytes > self._limits.max_body_bytes:

@@ -1,11 +1,14 @@
 """What is read from an HTTP request, and the plain responses to one."""
 
 import json
+import zlib
 from http import HTTPStatus
 from typing import Any
 from urllib.parse import parse_qsl, unquote
 
 from aiohttp import web
+
+from streamproc import errors
 
 
 class Refused(Exception):
@@ -35,6 +38,20 @@ def check_url(request: web.Request) -> None:
 
 def query(request: web.Request) -> list[tuple[str, str]]:
     return parse_qsl(request.rel_url.raw_query_string, keep_blank_values=True)
+
+
+def decompress(data: bytes, limit: int) -> bytes:
+    """From gzip or deflate, to at most `limit` bytes."""
+    reader = zlib.decompressobj(zlib.MAX_WBITS | 32)
+    try:
+        data = reader.decompress(data, limit + 1)
+    except zlib.error as error:
+        raise errors.BadMessage(f"the request is not valid gzip or deflate: {error}") from None
+    if len(data) > limit:
+        raise errors.TooLarge(f"the request unpacks to over the limit of {limit} bytes (--max-message-bytes)")
+    if not reader.eof or reader.unused_data:
+        raise errors.BadMessage("the compressed request is cut short, or has more after its end")
+    return data
 
 
 def json_response(value: Any, status: int = HTTPStatus.OK) -> web.Response:

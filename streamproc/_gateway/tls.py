@@ -15,8 +15,9 @@ class Certificate:
         """Without `key`, the private key is in the same file."""
         self._chain, self._key = chain, key
         self.context = self._load(ssl.create_default_context(ssl.Purpose.CLIENT_AUTH))
-        #: The same in PEM, for gRPC, which has a TLS library of its own.
-        self.key_and_chain = self._read()
+        #: For gRPC's port, whose clients insist on being offered HTTP/2.
+        self.http2_context = self._load(ssl.create_default_context(ssl.Purpose.CLIENT_AUTH))
+        self.http2_context.set_alpn_protocols(["h2"])
 
     def reload(self) -> None:
         """New connections get the files as they are now. Open ones go on."""
@@ -24,14 +25,11 @@ class Certificate:
             # A load that fails halfway would spoil the context in use, so try a spare context first.
             self._load(ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
             self._load(self.context)
-            self.key_and_chain = self._read()
+            self._load(self.http2_context)
         except SetupError as error:
             logger.error("keeping the old certificate: %s", error)
         else:
             logger.info("reloaded the certificate")
-
-    def _read(self) -> tuple[bytes, bytes]:
-        return (self._key or self._chain).read_bytes(), self._chain.read_bytes()
 
     def _load(self, context: ssl.SSLContext) -> ssl.SSLContext:
         # The value of --key is never shown: somebody may have taken the flag for an API key's.

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import importlib
 import logging
 import os
 import signal
@@ -63,9 +64,14 @@ class ServerRun:
     async def serve(self, on_ready: Callable[[str], None]) -> None:
         """`on_ready` gets the URL once every worker is ready."""
         config, certificate = self._config, self._config.certificate
-        with _listen(config.host, config.port, config.access) as listener:
+        with (
+            _listen(config.host, config.port, config.access) as listener,
+            _listen_for_grpc(config) as grpc_listener,
+        ):
             host = f"[{config.host}]" if ":" in config.host else config.host
             url = f"{'wss' if certificate else 'ws'}://{host}:{listener.getsockname()[1]}"
+            if grpc_listener is not None:
+                self.grpc_url = f"{host}:{grpc_listener.getsockname()[1]}"
             engine = Engine(
                 config.services,
                 config.placement,
@@ -74,14 +80,8 @@ class ServerRun:
                 debug=config.debug,
                 url=url,
             )
-            address, tls = listener.getsockname()[0], certificate.context if certificate else None
-            async with gateway(engine, config.access, listener, tls), contextlib.AsyncExitStack() as stack:
+            async with gateway(engine, config.access, listener, grpc_listener, certificate):
                 try:
-                    if config.grpc_port is not None:
-                        with needs_extra("grpc"):
-                            from streamproc._gateway.grpc_server import grpc_server
-                        grpc = grpc_server(engine, config.access, address, config.grpc_port, certificate)
-                        self.grpc_url = f"{host}:{await stack.enter_async_context(grpc)}"
                     started = engine.fleet.started
                     await asyncio.wait([started, self._stop], return_when=asyncio.FIRST_COMPLETED)
                     if started.done():
@@ -97,6 +97,16 @@ class ServerRun:
                 f"the server stopped without saving the latest frames of {count} session{'s' * (count > 1)}: "
                 f"{cause}; a client that resumes sends them again"
             )
+
+
+def _listen_for_grpc(config: Config) -> contextlib.AbstractContextManager[socket.socket | None]:
+    if config.grpc_port is None:
+        return contextlib.nullcontext()
+    # This is checked before any worker is started.
+    with needs_extra("grpc"):
+        for module in ("jh2", "google.protobuf", "grpc", "tritonclient.grpc"):
+            importlib.import_module(module)
+    return _listen(config.host, config.grpc_port, config.access)
 
 
 def _listen(host: str, port: int, access: Access) -> socket.socket:

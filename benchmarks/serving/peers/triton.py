@@ -41,17 +41,21 @@ output {{ name: "reply" data_type: TYPE_{2} dims: [{3}] }}
 instance_group {{ kind: KIND_CPU count: 1 }}
 sequence_batching {{
   max_sequence_idle_microseconds: 60000000
-  oldest {{ max_candidate_sequences: 64 max_queue_delay_microseconds: 0 }}
+  oldest {{ max_candidate_sequences: 256 max_queue_delay_microseconds: 0 }}
 }}
 """
 
 
 def command(workload: str, port: int, folder: Path) -> list[str]:
-    model = folder / "models" / workload / "1"
+    add_model(workload, folder / "models")
+    return server_command(folder, port)
+
+
+def add_model(workload: str, models: Path) -> None:
+    model = models / workload / "1"
     model.mkdir(parents=True)
     shutil.copy(Path(__file__).with_name("triton_model.py"), model / "model.py")
     (model.parent / "config.pbtxt").write_text(CONFIG.format(*TENSORS[workload]))
-    return server_command(folder, port)
 
 
 def server_command(folder: Path, grpc_port: int, http_port: int | None = None) -> list[str]:

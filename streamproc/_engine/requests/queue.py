@@ -113,7 +113,8 @@ class RequestQueue:
             self._follow_barrier(self._barrier, self._barrier.reply)
         if self.waiting and self._router.stopping:
             self._refuse(self.waiting, errors.ShuttingDown("the server is stopping"))
-        if self.waiting and self.may_join and not (self._session or self._joining or self._forwarded):
+        has_a_way = self._session or self._joining or self._forward or self._forwarded
+        if self.waiting and self.may_join and not has_a_way:
             self._join()
         if self._forward is not None:
             self._forward_waiting(self._forward)

@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import zlib
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from http import HTTPStatus
@@ -11,7 +10,7 @@ from aiohttp import web
 
 from streamproc import errors
 from streamproc._engine.frame_request import FrameReply, FrameRequest
-from streamproc._gateway.request import Refused, header
+from streamproc._gateway.request import Refused, decompress, header
 from streamproc._gateway.routes import ENGINE, Route, log_refusal
 from streamproc._protocol import codec, json_text, wire
 from streamproc._text import one_line
@@ -105,16 +104,7 @@ async def read_body(request: web.Request) -> bytes:
         return body
     if encoding not in ("gzip", "deflate"):
         raise Refused(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, "the Content-Encoding must be gzip or deflate")
-    reader, limit = zlib.decompressobj(zlib.MAX_WBITS | 32), request.client_max_size
-    try:
-        body = await asyncio.to_thread(reader.decompress, body, limit + 1)
-    except zlib.error as error:
-        raise errors.BadMessage(f"the body is not valid {encoding}: {error}") from None
-    if len(body) > limit:
-        raise web.HTTPRequestEntityTooLarge(limit, len(body))
-    if not reader.eof or reader.unused_data:
-        raise errors.BadMessage(f"the body is cut short, or is not one {encoding} stream")
-    return body
+    return await asyncio.to_thread(decompress, body, request.client_max_size)
 
 
 def body_as_frame(request: web.Request, body: bytes) -> bytes:

@@ -4,6 +4,7 @@ import uuid
 from http import HTTPStatus
 
 from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
 from msgspec import Raw
 
 from streamproc import errors
@@ -91,7 +92,7 @@ async def _frame(request: web.Request) -> bytes | None:
         return exchange.body_as_frame(request, body) if body or not _is_set(request, _END) else None
     try:
         form = await request.post()
-    except (ValueError, AssertionError) as error:
+    except (ValueError, LookupError, AssertionError, HttpProcessingError) as error:
         raise errors.BadMessage(f"the form cannot be read: {str(error)[:200]}") from None
     fields = {
         name: value.file.read() if isinstance(value, web.FileField) else _as_bytes(value)

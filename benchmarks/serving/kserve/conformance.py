@@ -3,18 +3,11 @@
 Both serve the voice detector of examples/from_triton. Exits with 1 on a difference that is not meant.
 """
 
-import contextlib
 import itertools
-import json
 import queue
 import shutil
-import socket
-import subprocess
 import sys
-import tempfile
-import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -22,10 +15,8 @@ import tritonclient.grpc
 import tritonclient.http
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from benchmarks import processes
 from benchmarks.serving import venvs
-from benchmarks.serving.peers import triton
-from benchmarks.serving.turn import wait_for_port
+from benchmarks.serving.kserve import servers
 
 EXAMPLE = venvs.ROOT / "examples" / "from_triton"
 #: A rising tone, to which the model's answer depends on what it has heard.
@@ -176,39 +167,13 @@ BOTH: dict[str, Callable[[Probe], Any]] = {
 CASES = {"http": BOTH | {"JSON in and out": in_json}, "grpc": BOTH | {"a stream": streamed}}
 
 
-@contextlib.contextmanager
-def running(name: str) -> Iterator[dict[str, int]]:
-    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
-        ports = {"http": one.getsockname()[1], "grpc": other.getsockname()[1]}
-    with tempfile.TemporaryDirectory(prefix="conformance-") as folder:
-        if name == "Triton":
-            shutil.copytree(EXAMPLE / "models", Path(folder) / "models")
-            program = (
-                "import json, pathlib, benchmarks.serving.peers.triton as t; "
-                f"folder = pathlib.Path({folder!r}); "
-                f"print(json.dumps(t.server_command(folder, {ports['grpc']}, {ports['http']})))"
-            )
-            python = venvs.python("triton", triton.REQUIREMENTS)
-            command = json.loads(subprocess.check_output([python, "-c", program], cwd=venvs.ROOT))
-        else:
-            command = [sys.executable, "-m", "streamproc", "serve", f"voice={EXAMPLE / 'handler.py'}:Voice"]
-            command += [f"--port={ports['http']}", f"--grpc-port={ports['grpc']}", f"--state-dir={folder}"]
-        server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-        try:
-            for port in ports.values():
-                wait_for_port(server, port)
-            client = Probe(tritonclient.http, ports["http"]).client
-            while server.poll() is None and not client.is_server_ready():
-                time.sleep(0.1)
-            yield ports
-        finally:
-            processes.stop(server)
-
-
 def main() -> None:
     answers: dict[tuple[str, str], list[Any]] = {}
-    for name in ("Triton", "streamproc"):
-        with running(name) as ports:
+    for command in (
+        servers.triton_with(lambda models: shutil.copytree(EXAMPLE / "models", models)),
+        servers.streamproc_with(f"voice={EXAMPLE / 'handler.py'}:Voice"),
+    ):
+        with servers.running(command) as (_, ports):
             for kind, cases in CASES.items():
                 probe = Probe(getattr(tritonclient, kind), ports[kind])
                 for case, run in cases.items():

@@ -1,0 +1,1 @@
+"""streamproc beside the real Triton, through Triton's own clients."""
