@@ -5,6 +5,8 @@ from collections import Counter
 from functools import partial
 
 from streamproc._engine.port import Port
+from streamproc._engine.requests.queues import Requests
+from streamproc._engine.storage import TICK_SECONDS
 from streamproc._protocol import link
 from streamproc._router.router import Router
 from tests.simulation.process import Process
@@ -34,10 +36,11 @@ class Server:
         #: How many of the next starts fail.
         self.failing_starts = 0
         self.frozen = False
-        self._start_at = self._sweep_at = self._look_at = 0.0
+        self._start_at = self._sweep_at = self._look_at = self._tick_at = 0.0
         self._woken = False
         self._blameless_crashes = Counter()
-        self.port = Port(self.router, store.attach(self.router))
+        self.port = Port(self.router, directory := store.attach(self.router))
+        self.requests = Requests(self.router, directory, self.router.store, world.clock, lambda: None)
 
     @property
     def sessions(self):
@@ -50,6 +53,10 @@ class Server:
         now = self.world.now
         if self._woken:
             yield self._flush
+        if self.requests._changed:
+            yield self.requests.advance
+        if self.requests._queues and now >= self._tick_at:
+            yield self._tick
         if now >= self.router.next_deadline:
             yield self.router.enforce_deadlines
         if now >= self._sweep_at:
@@ -70,6 +77,10 @@ class Server:
 
     def _wake(self):
         self._woken = True
+
+    def _tick(self):
+        self._tick_at = self.world.now + TICK_SECONDS
+        self.requests.tick()
 
     def _flush(self):
         self._woken = False
@@ -196,6 +207,7 @@ class Server:
     def check_empty(self):
         router = self.router
         assert not (self.sessions or router.registry._ended or self.pool.waiting), "a session is left"
+        assert not self.requests._queues, "a request is left"
         for slot, process in self.processes.items():
             assert slot.serving and not (slot.load or slot._outbox), "a slot is not idle"
             assert not (process.worker.tasks or process.host.outbox), "a worker has a stream left"
