@@ -79,6 +79,10 @@ class JsonConverter:
             except (OSError, RuntimeError, asyncio.IncompleteReadError) as error:
                 await self.close()
                 return json_text.failed(message, f"its conversion failed: {error}")
+            except asyncio.CancelledError:
+                # Its caller has hung up. The next caller would be given the answer that is on its way.
+                await self.close()
+                raise
 
     async def _ask(self, message: wire.WithData) -> bytes:
         if self._process is None or self._process.returncode is not None:
