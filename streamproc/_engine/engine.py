@@ -71,7 +71,11 @@ class Engine:
     async def stop(self, hurry: asyncio.Event | None = None) -> None:
         """Finish what was accepted, save, and end the workers. `hurry` cuts the finishing short."""
         deadline = time.monotonic() + self.router.limits.shutdown_seconds
-        while not self.router.wind_down(force=time.monotonic() > deadline or bool(hurry and hurry.is_set())):
+        while True:
+            force = time.monotonic() > deadline or bool(hurry and hurry.is_set())
+            # Requests that were forwarded to other gateways have no session here.
+            if self.router.wind_down(force) and (force or not self.requests):
+                break
             await asyncio.sleep(0.01)
         self._sweeper.cancel()
         if not self._ticker.cancelled():  # `stop` may be called twice

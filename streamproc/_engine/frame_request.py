@@ -33,8 +33,6 @@ class FrameReply(msgspec.Struct):
     #: `Closed` only for a request without a frame. A `Failure` without a `seq` is no frame's outcome.
     outcome: wire.Outcome | wire.Closed
     uid: str = ""
-    #: Whether this request opened the stream.
-    started: bool = False
     #: Of the first frame after an adoption: the state may lack answered frames from this `seq` on.
     missing_from: int | None = None
     #: Whether it was refused before its frame went to the session, so that it can safely be sent again.

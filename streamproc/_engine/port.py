@@ -216,8 +216,8 @@ class StreamConnection:
     def submit_next(self, data: bytes) -> None:
         """Submit encoded data as frame `next_seq`, for a protocol whose clients do not number frames."""
         seq, self.next_seq = self.next_seq, self.next_seq + 1
-        # Such a client never asks for an outcome again, so none has to be kept once it is sent.
-        self.submit(wire.Frame(seq, Raw(data), ack=seq))
+        # Such a client does not say what it has read. Only one that can resume needs an outcome again.
+        self.submit(wire.Frame(seq, Raw(data), ack=0 if self.resumable else seq))
 
     def cancel(self, seq: int) -> None:
         if session := self._opened(self.cancel, seq):

@@ -30,6 +30,8 @@ class HttpSocket(web.RequestHandler):
         self._body: StreamReader | None = None
         #: Whether bytes have come that no route has been called for.
         self._is_parsing = False
+        #: Set if the client has stopped sending, perhaps in the middle of a request.
+        self._sweeps_since_eof: int | None = None
         #: Three timers: for this request or the wait for one, since the last byte, and with a reply unread.
         self._seconds = self._silent_seconds = self._unread_seconds = 0.0
 
@@ -98,6 +100,7 @@ class HttpSocket(web.RequestHandler):
         self._body, self._seconds, self._is_parsing = request.content, 0.0, False
         try:
             self._check_size(request.content)
+            self._check_for_cut()
             yield
         finally:
             self._body, self._seconds = None, 0.0
@@ -118,15 +121,13 @@ class HttpSocket(web.RequestHandler):
         may_be_cut = self._is_parsing if self._body is None else not self._body.is_eof()
         if not may_be_cut or self._raw.get_extra_info("sslcontext"):  # TLS cannot stay half open
             return False
-        # The route has yet to be called if the end came right behind the head.
-        asyncio.get_running_loop().call_later(0.05, self._refuse_cut_body)
+        self._sweeps_since_eof = 0
+        self._check_for_cut()
         return True
 
-    def _refuse_cut_body(self) -> None:
-        if self._body is None or self._body.is_eof():
-            return self._raw.close()
-        self._body.set_exception(Refused(HTTPStatus.BAD_REQUEST, "the body is cut short"))
-        asyncio.get_running_loop().call_later(0.05, self._raw.close)
+    def _check_for_cut(self) -> None:
+        if self._sweeps_since_eof is not None and self._body is not None and not self._body.is_eof():
+            self._body.set_exception(Refused(HTTPStatus.BAD_REQUEST, "the body is cut short"))
 
     def _check_size(self, body: StreamReader) -> None:
         if body.total_bytes > self._limits.max_body_bytes:
@@ -138,6 +139,11 @@ class HttpSocket(web.RequestHandler):
 
     def check_timeouts(self, seconds: float) -> None:
         limits = self._limits
+        if self._sweeps_since_eof is not None:
+            # A whole sweep gives the route time to be called, if the end came right behind the head.
+            self._sweeps_since_eof += 1
+            if self._sweeps_since_eof == 2:
+                self._raw.close()
         if self._raw.get_write_buffer_size():
             self._unread_seconds += seconds
             if self._unread_seconds > limits.idle_seconds:

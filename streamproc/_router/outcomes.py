@@ -46,6 +46,10 @@ class Outcomes:
         while self._held and self._held[0] < durable:
             self._held.popleft()
 
+    def release_from(self, seq: int) -> None:
+        while self._held and self._held[-1] >= seq:
+            self._held.pop()
+
     def forget_before(self, seq: int) -> None:
         """After a restart `seq` may lie ahead: the client has those outcomes, so they count as made."""
         if seq > self.count:

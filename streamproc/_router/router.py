@@ -189,9 +189,9 @@ class Router:
         session.cancel(seq)
         self._expect_an_answer(session)
 
-    def close(self, session: ServerSession) -> None:
-        # A server that is stopping ignores frames, so it must ignore the close behind them too.
-        if not self.stopping:
+    def close(self, session: ServerSession, all_answered: bool = False) -> None:
+        # A server that is stopping ignores frames, so it must ignore a close that may be behind some.
+        if all_answered or not self.stopping:
             session.close()
             self._follow(session)
 
@@ -206,8 +206,10 @@ class Router:
         if session.state is not PLACED or session.sleepy:
             self._follow(session)
 
-    def detach(self, session: ServerSession) -> None:
+    def detach(self, session: ServerSession, keep_alive: bool = True) -> None:
         session.detach()
+        if keep_alive:
+            session.keep_alive()
         self._follow(session)
 
     def watch(self, name: StreamName, viewer: Viewer) -> ServerSession:

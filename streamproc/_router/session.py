@@ -35,6 +35,8 @@ from streamproc._router.states import (
 )
 from streamproc._router.viewers import Viewer
 
+#: A write-through session's outcomes are written with every commit, so few are kept for repeats.
+_KEPT_BYTES = 2**18
 _TOO_EARLY = "a client that adopts a stream must wait for `opened`, which says where its frames begin"
 _UNREAD = wire.error("session_lost", "the session's last answers were not read in time")
 
@@ -207,9 +209,10 @@ class ServerSession:
 
     def join(self, client: AttachedClient) -> None:
         """Carry a write-through session on. The store has all that its earlier clients have seen."""
-        if self._persistence.error:
+        if self._persistence.error and self._persistence.on:
             raise errors.Unavailable(self._persistence.error)
-        if self._persistence.unsaved.used_below:
+        # An adoption that is not finished has yet to work out what the stream may lack.
+        if self._persistence.unsaved.used_below and not self._before_adoption:
             self._persistence.rule_out_unsaved(0, 0)
         self._attachment.join(client, self._outcomes.visible_count)
 
@@ -411,6 +414,8 @@ class ServerSession:
         assignment, self._assignment = self._assignment, None
         if assignment is not None:
             assignment.end(worker_has_let_go=False)
+        # Failures that wait for a snapshot would hold back the end, since there will be no more snapshots.
+        self._outcomes.release_from(self._log.position)
         self._log.cut([], self._log.next_seq, 0)
         self.keep_alive()
 
@@ -443,6 +448,8 @@ class ServerSession:
         if self._attachment.adopting:
             raise errors.BadMessage(_TOO_EARLY)
         self._attachment.acknowledge(frame.ack)
+        if self.identity.write_through:
+            self._attachment.forget_sent(_KEPT_BYTES)
         if frame.seq < self._log.next_seq or self._last is not None or stopping:
             return None
         persistence, now = self._persistence, self._context.clock()
@@ -493,9 +500,6 @@ class ServerSession:
         """None if it is no longer kept, or may not be shown yet."""
         return self._outcomes.find(seq)
 
-    def keep_outcomes(self, most_bytes: int) -> None:
-        self._attachment.forget_sent(most_bytes)
-
     def acknowledge(self, ack: int) -> None:
         self._attachment.acknowledge(ack)
 
@@ -504,7 +508,6 @@ class ServerSession:
 
     def detach(self) -> None:
         self._attachment.detach()
-        self.keep_alive()
 
     def dismiss(self, reason: wire.Failure) -> None:
         """Send the client away, if there is one. The session stays, for a resume."""

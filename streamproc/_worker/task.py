@@ -372,7 +372,7 @@ class StreamTask:
         self._saved_position, self._log_bytes, self.seconds = self._position, 0, 0.0
         if outcome is not None:
             context.outbox.append(outcome)
-        if type(outcome) is link.FrameDone and outcome.checkpoint:
+        if type(outcome) is link.FrameDone and (outcome.checkpoint or self._write_through):
             self._checkpointed_bytes += len(outcome.data)
         if self._checkpointed_bytes > _CHECKPOINTED_BYTES:
             self._waits_for_store, self._checkpointed_bytes = True, 0

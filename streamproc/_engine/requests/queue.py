@@ -25,8 +25,6 @@ from streamproc._router.session import ServerSession
 
 #: How long a numbered request waits for the one before it, which may be on another connection.
 GAP_SECONDS = 1.0
-#: The outcomes that are kept for repeats are written with every commit, so they have to be small.
-KEPT_BYTES = 2**18
 #: How long a request goes on looking for its stream while the gateway that has it is stopping.
 _HANDOVER_SECONDS = 30.0
 _FIRST_FRAME_FAILED = wire.error("session_lost", "the stream's first frame failed")
@@ -70,6 +68,7 @@ class RequestQueue:
         self._farewell: tuple[Farewell, bool] | None = None
         self._next_seq = 0
         self._moved_at = context.clock()
+        self._has_submitted = False
         #: While another gateway has the stream: how to send it a request, and how many it has.
         self._forward: Submit | None = None
         self._forwarded = 0
@@ -125,7 +124,8 @@ class RequestQueue:
             self._refuse_gaps()
             if not (self.waiting or self._running or self._farewell):
                 session, self._session, self._opened = self._session, None, None
-                self._router.detach(session)
+                # A client that retries a refused start must not keep the old stream from expiring.
+                self._router.detach(session, keep_alive=self._has_submitted)
 
     def _refuse(self, some: list[_QueuedRequest], error: errors.Error) -> None:
         for queued in list(some):
@@ -235,23 +235,24 @@ class RequestQueue:
 
     def _submit(self, queued: _QueuedRequest, seq: int, data: bytes, session: ServerSession) -> None:
         request = queued.request
-        session.keep_outcomes(KEPT_BYTES)
         frame = wire.Frame(seq, Raw(data), request.timeout, ack=0 if request.repeatable else seq)
         self._router.submit(session, frame)
-        self._next_seq, self._moved_at = seq + 1, self._context.clock()
+        self._next_seq, self._moved_at, self._has_submitted = seq + 1, self._context.clock(), True
         self._running.append(queued)
         if request.end or queued.started or request.start == "always":
             self._barrier = queued
 
     def _repeat(self, queued: _QueuedRequest, seq: int, session: ServerSession) -> None:
-        if (outcome := session.outcome(seq)) is not None:
-            queued.requester.reply(self._reply(queued, outcome))
-        elif seq >= session.shown:
-            self._running.append(queued)
-        else:
+        if (outcome := session.outcome(seq)) is None and seq < session.shown:
             raise errors.OutOfOrder(
                 f"frame {seq} is too old: its answer is no longer kept, and the next is {self._next_seq}"
             )
+        self._running.append(queued)
+        # If the first try of a start was cut off, this one has to remove the stream after a failure.
+        if queued.request.start == "always" and self._next_seq == 1:
+            self._barrier = queued
+        if outcome is not None:
+            self.send(outcome)
 
     def _close(self, queued: _QueuedRequest, session: ServerSession) -> None:
         if queued.seq != self._next_seq:
@@ -265,7 +266,7 @@ class RequestQueue:
         assert self._session is not None
         succeeded = isinstance(reply.outcome, wire.Result)
         if succeeded and barrier.request.end:
-            self._router.close(self._session)
+            self._router.close(self._session, all_answered=True)
         elif not succeeded and (barrier.started or barrier.request.start == "always"):
             # A start that fails leaves nothing behind, so that it can be sent again.
             self._router.discard(self._session, _FIRST_FRAME_FAILED)
@@ -284,7 +285,7 @@ class RequestQueue:
         self._running = []
         if finished:
             self._router.forget(session)
-        if finished and barrier is not None and barrier.request.data is None:
+        if finished and barrier is not None and barrier.request.end:
             # A snapshot that cannot be read is kept for better code, but not past its client's close.
             self._context.writer.delete(uid, session.epoch)
 
@@ -300,9 +301,7 @@ class RequestQueue:
     def _reply(self, queued: _QueuedRequest, outcome: wire.Outcome) -> FrameReply:
         assert self._session is not None
         gap = (identity := self._session.identity).gap
-        return FrameReply(
-            outcome, identity.uid, queued.started, gap[0] if gap and gap[1] == queued.seq else None
-        )
+        return FrameReply(outcome, identity.uid, gap[0] if gap and gap[1] == queued.seq else None)
 
     # For the router, to which this is an `AttachedClient`
 

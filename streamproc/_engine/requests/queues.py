@@ -27,6 +27,9 @@ class Requests:
         self._wake = wake
         directory.answer_forwarded(self.submit)
 
+    def __len__(self) -> int:
+        return len(self._queues)
+
     def submit(self, request: FrameRequest, requester: Requester) -> None:
         """The requester gets exactly one reply. Its leaving changes nothing."""
         if (queue := self._queues.get(request.name)) is None:

@@ -16,7 +16,8 @@ from streamproc._gateway.routes import CALLER, Route
 from streamproc._protocol import codec, wire
 from streamproc._router.record import StreamName
 
-_PATH = "/v1/frames/{handler}/{id}"
+# By default aiohttp matches no braces.
+_PATH = "/v1/frames/{handler}/{id:[^/]*}"
 _Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 #: nginx holds a response back unless it is told not to.
 _EVENT_STREAM = {"Content-Type": "text/event-stream", "X-Accel-Buffering": "no"}

@@ -14,7 +14,7 @@ from streamproc._gateway.protocols.native import server_options
 from streamproc._gateway.protocols.replies import CONVERTER
 from streamproc._gateway.request import header, json_response, query
 from streamproc._gateway.routes import CALLER, ENGINE, Route
-from streamproc._protocol import codec
+from streamproc._protocol import codec, wire
 from streamproc._router.record import StreamName
 
 _ID, _START, _END = "ts_request_sequence_id", "ts_request_sequence_start", "ts_request_sequence_end"
@@ -46,22 +46,29 @@ async def _ping(request: web.Request) -> web.Response:
 
 async def _predict(request: web.Request) -> web.StreamResponse:
     frame = await _read(request)
-    waiting, chunks = exchange.begin(request, frame), web.StreamResponse(headers={_ID: frame.name.id})
+    waiting, chunks = exchange.begin(request, frame), web.StreamResponse()
     sent = 0
     async for partial in waiting.partials():
         # After a crash the frame starts over, and chunks that were sent cannot be taken back.
         if partial.index >= sent:
             sent = partial.index + 1
             chunk, _ = await _as_body(request, partial.data)
-            await chunks.prepare(request)
+            if not chunks.prepared:
+                chunks.headers.update(_sequence_headers(frame, partial))
+                await chunks.prepare(request)
             await chunks.write(chunk)
-    reply, result = await waiting.result()
+    _, result = await waiting.result()
     body, kind = await _as_body(request, result.data)
     if chunks.prepared:
         await chunks.write(body)
         return chunks
-    marks = ({_START: "true"} if reply.started else {}) | ({_END: frame.name.id} if frame.end else {})
-    return web.Response(body=body, headers={_ID: frame.name.id, "Content-Type": kind} | marks)
+    return web.Response(body=body, headers=_sequence_headers(frame, result) | {"Content-Type": kind})
+
+
+def _sequence_headers(frame: FrameRequest, answer: wire.WithData) -> dict[str, str]:
+    headers = {_ID: frame.name.id} | ({_END: frame.name.id} if frame.end else {})
+    is_first = isinstance(answer, wire.Result | wire.PartialResult) and answer.seq == 0
+    return headers | ({_START: "true"} if is_first else {})
 
 
 async def _read(request: web.Request) -> FrameRequest:

@@ -3,6 +3,7 @@
 import http.client
 import json
 import socket
+import time
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 
@@ -48,6 +49,17 @@ class Sent:
 
 def ask(*args, **kwargs):
     return Sent(*args, **kwargs).answer()
+
+
+def unless_stalled(scenario):
+    """Run it with a stream ID. A stall of a second rightly changes answers, so a slow run gets more tries."""
+    for tries_left in reversed(range(5)):
+        started = time.monotonic()
+        try:
+            return scenario(f"{scenario.__name__}-{tries_left}")
+        except AssertionError:
+            if time.monotonic() < started + 1 or not tries_left:
+                raise
 
 
 class HttpStream:

@@ -7,7 +7,8 @@ from tests.servers import Server
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    limits = ["--max-message-bytes", 2**22, "--max-elements", 1000, "--set", "scripted.window=8"]
+    limits = ["--max-message-bytes", 2**22, "--max-unread-bytes", 2**23, "--max-elements", 1000]
+    limits += ["--set", "scripted.window=8"]
     server = Server(
         SCRIPTED, TOTAL, LOOSE, "--grpc-port=0", "--state-dir", tmp_path_factory.mktemp("state"), *limits
     )

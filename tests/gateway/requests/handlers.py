@@ -31,7 +31,14 @@ class Loose(streamproc.Handler):
     def open(self, start: int = 0):
         return start
 
+    def restore(self, snapshot):
+        if (state := super().restore(snapshot)) < 0:
+            raise ValueError("a state below 0 cannot be restored")
+        return state
+
     async def process(self, stream, frame):
+        if frame == "raise":
+            raise ValueError("so the state has to be restored")
         if isinstance(frame, bytes) and frame.strip().isdigit():
             stream.state += int(frame)
             return stream.state

@@ -1,5 +1,6 @@
 """`/v1/frames` on one server that keeps running."""
 
+import asyncio
 import gzip
 import json
 import socket
@@ -14,9 +15,11 @@ import streamproc
 from streamproc._gateway import openapi, pages
 from streamproc._gateway.protocols import frames, torchserve
 from streamproc._gateway.protocols.kserve import rest
+from streamproc._gateway.protocols.replies import JsonConverter
+from streamproc._protocol import codec
 from tests.engine.tools import SCRIPTED
-from tests.gateway.clients import bearer, dial, reply
-from tests.gateway.requests.clients import HttpStream, ask
+from tests.gateway.clients import bearer, dial, replies, reply
+from tests.gateway.requests.clients import HttpStream, Sent, ask, unless_stalled
 from tests.servers import eventually
 
 
@@ -29,7 +32,7 @@ def stream(server, request):
 
 
 def test_a_stream_starts_carries_on_and_closes(server):
-    stream = HttpStream(server, "a/b é?")
+    stream = HttpStream(server, "a/b é?{}")
     assert stream.post(1).error == stream.delete().error == (404, "unknown_stream")
     first, second = stream.post(1, _start=1, start=10).json, stream.post(2).json
     assert (list(second), second["uid"], second["seq"]) == (["uid", "seq", "data"], first["uid"], 1)
@@ -69,9 +72,12 @@ def test_streams_share_a_batch(serve):
 
 
 def test_numbered_requests_are_applied_in_their_order_even_ahead_of_their_start(server):
-    stream = HttpStream(server, "reversed")
-    sent = [stream.send(seq + 1, _seq=seq, _start=int(seq == 0)) for seq in reversed(range(5))]
-    assert [each.answer().total for each in reversed(sent)] == list(accumulate(range(1, 6)))
+    def in_reverse(id):
+        stream = HttpStream(server, id)
+        sent = [stream.send(seq + 1, _seq=seq, _start=int(seq == 0)) for seq in reversed(range(5))]
+        assert [each.answer().total for each in reversed(sent)] == list(accumulate(range(1, 6)))
+
+    unless_stalled(in_reverse)
 
 
 def test_a_repeat_gets_the_first_answer_again(server, gate):
@@ -187,6 +193,58 @@ def test_a_frame_whose_caller_hangs_up_is_applied_and_its_answer_kept(stream, ga
     assert stream.post({"add": 5}, _seq=1).total == stream.post(0).total == 6
 
 
+def test_the_large_result_of_a_caller_that_hangs_up_goes_to_nobody_else():
+    async def convert_three():
+        converter = JsonConverter()
+        first, lost, last = (converter.convert_data(codec.encode(each * 2**17), "") for each in "abc")
+        await first
+        task = asyncio.create_task(lost)
+        await asyncio.sleep(0)
+        task.cancel()
+        text = await last
+        await converter.close()
+        return set(json.loads(bytes(text)))
+
+    assert asyncio.run(convert_three()) == {"c"}
+
+
+def test_large_results_that_wait_for_their_commit_do_not_count_as_unread(stream, gate):
+    def send(frame):
+        headers = {"Content-Type": "application/json", "ts_request_sequence_id": stream.id}
+        return Sent(stream.server, "POST", "/predictions/scripted", json.dumps(frame), headers)
+
+    first = send({"gate": gate.path})
+    gate.wait_until_reached()
+    sent = [send({"add": 1, "blob": 3 * 2**20}) for _ in range(7)]
+    stream.listed()
+    gate.open()
+    assert [each.answer().status for each in (first, *sent)] == [200] * 8
+    assert stream.post(0).total == 8
+
+
+@pytest.mark.parametrize("how", ["DELETE", "a last frame"])
+def test_a_stream_whose_snapshot_cannot_be_read_answers_and_can_be_closed(server, how):
+    (stream := HttpStream(server, f"unreadable {how}", "loose")).post(1, _start=1, start=-1)
+    assert stream.post("raise").error == (500, "handler_error")
+    assert stream.post(1).error == stream.post(1).error == (410, "session_lost")
+    end = {"ts_request_sequence_id": stream.id, "ts_request_sequence_end": "true"}
+    closed = stream.delete() if how == "DELETE" else ask(server, "PUT", "/predictions/loose", b"1", end)
+    assert closed.status == 410
+    assert stream.post(2, _start=1).status == 200
+
+
+def test_a_plain_websockets_token_gets_the_replies_that_it_had_not_read(stream):
+    path = stream.path.replace("frames", "plain", 1)
+    with dial(stream.server, f"{path}?_adopt=1") as socket:
+        token = reply(socket)["token"]
+        for _ in range(2):
+            socket.send("1"), reply(socket)
+        with dial(stream.server, f"{path}?_token={token}") as again:
+            assert reply(again)["next_seq"] == 3
+            again.send("close")
+            assert [each["data"]["total"] for each in replies(again)] == [1, 2, 3, 3]
+
+
 def test_partials_come_as_events_while_the_frame_runs(stream, gate):
     sent = stream.send({"emit": ["a\n\nb"], "thread_gate": gate.path}, {"Accept": "text/event-stream"})
     with sent.connection.getresponse() as response:
@@ -251,7 +309,7 @@ def test_the_openapi_description_is_valid_and_has_every_route(server, stream):
         for method, operation in item.items()
         if method != "parameters"
     } == {
-        (each.method, each.path, each.keyless)
+        (each.method, each.path.replace(":[^/]*", ""), each.keyless)
         for each in routes
         if not f"{each.path}/".startswith(("/console/", "//"))
     }

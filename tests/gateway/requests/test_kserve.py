@@ -170,6 +170,7 @@ def test_large_and_compressed_tensors(client):
         ({"data": [1, "2"]}, "not an array of INT32"),
         ({"data": [1, 2**31]}, "not an array of INT32"),
         ({"data": [[1], [2, 3]]}, "not an array of INT32"),
+        ({"data": json.loads("[" * 40 + "1, 2" + "]" * 40)}, "not an array of INT32"),
         ({"data": [1, 2, 3]}, "has 3 elements"),
         ({"data": [], "shape": [-1, 2]}, "impossible shape"),
         ({"data": [1, 2], "datatype": "BF16"}, "'BF16'"),
@@ -185,6 +186,13 @@ def test_json_that_is_no_such_tensor_is_refused(server, tensor, cause):
     answer = ask(server, "POST", "/v2/models/total/infer", json.dumps(body))
     assert answer.status == 400 and cause in answer.json["error"]
     assert HttpStream(server, "json", "total").listed() is None
+
+
+@pytest.mark.parametrize("name", ["timeout", "start"])
+def test_a_parameter_that_is_too_large_is_refused(server, name):
+    body = {"inputs": [], "parameters": {"sequence_id": "huge", "sequence_start": True, name: 10**400}}
+    answer = ask(server, "POST", "/v2/models/loose/infer", json.dumps(body))
+    assert answer.status == 400 and f"'{name}' does not fit" in answer.json["error"]
 
 
 def streamed(client, requests, count):

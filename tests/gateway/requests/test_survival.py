@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+import resource
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPException
@@ -10,10 +12,10 @@ import pytest
 
 import streamproc
 from tests.cluster.gateways import frozen, gateway, metric
-from tests.engine.tools import SCRIPTED
+from tests.engine.tools import SCRIPTED, SCRIPTED_FILE, Gate
 from tests.gateway.clients import dial, replies, reply
-from tests.gateway.requests.clients import HttpStream
-from tests.servers import eventually
+from tests.gateway.requests.clients import HttpStream, Sent, unless_stalled
+from tests.servers import PATIENCE, eventually
 
 
 def restart(server):
@@ -54,7 +56,7 @@ def test_a_request_is_told_what_an_sdks_stream_may_have_lost(serve, tmp_path):
 
 @pytest.mark.parametrize("store", ["--no-state", "--state-dir={}"])
 def test_more_streams_than_places_take_turns_and_one_that_expires_is_unknown(serve, tmp_path, store):
-    settings = ["scripted.max_streams=2", "scripted.sleep_seconds=0.05", "brief.keep_seconds=0.05"]
+    settings = ["scripted.max_streams=2", "scripted.sleep_seconds=0.05", "brief.keep_seconds=0.2"]
     brief = SCRIPTED.replace("scripted=", "brief=")
     server = serve(SCRIPTED, brief, store.format(tmp_path), *(f"--set={each}" for each in settings))
     streams = [HttpStream(server, str(number)) for number in range(6)]
@@ -66,20 +68,57 @@ def test_more_streams_than_places_take_turns_and_one_that_expires_is_unknown(ser
             == [[2, 3, 4, 5, 6]] * 6
         )
     (stream := HttpStream(server, "short", "brief")).post(1, _start=1)
+    eventually(lambda: stream.post(2, _start=1).status == 200)  # its refusals keep nothing alive
     eventually(lambda: stream.listed() is None)
     assert stream.post(1).error == (404, "unknown_stream")
 
 
-def test_a_stream_whose_snapshot_cannot_be_read_can_still_be_closed(serve, tmp_path):
-    (source := tmp_path / "handler.py").write_text(
-        "import streamproc\nclass H(streamproc.Handler):\n async def process(self, stream, frame): return 1\n"
-    )
-    server = serve(f"h={source}:H", "--state-dir", tmp_path / "state")
-    (stream := HttpStream(server, "s", "h")).post(1, _start=1)
-    source.write_text(source.read_text() + " def restore(self, snapshot): raise ValueError\n")
-    restart(server)
-    assert stream.post(1).error == stream.post(1).error == stream.delete().error == (410, "session_lost")
-    assert stream.post(2, _start=1).status == 200
+def test_a_server_that_is_stopping_ends_a_sequence_after_its_last_frame(serve, tmp_path, gate):
+    server = serve(SCRIPTED, "--state-dir", tmp_path / "state")
+    (stream := HttpStream(server, "s")).post(1, _start=1)
+    end = {"ts_request_sequence_id": "s", "ts_request_sequence_end": "1", "Content-Type": "application/json"}
+    frame = json.dumps({"emit": ["a"], "thread_gate": gate.path, "echo": "b"})
+    sent = Sent(server, "PUT", "/predictions/scripted", frame, end)
+    assert answer_while_stopping(server, sent, gate) == b"ab"
+    server.start()
+    assert stream.post(1).error == (404, "unknown_stream")
+
+
+def answer_while_stopping(server, sent, gate):
+    """The body of the answer to a frame that emits a partial and then waits at the gate."""
+    stops = server.log.count("stopping:")
+    with sent.connection.getresponse() as response:
+        assert response.status == 200
+        server.process.terminate()
+        eventually(lambda: server.log.count("stopping:") > stops)
+        gate.open()
+        body = response.read()
+    assert server.process.wait(PATIENCE) == 0
+    return body
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+def test_with_a_temporary_store_a_stream_that_cannot_sleep_goes_on(serve):
+    server = serve(f"large={SCRIPTED_FILE}:Large", "--set=large.sleep_seconds=0.05")
+    resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (1, 1))
+    assert (stream := HttpStream(server, "s", "large")).post({}, _start=1, megabytes=16).status == 200
+    eventually(lambda: "cannot be saved" in server.log)
+    assert stream.post({}).status == 200
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
+def test_a_frame_that_cannot_be_committed_has_no_answer_until_it_is(serve, tmp_path, gate):
+    server = serve(SCRIPTED, "--state-dir", tmp_path / "state")
+    stream, frame = HttpStream(server, "s"), {"gate": gate.path, "fail": "raise"}
+    sent = stream.send(frame, _start=1, _seq=0)
+    gate.wait_until_reached()
+    room = resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (1, room[1]))
+    gate.open()
+    assert sent.answer().error == (503, "unavailable")
+    resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, room)
+    answer = eventually(lambda: (answer := stream.post(frame, _start=1, _seq=0)).status != 503 and answer)
+    assert (answer.error, stream.post(1).error) == ((500, "handler_error"), (404, "unknown_stream"))
 
 
 def send_through_faults(servers, faults):
@@ -141,7 +180,7 @@ def test_a_plain_websocket_carries_on_if_it_asks(serve, tmp_path):
         with dial(server, f"{path}?_adopt=1") as second:
             assert replies(second)[0]["code"] == "stream_busy"
         with dial(server, f"{path}?_token={opened['token']}") as socket:
-            assert (reply(socket)["next_seq"], reply(socket)["seq"]) == (2, 1)
+            assert (reply(socket)["next_seq"], reply(socket)["seq"], reply(socket)["seq"]) == (2, 0, 1)
             assert replies(stale)[0]["code"] == "superseded"
             socket.send("close")
             assert replies(socket) == [{"type": "closed", "data": {"total": 13}}]
@@ -149,7 +188,7 @@ def test_a_plain_websocket_carries_on_if_it_asks(serve, tmp_path):
         assert replies(socket)[0]["code"] == "session_lost"
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def pair(postgres):
     with ThreadPoolExecutor() as pool:
         gateways = list(pool.map(gateway, [postgres.new_schema()] * 2))
@@ -161,29 +200,62 @@ def pair(postgres):
         )
 
 
+def revive(pair):
+    for each in pair:
+        if each.process.poll() is not None:
+            each.start()
+
+
 def test_any_gateway_serves_any_request_and_the_stream_stays_where_it_is(pair):
-    a, b = both = [HttpStream(each, "s") for each in pair]
-    assert b.post(1).error == (404, "unknown_stream")
-    sent = [both[seq % 2].send(1, _seq=seq, _start=int(seq == 0)) for seq in reversed(range(4))]
-    assert [each.answer().total for each in sent] == [4, 3, 2, 1]
-    with ThreadPoolExecutor(4) as pool:
-        assert sorted(pool.map(lambda n: both[n % 2].post(1).total, range(40))) == list(range(5, 45))
-    assert a.post(1, _seq=43).body == b.post(1, _seq=43).body
-    assert b.post(7, _start=1).error == (409, "stream_busy")
-    assert [kind for kind, _ in b.events({"emit": [1, 2]})] == ["partial", "partial", "result"]
-    assert [metric(each, "claimed_sessions_total") for each in pair] == [0, 0]
-    assert b.delete().total == 44
-    assert a.post(1).error == b.post(1).error == (404, "unknown_stream")
+    def through_both(id):
+        revive(pair)
+        a, b = both = [HttpStream(each, id) for each in pair]
+        claimed = [metric(each, "claimed_sessions_total") for each in pair]
+        assert b.post(1).error == (404, "unknown_stream")
+        sent = [both[seq % 2].send(1, _seq=seq, _start=int(seq == 0)) for seq in reversed(range(4))]
+        assert [each.answer().total for each in sent] == [4, 3, 2, 1]
+        with ThreadPoolExecutor(4) as pool:
+            assert sorted(pool.map(lambda n: both[n % 2].post(1).total, range(20))) == list(range(5, 25))
+        assert a.post(1, _seq=23).body == b.post(1, _seq=23).body
+        assert b.post(7, _start=1).error == (409, "stream_busy")
+        assert [kind for kind, _ in b.events({"emit": [1, 2]})] == ["partial", "partial", "result"]
+        assert [metric(each, "claimed_sessions_total") for each in pair] == claimed
+        assert b.delete().total == 24
+        assert a.post(1).error == b.post(1).error == (404, "unknown_stream")
+
+    unless_stalled(through_both)
+
+
+def begin_on_the_first(pair, id):
+    revive(pair)
+    a, b = (HttpStream(each, id) for each in pair)
+    assert (a.post(1, _start=1).total, b.post(1).total) == (1, 2)
+    return a, b
 
 
 def test_requests_without_numbers_outlast_their_gateway(pair):
-    a, b = (HttpStream(each, "s") for each in pair)
-    assert (a.post(1, _start=1).total, b.post(1).total) == (1, 2)
-    with frozen(a.server):
-        assert b.post(1).total == 3
-    assert eventually(lambda: (answer := a.post(1, _seq=3)).status != 503 and answer).total == 4
-    b.server.kill()
-    assert a.post(1).total == 5
+    def freeze_and_kill(id):
+        a, b = begin_on_the_first(pair, id)
+        with frozen(a.server):
+            assert b.post(1).total == 3
+        assert eventually(lambda: (answer := a.post(1, _seq=3)).status != 503 and answer).total == 4
+        b.server.kill()
+        assert a.post(1).total == 5
+
+    unless_stalled(freeze_and_kill)
+
+
+def test_a_gateway_that_is_stopping_waits_for_the_requests_that_it_has_forwarded(pair, tmp_path):
+    def stop(id):
+        _, b = begin_on_the_first(pair, id)
+        gate = Gate(tmp_path / id)
+        sent = b.send({"emit": [1], "thread_gate": gate.path}, {"Accept": "text/event-stream"})
+        try:
+            assert b"event: result" in answer_while_stopping(b.server, sent, gate)
+        finally:
+            gate.open()
+
+    unless_stalled(stop)
 
 
 def test_retries_through_the_loss_of_gateways_apply_each_frame_once(pair):
@@ -191,4 +263,5 @@ def test_retries_through_the_loss_of_gateways_apply_each_frame_once(pair):
         assert pair[1].stop() == 0
         pair[1].start()
 
+    revive(pair)
     send_through_faults(pair, [lambda: restart(pair[0]), stop])

@@ -51,6 +51,8 @@ def test_bodies_and_results_keep_their_kind(client, sent, kind, body):
 def test_partials_come_as_chunks(client):
     response = client.post("/predictions/loose", json="spell")
     assert (response.headers["Transfer-Encoding"], response.text) == ("chunked", "abspell")
+    later = client.post("/predictions/loose", json="spell", headers={ID: response.headers[ID]})
+    assert (START in response.headers, START in later.headers) == (True, False)
 
 
 def test_errors_have_torchserves_shape(client):

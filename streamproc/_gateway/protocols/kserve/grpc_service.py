@@ -56,6 +56,8 @@ _QUERIES: dict[str, Callable[[Engine, Any], dict[str, Any]]] = {
     },
 }
 _KEYLESS = ("ServerLive", "ServerReady")
+#: About the memory that a request takes besides its frame.
+_REQUEST_BYTES = 2**12
 
 
 def begin(engine: Engine, access: Access, call: GrpcCall) -> None:
@@ -214,7 +216,7 @@ class _StreamingCall:
             frame = inference.frame
             frame.partials = True
             self._unanswered[frame.name] += 1
-            self._unanswered_bytes += len(frame.data or b"")
+            self._unanswered_bytes += _REQUEST_BYTES + len(frame.data or b"")
             if self._unanswered[frame.name] >= inference.window:
                 self._full.add(frame.name)
             self._engine.requests.submit(frame, _StreamRequester(self, inference, id))
@@ -243,7 +245,7 @@ class _StreamingCall:
 
     def send_reply(self, inference: _Inference, id: str, reply: FrameReply) -> None:
         name, response = inference.frame.name, messages.ModelStreamInferResponse()
-        self._unanswered_bytes -= len(inference.frame.data or b"")
+        self._unanswered_bytes -= _REQUEST_BYTES + len(inference.frame.data or b"")
         self._unanswered[name] -= 1
         self._full.discard(name)
         if not self._unanswered[name]:

@@ -110,6 +110,9 @@ class KServeModel:
         inputs: Sequence[KServeTensor],
         outputs: Sequence[str],
     ) -> FrameRequest:
+        for name, value in parameters.items():
+            if isinstance(value, int) and not -(2**63) <= value < 2**64:
+                raise errors.BadMessage(f"the parameter {name[:100]!r} does not fit in 64 bits")
         id = _parameter(parameters, "sequence_id", (int, str), "")
         if not id:
             raise errors.BadMessage(f"a request to {self.name!r} needs a sequence_id that is not 0 or empty")
@@ -152,11 +155,11 @@ class KServeModel:
 
     def outputs(self, data: Raw, wanted: Sequence[str]) -> list[KServeTensor]:
         """Those that are `wanted`, or all if none is named. Any that the result lacks is left out."""
-        result, declared = codec.decode(data), self.traits.kserve_outputs or {}
-        if not isinstance(result, dict):
-            result = {} if result is None else {next(iter(declared), _LONE_OUTPUT): result}
-        values = {str(name): value for name, value in result.items() if value is not None}
+        declared = self.traits.kserve_outputs or {}
         try:
+            if not isinstance(result := codec.decode(data), dict):
+                result = {next(iter(declared), _LONE_OUTPUT): result}
+            values = {str(name): value for name, value in result.items() if value is not None}
             return [
                 from_result(name, values[name], declared[name][0] if name in declared else None)
                 for name in dict.fromkeys(wanted or values)

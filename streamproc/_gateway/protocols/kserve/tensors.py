@@ -99,7 +99,8 @@ def from_values(
 
 def _converted(values: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
     """Raises where numpy would cut a fraction off, wrap a number around, or read one from text."""
-    array = np.array(values, object)
+    if (array := np.array(values, object)).ndim > codec.MAX_DIMENSIONS:
+        raise ValueError
     types = set(map(type, array.flat))
     if dtype.kind == "O" and types <= {str, bytes}:
         flat = [each.encode() if isinstance(each, str) else each for each in array.flat]
