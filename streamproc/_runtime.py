@@ -17,6 +17,17 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
     return uvloop.new_event_loop()
 
 
+def allow_many_sockets() -> None:
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (max(soft, 2**16 if hard < 0 else min(hard, 2**20)), hard)
+            )
+
+
 def keep_large_buffers() -> None:
     """Make glibc reuse frame-sized buffers: fresh ones cost a page fault every 4 kB.
 

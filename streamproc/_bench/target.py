@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import sys
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Coroutine
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ from streamproc._bench.load import Call, Load, Measurement
 from streamproc._bench.scripts import Script
 from streamproc._client.client import AsyncClient, Mode, connect_async
 from streamproc._client.session import AsyncSession
-from streamproc._runtime import keep_large_buffers, new_event_loop
+from streamproc._runtime import allow_many_sockets, keep_large_buffers, new_event_loop
 
 T = TypeVar("T")
 
@@ -82,13 +81,6 @@ def caller(session: AsyncSession) -> Call:
 def run(work: Coroutine[Any, Any, T]) -> T:
     """Run a load, with this process set up for many sockets and large frames."""
     keep_large_buffers()
-    if sys.platform != "win32":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(
-                resource.RLIMIT_NOFILE, (max(soft, 2**16 if hard < 0 else min(hard, 2**16)), hard)
-            )
+    allow_many_sockets()
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
         return runner.run(work)

@@ -28,7 +28,7 @@ from streamproc._router.session import ServerSession
 logger = logging.getLogger("streamproc")
 
 _EXPIRED_AT_ONCE = 1000
-#: One shared connection could send any number of them while the disk is slow.
+#: Bounds the opens that wait for a slow disk, since one shared connection could send any number.
 _MAX_WAITING_OPENS = 2**14
 
 
@@ -159,7 +159,7 @@ class LocalDirectory:
                     viewer.greet(session.identity)
             except errors.Error as error:
                 if not stopped:
-                    viewer.dismiss(wire.error(error.code, str(error), retry_after=error.retry_after))
+                    viewer.dismiss(wire.failure(error))
 
         def stop() -> None:
             nonlocal stopped

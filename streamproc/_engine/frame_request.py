@@ -40,8 +40,7 @@ class FrameReply(msgspec.Struct):
 
 
 def refusal(error: errors.Error) -> FrameReply:
-    failure = wire.Failure(error.code, str(error), error.retryable, retry_after=error.retry_after)
-    return FrameReply(failure, refused=True)
+    return FrameReply(wire.failure(error), refused=True)
 
 
 class Requester(Protocol):

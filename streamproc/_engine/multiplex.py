@@ -221,7 +221,7 @@ class ServerMultiplexer:
     def fail(self, error: errors.Error) -> None:
         """End the whole connection. Its sessions stay, for a resume."""
         self._failed = True
-        last = wire.error(error.code, str(error), retry_after=error.retry_after)
+        last = wire.failure(error)
         self._outbox.add(CONNECTION, wire.encode(last))
         self._outbox.send()
         self.detach()

@@ -262,7 +262,7 @@ class StreamConnection:
         if not self._over:
             if self._session is not None:
                 self._router.detach(self._session)
-            self.dismiss(wire.error(error.code, str(error), retry_after=error.retry_after), finished=False)
+            self.dismiss(wire.failure(error), finished=False)
 
     def detach(self, clean: bool) -> None:
         """The peer is gone. `clean` says that it had read all that was sent."""

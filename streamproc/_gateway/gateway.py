@@ -53,7 +53,7 @@ async def gateway(
         *torchserve.routes(),
         openapi.route(),
     )
-    app = application(engine, access, routes)
+    app = application(engine, access, routes, rest.fallback())
     app[CONVERTER] = JsonConverter()
     # A route is cancelled when its client leaves, so that it stops costing.
     runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=1)

@@ -46,7 +46,7 @@ class Route:
     keyless: bool = False
 
 
-def application(engine: Engine, access: Access, own_routes: list[Route]) -> web.Application:
+def application(engine: Engine, access: Access, own_routes: list[Route], fallback: Route) -> web.Application:
     routes: dict[web.AbstractRoute, Route] = {}
 
     @web.middleware
@@ -58,7 +58,7 @@ def application(engine: Engine, access: Access, own_routes: list[Route]) -> web.
     app[ENGINE], app[ACCESS] = engine, access
     app.on_response_prepare.append(_add_headers)
     # The first route that matches wins, so no plug-in can take one of the server's.
-    for route in [*own_routes, *_plugged_in()]:
+    for route in [*own_routes, *_plugged_in(), fallback]:
         try:
             for method in ["GET", "HEAD"] if route.method == "GET" else [route.method]:
                 routes[app.router.add_route(method, route.path, route.answer)] = route

@@ -31,7 +31,7 @@ class Open(_Message, tag="open"):
     token: Secret | None = None
     ack: Count | None = None
     adopt: bool = False
-    #: That of the latest `opened`.
+    #: The epoch of the latest `opened`.
     epoch: Count = 0
 
 
@@ -205,6 +205,10 @@ def split(frame: Frame) -> Split:
 def error(code: str, message: str, seq: int | None = None, retry_after: float | None = None) -> Failure:
     retryable = errors.Error._by_code.get(code, errors.Error).retryable
     return Failure(code, message, retryable, seq, retry_after)
+
+
+def failure(raised: errors.Error, seq: int | None = None) -> Failure:
+    return Failure(raised.code, str(raised), raised.retryable, seq, raised.retry_after)
 
 
 def exception(message: Failure) -> errors.Error:

@@ -39,7 +39,7 @@ class Registry:
         return list(self._open.values())
 
     def sessions(self) -> list[ServerSession]:
-        """Those that have ended too. So does `session`."""
+        """All sessions, ended ones included."""
         return list(self._by_uid.values())
 
     def session(self, uid: str) -> ServerSession | None:

@@ -356,7 +356,7 @@ class Router:
         return [self.registry[name] for name in slot.streams.values()]
 
     def trial(self, pool: WorkerPool, sleeper: Record | None) -> list[link.Command]:
-        """The recovery of one real stream, for new code to try. If any has frames to replay, it has."""
+        """Commands that recover one real stream on new code, preferably one with frames to replay."""
         awake = sorted(self.registry.awake[pool.name], key=lambda session: session.log_bytes)
         with_frames = (each.trial() for each in awake if each.code_to_replay and each.recoverable)
         stored = [ServerSession(sleeper, pool, self._context)] if sleeper else []

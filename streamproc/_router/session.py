@@ -68,7 +68,7 @@ class ServerSession:
         self.sleepy = False
         #: Whether its state could not be saved when it last tried to leave its worker.
         self._save_failed = False
-        #: Set until then for an adoption. The store keeps this one, so that a crash undoes it whole.
+        #: Its identity before an unfinished adoption. The store keeps this one, so that a crash undoes that.
         self._before_adoption: Identity | None = None
         self._blame = blame.Blame(context.limits)
         #: The worker that had no room to restore it. It waits for `retry`.
@@ -535,12 +535,12 @@ class ServerSession:
         if last is not None and not attachment.cursor.behind:
             attachment.dismiss(last, finished=True)
             self.keep_alive()
-        elif attachment.detaching and not (self.busy or attachment.cursor.behind) and self._is_put_away:
+        elif attachment.detaching and not (self.busy or attachment.cursor.behind) and self._is_fully_stored:
             attachment.dismiss(wire.Detached())
             self.keep_alive()
 
     @property
-    def _is_put_away(self) -> bool:
+    def _is_fully_stored(self) -> bool:
         """Whether the store has all that it ever will of the frames so far."""
         return (self.state is ASLEEP and self._persistence.asleep) or not self.recoverable
 

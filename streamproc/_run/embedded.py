@@ -74,7 +74,7 @@ class Pipe:
                 end, self._caller, target.handler, target.stream_id, frames=target.frames, options=True
             )
         except Error as error:
-            end.send(wire.error(error.code, str(error), retry_after=error.retry_after))
+            end.send(wire.failure(error))
 
     def signs_of_life(self) -> int:
         return self._pings

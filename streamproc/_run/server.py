@@ -20,7 +20,7 @@ from streamproc._gateway.tls import Certificate
 from streamproc._links import Placement
 from streamproc._router.limits import Limits
 from streamproc._run.stores import StoreChoice
-from streamproc._runtime import keep_large_buffers, new_event_loop, take_turns
+from streamproc._runtime import allow_many_sockets, keep_large_buffers, new_event_loop, take_turns
 from streamproc.errors import SetupError, Unavailable
 
 logger = logging.getLogger("streamproc")
@@ -123,22 +123,14 @@ def _listen(host: str, port: int, access: Access) -> socket.socket:
 
 
 def serve(config: Config) -> None:
-    """Be this process's one job, until a signal."""
+    """Tune this process for serving, and serve until a signal."""
     keep_large_buffers()
     take_turns()
     # Logged frames count as new objects, though they are freed without the collector.
     gc.set_threshold(20_000)
-    _allow_many_sockets()
+    allow_many_sockets()
     with asyncio.Runner(loop_factory=new_event_loop) as runner:
         runner.run(_serve_until_signal(config))
-
-
-def _allow_many_sockets() -> None:
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 2**16 if hard < 0 else min(hard, 2**20)), hard))
 
 
 async def _serve_until_signal(config: Config) -> None:

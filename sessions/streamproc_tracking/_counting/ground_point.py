@@ -19,7 +19,7 @@ _GROW_SECONDS, _SHRINK_SECONDS, _POINT_SECONDS, _VELOCITY_SECONDS = 0.15, 2.0, 0
 #: A box stands for the time since the one before, up to this. Between detections a bad box is carried along
 #: for a fifth of a second, so nothing that lasts for less than this is believed.
 _ONE_BOX_SECONDS = 0.25
-#: The usual size holds out against larger boxes for half as long as it has lasted, counted up to this.
+#: Larger boxes replace the usual size after half as long as that size has lasted, counted up to this.
 _MAX_SUPPORT_SECONDS = 6.0
 #: An odd size becomes the usual one once the object is this many sizes from where it first had it, or once
 #: its boxes have also had the usual shape for this many seconds.

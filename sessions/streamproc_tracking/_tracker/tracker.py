@@ -30,7 +30,7 @@ _CROWDED = 0.3  # a new box that overlaps another by so much needs a second sigh
 # Over a longer step than this, the filters would expect an object anywhere. Slow cameras watch slow scenes,
 # so the filters' time is divided by a `pace` that brings the camera's usual step down to this.
 _LONGEST_STEP = 0.35
-_HURRY_FROM_PACE = 2.5  # about a frame a second
+_SLOW_CAMERA_PACE = 2.5  # about a frame a second
 _UNKNOWN_STEP = 12.0  # seconds: until a camera has shown its rate, it may be a slow one
 
 
@@ -113,7 +113,7 @@ class Tracker:
             if spare and (crowding := distinct(found, spare, [*pairs.values()])):
                 self._start(found, crowding, wanted)
         ended += self._review(found is not None, wanted)
-        self._hurry = self._pace > _HURRY_FROM_PACE
+        self._hurry = self._pace > _SLOW_CAMERA_PACE
         return self._report(ended)
 
     def predict(self, time: float, warp: NDArray[Any] | None = None) -> Tracks:
@@ -124,7 +124,7 @@ class Tracker:
 
     def shown(self) -> list[tuple[Tracklet, bool]]:
         """The tracks of the last result, each with whether it has been seen often enough to be counted."""
-        slow = self._pace > _HURRY_FROM_PACE
+        slow = self._pace > _SLOW_CAMERA_PACE
         return [(self._tracks[index], slow or self._tracks[index].settled) for index in self._shown]
 
     def numbered(self) -> list[Tracklet]:

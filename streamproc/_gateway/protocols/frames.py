@@ -100,9 +100,7 @@ async def _send_events(request: web.Request, waiting: exchange.Exchange) -> web.
 
 
 def _error_json(error: errors.Error) -> bytes:
-    return msgspec.json.encode(
-        wire.Failure(error.code, str(error), error.retryable, error.seq, error.retry_after)
-    )
+    return msgspec.json.encode(wire.failure(error, error.seq))
 
 
 def _error_response(error: errors.Error, status: HTTPStatus) -> web.Response:

@@ -61,7 +61,7 @@ class WatchSocket(BuiltInProtocol):
 
     def fail(self, error: errors.Error) -> None:
         self.on_closed(False)
-        self.send(wire.error(error.code, str(error), retry_after=error.retry_after))
+        self.send(wire.failure(error))
         self.close()
 
     def on_message(self, data: bytes | bytearray, text: bool) -> None:

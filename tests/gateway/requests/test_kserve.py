@@ -148,6 +148,11 @@ def test_every_datatype_comes_back_as_it_went(server, form):
         assert (back.dtype, back.shape, back.tolist()) == (array.dtype, array.shape, array.tolist())
 
 
+def test_what_is_not_supported_is_refused_in_the_clients_terms(client):
+    with pytest.raises(InferenceServerException, match=r"this server (does not have|has no)"):
+        client.real.get_inference_statistics("total")
+
+
 def test_a_result_of_plain_values_becomes_tensors(client):
     result = client.add(next(IDS), [client.tensor("PLAIN", ONES)], True, True, "loose")
     outputs = [result.as_numpy(name).tolist() for name in ("number", "text", "rows", "tracks")]

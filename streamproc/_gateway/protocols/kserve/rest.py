@@ -11,7 +11,7 @@ from streamproc._gateway.protocols import exchange
 from streamproc._gateway.protocols.kserve import models, tensors
 from streamproc._gateway.protocols.kserve.tensors import KServeTensor
 from streamproc._gateway.protocols.replies import CONVERTER
-from streamproc._gateway.request import header, json_response
+from streamproc._gateway.request import Refused, header, json_response
 from streamproc._gateway.routes import CALLER, ENGINE, Route
 from streamproc._protocol import codec, json_text
 
@@ -62,10 +62,19 @@ def routes() -> list[Route]:
     ]
 
 
+def fallback() -> Route:
+    """For the rest of Triton's API, so that its client can read the refusal."""
+    return exchange.route(_error_response, "*", "/v2/{other:.*}", _unsupported)
+
+
 def _error_response(error: errors.Error, status: HTTPStatus) -> web.Response:
     if (explained := models.explained(error)) is not error:
         status = exchange.status_of(explained)
     return json_response({"error": str(explained)}, status)
+
+
+async def _unsupported(request: web.Request) -> web.Response:
+    raise Refused(HTTPStatus.NOT_FOUND, "this server does not have that part of Triton's API")
 
 
 async def _live(request: web.Request) -> web.Response:
