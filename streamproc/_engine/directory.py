@@ -59,7 +59,7 @@ class Claim:
 
 
 class OwnedElsewhere(errors.Unavailable):
-    """The answer to a `Join` that asks to be redirected. `forward` has that gateway answer a request."""
+    """The answer to an `open` that asks to be redirected. `forward` has that gateway answer a request."""
 
     def __init__(self, forward: Submit) -> None:
         super().__init__("another gateway has the stream")
@@ -121,7 +121,7 @@ class LocalDirectory:
                     1.0, errors.Overloaded("too many opens are waiting for the store")
                 )
             if router.registry.find(name, claim.request) is None and (record := await self._stored(name)):
-                resumes = claim.request.token is not None or isinstance(claim.request, wire.Join)
+                resumes = claim.request.token is not None or isinstance(claim.request, wire.OpenWriteThrough)
                 router.admission.check_room(claim.caller, name, resumes)
                 if not claim.over:
                     router.restore(record)

@@ -73,6 +73,7 @@ class Engine:
         deadline = time.monotonic() + self.router.limits.shutdown_seconds
         while True:
             force = time.monotonic() > deadline or bool(hurry and hurry.is_set())
+            self.requests.advance()  # a close that follows its frame must come before the session is put away
             # Requests that were forwarded to other gateways have no session here.
             if self.router.wind_down(force) and (force or not self.requests):
                 break

@@ -35,7 +35,7 @@ class Open(_Message, tag="open"):
     epoch: Count = 0
 
 
-class Join(Open, tag="join"):
+class OpenWriteThrough(Open, tag="open_write_through"):
     """The `open` of a client that keeps no frames. Only the gateway's own protocols make one.
 
     It carries on a write-through session as it is, and with `adopt` it takes over any other.

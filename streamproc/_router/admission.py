@@ -101,12 +101,13 @@ class Admission:
             name=name,
             uid=self._new_uid(),
             token=secrets.token_urlsafe(24),
-            nonce=(request.digest if isinstance(request, wire.Join) else b"") or bytes(request.nonce),
+            nonce=(request.digest if isinstance(request, wire.OpenWriteThrough) else b"")
+            or bytes(request.nonce),
             live=request.mode == "live",
             options=bytes(request.options),
             options_are_text=options_are_text,
             window=traits.window,
-            write_through=isinstance(request, wire.Join),
+            write_through=isinstance(request, wire.OpenWriteThrough),
         )
 
     def recoverable(self, handler: str) -> bool:
@@ -116,7 +117,7 @@ class Admission:
         if (current := self._registry.named(name)) is not None and current.attached:
             raise busy(name)
 
-    def check_join(self, name: StreamName, request: wire.Join) -> None:
+    def check_join(self, name: StreamName, request: wire.OpenWriteThrough) -> None:
         """For a stream that the request cannot carry on as it is."""
         exists = (current := self._registry.named(name)) is not None and current.adoptable
         if exists and not request.adopt:

@@ -61,7 +61,7 @@ class Registry:
 
     def joinable(self, name: StreamName, request: wire.Open) -> ServerSession | None:
         """The write-through session that the request can carry on as it is."""
-        session = self._open.get(name) if isinstance(request, wire.Join) else None
+        session = self._open.get(name) if isinstance(request, wire.OpenWriteThrough) else None
         if session is None or not (session.identity.write_through and session.adoptable):
             return None
         return session if session.identity.live == (request.mode == "live") else None

@@ -149,7 +149,7 @@ class Router:
             self._check_available(name)
             session.join(client)
         else:
-            if isinstance(request, wire.Join):
+            if isinstance(request, wire.OpenWriteThrough):
                 self.admission.check_join(name, request)
             identity = self.admission.new_identity(caller, name, request, options_are_text)
             self._check_available(name)

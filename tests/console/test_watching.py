@@ -64,7 +64,7 @@ def test_the_list_is_searched_and_paged_by_keyboard(page, server, client):
         expect(page.locator("#watch .answers span").last).to_have_text(f'"{MARKUP}"')
         assert_no_markup(page)
         sessions[57].detach()
-        expect(page.locator("tbody .state")).to_have_text("Client away")
+        expect(page.locator("tbody .state")).to_have_text("Asleep")
         press(page, "Close")
         expect(links).to_be_focused()
 

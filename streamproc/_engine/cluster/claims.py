@@ -33,7 +33,7 @@ _NOT_SIGNED = "the stored session is not signed with any of this gateway's secre
 
 
 def _check_may_create(claim: Claim) -> None:
-    if isinstance(claim.request, wire.Join) and not claim.request.create:
+    if isinstance(claim.request, wire.OpenWriteThrough) and not claim.request.create:
         raise admission.unknown_stream(claim.name)
 
 
@@ -139,7 +139,7 @@ class Claims:
             raise errors.SessionLost(admission.NO_SESSION)
         if router.registry.named(claim.name) is not session:  # it has ended, and the store has yet to hear
             return await self._next_tick()
-        if isinstance(request, wire.Join) and (session.adoptable or not request.create):
+        if isinstance(request, wire.OpenWriteThrough) and (session.adoptable or not request.create):
             return claim.open(self._router)
         router.admission.new_identity(claim.caller, claim.name, request, claim.options_are_text)
         router.admission.check_free(claim.name)
@@ -152,7 +152,7 @@ class Claims:
     async def _attempt_elsewhere(self, claim: Claim, ticket: int, row: SessionRow) -> None:
         request, owner_lives = claim.request, self._members.owner_lives(row)
         usable = row.stage != "reserved" and row.trusted
-        if isinstance(request, wire.Join):
+        if isinstance(request, wire.OpenWriteThrough):
             if request.redirect and row.owner is not None and owner_lives:
                 if await self._forwarding.answers(row.owner):
                     raise OwnedElsewhere(partial(self._forwarding.send, row.owner))
@@ -197,7 +197,9 @@ class Claims:
     def _check_room(self, claim: Claim) -> None:
         """A client that resumes is refused a place only if there is another gateway, which it can try."""
         request = claim.request
-        resumes = isinstance(request, wire.Join) or (request.token is not None and self._members.is_alone)
+        resumes = isinstance(request, wire.OpenWriteThrough) or (
+            request.token is not None and self._members.is_alone
+        )
         self._router.admission.check_room(claim.caller, claim.name, resumes)
 
     async def _begin_afresh(self, claim: Claim) -> None:

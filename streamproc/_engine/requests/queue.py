@@ -140,7 +140,7 @@ class RequestQueue:
         if first.request.seq:
             first = next((each for each in self.waiting if each.request.start != "never"), first)
         request, self._joining, self._forward = first.request, first, None
-        join = wire.Join(
+        join = wire.OpenWriteThrough(
             Raw(request.options),
             adopt=request.start != "always",
             create=request.start != "never",

@@ -38,7 +38,7 @@ class Plain(StreamSocket):
             request = _opening(self._query)
         except errors.BadOptions as error:
             return self.fail(error)
-        self._connection.resumable = self._awaits_seq = isinstance(request, wire.Join)
+        self._connection.resumable = self._awaits_seq = isinstance(request, wire.OpenWriteThrough)
         self.set_reading(True)
         self._connection.open(request)
 
@@ -92,5 +92,7 @@ def _opening(query: list[tuple[str, str]]) -> wire.Open:
     adopt, token = switch(options, "_adopt"), options.pop("_token", None)
     data = msgspec.Raw(codec.encode(options))
     if adopt or token is not None:
-        return wire.Join(data, "live" if mode == "live" else "lossless", token=token, adopt=True, create=True)
+        return wire.OpenWriteThrough(
+            data, "live" if mode == "live" else "lossless", token=token, adopt=True, create=True
+        )
     return wire.Open(data, "live" if mode == "live" else "lossless")
