@@ -14,7 +14,19 @@ from streamproc.errors import Error, SetupError
 _GROUP = "streamproc.commands"
 _OWN = {
     name: EntryPoint(name, f"{__name__}.{name.replace('-', '_')}", _GROUP)
-    for name in ("serve", "call", "watch", "status", "drain", "roll", "scale", "copy-state", "bench")
+    for name in (
+        "serve",
+        "call",
+        "watch",
+        "status",
+        "drain",
+        "roll",
+        "scale",
+        "export",
+        "replay",
+        "copy-state",
+        "bench",
+    )
 }
 
 

@@ -12,7 +12,7 @@ from streamproc._engine.fleet import Service
 from streamproc._gateway import access, logs
 from streamproc._gateway.tls import Certificate
 from streamproc._router.limits import Limits
-from streamproc._run.server import Config, serve
+from streamproc._run.server import DEFAULT_TRACE_RATIO, Config, serve
 from streamproc._run.stores import choose_storage
 from streamproc._worker.arguments import unknown
 from streamproc._worker.loading import split_target
@@ -60,6 +60,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--log-format", choices=["text", "json"], default="text", help="(default: %(default)s)"
+    )
+    parser.add_argument(
+        "--otlp-endpoint", metavar="URL", help="send OpenTelemetry spans here, such as http://localhost:4318"
+    )
+    parser.add_argument(
+        "--trace-ratio",
+        type=float,
+        default=DEFAULT_TRACE_RATIO,
+        metavar="SHARE",
+        help="the share of frames to trace, of those without a traceparent (default: %(default)s)",
     )
     _add_access(parser)
     _add_limits(parser)
@@ -130,6 +140,8 @@ def run(args: argparse.Namespace) -> int:
                 rules,
                 certificate,
                 args.grpc_port,
+                args.otlp_endpoint,
+                args.trace_ratio,
             )
         )
     return 0

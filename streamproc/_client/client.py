@@ -64,7 +64,7 @@ class AsyncClient:
         return self._session(waiting, handler, stream_id, mode, options, on_lost, adopt)
 
     def watch(self, handler: str, stream_id: str, *, frames: bool = False) -> AsyncWatch:
-        """The outcomes of a stream that somebody else sends. With `frames`, each result has its frame."""
+        """The outcomes of a stream that somebody else sends. With `frames`, each has its frame."""
         return self._watch(TaskWaiting(asyncio.get_running_loop()), handler, stream_id, frames)
 
     async def call(
@@ -78,9 +78,14 @@ class AsyncClient:
         """The result of a session of one frame."""
         return await self.session(handler, options=options)._call(frame, timeout)
 
-    async def streams(self, handler: str | None = None, search: str | None = None) -> list[dict[str, Any]]:
-        """The streams that this key may see, or those of them with `search` in their ID."""
-        return await operations.all_streams(self._endpoints, handler or "", _encodable(search or ""))
+    async def streams(
+        self, handler: str | None = None, search: str | None = None, *, errors: bool = False
+    ) -> list[dict[str, Any]]:
+        """The streams that this key may see, or those of them with `search` in their ID.
+
+        With `errors`, only those that have had one, and also those that one has lately ended.
+        """
+        return await operations.all_streams(self._endpoints, handler or "", _encodable(search or ""), errors)
 
     async def status(self) -> dict[str, Any]:
         """The server's `/v1/status`; of several, the first that answers."""

@@ -26,21 +26,22 @@ async def first_status(endpoints: Endpoints) -> Status:
     raise all_failed(failures)
 
 
-async def all_streams(endpoints: Endpoints, handler: str, search: str) -> list[dict[str, Any]]:
+async def all_streams(endpoints: Endpoints, handler: str, search: str, errors: bool) -> list[dict[str, Any]]:
     """The streams of every endpoint that answers. One that has moved is listed where it is attached."""
     seconds = _SHORT_TIMEOUT_SECONDS if len(endpoints.all) > 1 else None
-    answers = await asyncio.gather(*(_pages(each, handler, search, seconds) for each in endpoints.all))
+    query = {"handler": handler, "q": search, "errors": str(int(errors))}
+    answers = await asyncio.gather(*(_pages(each, query, seconds) for each in endpoints.all))
     if not (lists := [answer for answer in answers if isinstance(answer, list)]):
         raise all_failed([answer for answer in answers if isinstance(answer, Error)])
     found = sorted((stream for each in lists for stream in each), key=lambda stream: stream["attached"])
-    by_uid = {stream["uid"]: stream for stream in found}
+    by_uid = {stream["uid"]: stream for stream in found if errors or stream["state"] != "failed"}
     return sorted(by_uid.values(), key=lambda stream: (stream["handler"], stream["id"]))
 
 
 async def _pages(
-    endpoint: Endpoint, handler: str, search: str, seconds: float | None
+    endpoint: Endpoint, query: dict[str, str], seconds: float | None
 ) -> list[dict[str, Any]] | Error:
-    found, query = [], {"handler": handler, "q": search, "after": ""}
+    found, query = [], query | {"after": ""}
     try:
         while query["after"] is not None:
             page = await endpoint.streams(query, seconds)

@@ -24,6 +24,7 @@ from streamproc._protocol.multiplex import MAX_NAME_LENGTH
 from streamproc._websocket import Listener, WebSocket
 
 _DIAL_SECONDS = 10.0
+_EXPORT_SECONDS = 120.0
 #: Thousands of sessions that redial at once must not swamp the server.
 _MAX_DIALS = 128
 #: How long a server or proxy that has no shared route is not asked for it again.
@@ -190,11 +191,22 @@ class Remote:
         path = f"/v1/handlers/{quote(handler, safe='')}/scale?workers={workers:d}"
         return await asyncio.to_thread(self.request, "POST", path)
 
+    def export(self, handler: str, stream_id: str, space: str | None) -> bytes:
+        query = "" if space is None else f"?{urlencode({'_space': space})}"
+        path = f"/v1/export/{quote(handler, safe='')}/{quote(stream_id, safe='', errors='replace')}{query}"
+        return self._fetch("GET", path, _EXPORT_SECONDS)
+
     async def close(self) -> None:
         """A connection closes with its last stream."""
 
     def request(self, method: str, path: str, seconds: float | None = None) -> dict[str, Any]:
-        seconds = seconds or _DIAL_SECONDS
+        try:
+            answer: dict[str, Any] = json.loads(self._fetch(method, path, seconds or _DIAL_SECONDS))
+        except ValueError as error:
+            raise self._unreachable(error) from None
+        return answer
+
+    def _fetch(self, method: str, path: str, seconds: float) -> bytes:
         connection = (
             http.client.HTTPSConnection(self._host, self._port, timeout=seconds, context=self._ssl)
             if self._ssl
@@ -206,12 +218,11 @@ class Remote:
             body = response.read()
             if response.status >= 300:
                 raise self._refusal(response.status, body)
-            answer: dict[str, Any] = json.loads(body)
         except (OSError, ValueError, http.client.HTTPException) as error:
             raise self._unreachable(error) from None
         finally:
             connection.close()
-        return answer
+        return body
 
     def _unreachable(self, error: Exception) -> errors.Error:
         where = f"the server at {self._host}:{self._port}"

@@ -82,6 +82,8 @@ class Reply(msgspec.Struct, eq=False):
     seq: int | None = UNNUMBERED
     #: False where the user has no future to read partials from.
     wants_partials: bool = True
+    #: The caller's trace, which the frame is sent with.
+    traceparent: str | None = None
     done: bool = False
     value: Any = None
     error: errors.Error | None = None

@@ -138,21 +138,29 @@ class AsyncSession(StreamHandle[SessionCore], SessionProperties):
         else:
             self._abort()
 
-    async def submit(self, frame: Any, *, timeout: float | None = None, keep: bool = False) -> AsyncFuture:
+    async def submit(
+        self, frame: Any, *, timeout: float | None = None, keep: bool = False, traceparent: str | None = None
+    ) -> AsyncFuture:
         """Send one frame, waiting first for room in the window unless the session is live.
 
         The server gives it up `timeout` seconds after it arrives. With `keep`, live mode never drops it.
+        A server that sends traces puts the frame's spans under `traceparent`.
         """
-        data, reply = encode(frame, errors.BadFrame), Reply()
+        data, reply = encode(frame, errors.BadFrame), Reply(traceparent=traceparent and _header(traceparent))
         while not self._try_submit(data, timeout, keep, reply):
             await self._wait_for_room(len(data))
         return AsyncFuture(self, reply)
 
-    async def send(self, frame: Any, *, timeout: float | None = None, keep: bool = False) -> None:
+    async def send(
+        self, frame: Any, *, timeout: float | None = None, keep: bool = False, traceparent: str | None = None
+    ) -> None:
         """Like `submit`, for an answer that is read from `results`."""
         if len(self._unread) >= MAX_UNREAD and not self._core.live:
             raise errors.Overloaded(f"{MAX_UNREAD} results have not been taken from results()")
-        data, reply = encode(frame, errors.BadFrame), Reply(wants_partials=False)
+        data, reply = (
+            encode(frame, errors.BadFrame),
+            Reply(wants_partials=False, traceparent=traceparent and _header(traceparent)),
+        )
         while not self._try_submit(data, timeout, keep, reply, for_results=True):
             await self._wait_for_room(len(data))
 
@@ -276,6 +284,12 @@ class AsyncSession(StreamHandle[SessionCore], SessionProperties):
         if self._submitted:  # a KeyboardInterrupt may have kept `_try_submit` from telling the loop
             self._waiting.on_loop(self._give_to_core)
         await self._waiting.until(lambda: self._core.has_room(size, len(self._submitted)))
+
+
+def _header(traceparent: object) -> str:
+    if not (isinstance(traceparent, str) and traceparent.isascii() and len(traceparent) <= 256):
+        raise ValueError(f"traceparent must be the text of a W3C header, not {traceparent!r:.100}")
+    return traceparent
 
 
 class _Feed:

@@ -60,16 +60,21 @@ class Session(SessionProperties):
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         run(self._session.__aexit__(kind))
 
-    def submit(self, frame: Any, *, timeout: float | None = None, keep: bool = False) -> Future:
+    def submit(
+        self, frame: Any, *, timeout: float | None = None, keep: bool = False, traceparent: str | None = None
+    ) -> Future:
         """Send one frame, waiting first for room in the window unless the session is live.
 
         The server gives it up `timeout` seconds after it arrives. With `keep`, live mode never drops it.
+        A server that sends traces puts the frame's spans under `traceparent`.
         """
-        return Future(run(self._session.submit(frame, timeout=timeout, keep=keep)))
+        return Future(run(self._session.submit(frame, timeout=timeout, keep=keep, traceparent=traceparent)))
 
-    def send(self, frame: Any, *, timeout: float | None = None, keep: bool = False) -> None:
+    def send(
+        self, frame: Any, *, timeout: float | None = None, keep: bool = False, traceparent: str | None = None
+    ) -> None:
         """Like `submit`, for an answer that is read from `results`."""
-        run(self._session.send(frame, timeout=timeout, keep=keep))
+        run(self._session.send(frame, timeout=timeout, keep=keep, traceparent=traceparent))
 
     def results(self) -> Iterator[Any]:
         """The results of what was given to `send`, in order, then the final result unless it is None."""
@@ -221,9 +226,14 @@ class Client:
         """The result of a session of one frame."""
         return run(self.session(handler, options=options)._session._call(frame, timeout))
 
-    def streams(self, handler: str | None = None, search: str | None = None) -> list[dict[str, Any]]:
-        """The streams that this key may see, or those of them with `search` in their ID."""
-        return self._ask(lambda client: client.streams(handler, search))
+    def streams(
+        self, handler: str | None = None, search: str | None = None, *, errors: bool = False
+    ) -> list[dict[str, Any]]:
+        """The streams that this key may see, or those of them with `search` in their ID.
+
+        With `errors`, only those that have had one, and also those that one has lately ended.
+        """
+        return self._ask(lambda client: client.streams(handler, search, errors=errors))
 
     def status(self) -> dict[str, Any]:
         """The server's `/v1/status`; of several, the first that answers."""

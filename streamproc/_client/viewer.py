@@ -1,5 +1,6 @@
 """The client's side of `/v1/watch` for one viewer. No I/O."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -66,6 +67,9 @@ class ViewerCore:
                 frame, result = codec.decode(unread.frame), codec.decode(message.data)
             except codec.DECODE_ERRORS as cause:
                 error = unreadable(seq, cause)
+        else:
+            with contextlib.suppress(*codec.DECODE_ERRORS):  # the error may be that it cannot be read
+                frame = codec.decode(unread.frame)
         return Outcome(seq, frame, result, error, isinstance(message, wire.FrameDropped), skipped)
 
     def _skip_to(self, position: int) -> int:

@@ -53,7 +53,9 @@ class SendWindow:
 
     def add(self, data: bytes, timeout: float | None, keep: bool, reply: Reply) -> None:
         reply.seq = self.ack + len(self.in_flight) + len(self.unsent)
-        frame = wire.Frame(reply.seq, Raw(data), timeout, keep, self._skipped)
+        frame = wire.Frame(
+            reply.seq, Raw(data), timeout, keep, self._skipped, traceparent=reply.traceparent or ""
+        )
         pending, self._skipped = Pending(frame, reply, len(data)), 0
         self.unsent.append(pending)
         if self._shedder is not None and (stale := self._shedder.add(pending, data, keep)):

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from streamproc import errors
-from streamproc._engine import listing
+from streamproc._engine import exports, listing
 from streamproc._engine.frame_request import Submit
 from streamproc._engine.stores.backend import RETURN_SECONDS, Backend, CallQueue, StoreError
 from streamproc._engine.stores.health import StoreHealth
@@ -87,6 +87,9 @@ class Directory(Protocol):
 
     def streams(self, query: listing.StreamQuery, then: Callable[[list[listing.Page]], None]) -> None:
         """Each gateway's page of the streams that it has in memory."""
+
+    def export(self, query: exports.ExportQuery, then: Callable[[list[exports.Found]], None]) -> None:
+        """What all gateways have in memory of the stream."""
 
     def answer_forwarded(self, submit: Submit) -> None:
         """Give `submit` the requests that other gateways forward to this one."""
@@ -172,6 +175,9 @@ class LocalDirectory:
 
     def streams(self, query: listing.StreamQuery, then: Callable[[list[listing.Page]], None]) -> None:
         then([listing.page(self._router, query)])
+
+    def export(self, query: exports.ExportQuery, then: Callable[[list[exports.Found]], None]) -> None:
+        then(exports.in_memory(self._router, query))
 
     def answer_forwarded(self, submit: Submit) -> None:
         pass

@@ -5,6 +5,7 @@ import math
 import time
 from typing import Any
 
+from streamproc._engine import exports
 from streamproc._engine.coalesced import Coalesced
 from streamproc._engine.fleet import Fleet, Service
 from streamproc._engine.port import Port
@@ -12,6 +13,7 @@ from streamproc._engine.requests.queues import Requests
 from streamproc._engine.status import describe, describe_store, summarise
 from streamproc._engine.storage import TICK_SECONDS, Storage
 from streamproc._links import Placement
+from streamproc._protocol.export import Export
 from streamproc._router.limits import Limits
 from streamproc._router.router import Router
 from streamproc._runtime import return_free_memory
@@ -36,6 +38,7 @@ class Engine:
         flush_soon = Coalesced(self._flush)
         self.router = Router(limits, time.monotonic, flush_soon, storage.writer, debug)
         self.placement = placement
+        self._settings = {service.name: service.settings for service in services}
         self._loop = asyncio.get_running_loop()
         self.storage = storage
         self._armed_for = math.inf
@@ -63,6 +66,9 @@ class Engine:
         return describe(self.router, self.fleet, self.healthy, space) | describe_store(
             self.storage, self.directory
         )
+
+    async def export(self, query: exports.ExportQuery) -> Export:
+        return exports.assemble(query, await self.port.export(query), self._settings[query.handler])
 
     async def drain(self, worker_id: str, stop_first: bool) -> None:
         sleeper = None if stop_first else await self.port.a_sleeper(self.fleet.find(worker_id).slot.pool.name)

@@ -27,6 +27,7 @@ class FrameRequest(msgspec.Struct):
     partials: bool = False
     #: Whether its protocol has a way to ask for an outcome again.
     repeatable: bool = False
+    traceparent: str = ""
 
 
 class FrameReply(msgspec.Struct):

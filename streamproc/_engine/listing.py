@@ -2,6 +2,7 @@
 
 import base64
 import heapq
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 import msgspec
@@ -10,7 +11,7 @@ from streamproc._engine.stores.backend import SleeperQuery, SleepingSession
 from streamproc._router.record import Caller, StreamName
 from streamproc._router.router import Router
 from streamproc._router.states import ASLEEP
-from streamproc._router.stream_stats import StreamStats
+from streamproc._router.stream_stats import NO_ERRORS, StreamStats
 from streamproc.errors import SetupError
 
 MAX_PAGE = 1000
@@ -25,6 +26,8 @@ class StreamQuery(NamedTuple):
     limit: int = 100
     #: An earlier page's `next`. Streams that come and go meanwhile shift no other.
     after: str = ""
+    #: Only the streams that have had an error.
+    errors: bool = False
 
     def sleeper_query(self) -> SleeperQuery:
         """The same query, for the store. Raises if it is not valid."""
@@ -37,20 +40,34 @@ class StreamQuery(NamedTuple):
 def page(router: Router, query: StreamQuery) -> Page:
     """A page of the streams in this process. Its total leaves out sleeping ones, which the store counts."""
     space, handler, search, start, limit = query.sleeper_query()
+    registry, now = router.registry, router.clock()
+    failed = {
+        name: each for name, each in router.history.failed.items() if each.stats.failing or not each.ended
+    }
     names = [
         name
-        for name in router.registry.names()
+        for name in registry.names() | failed.keys()
         if space in (None, name.space) and handler in ("", name.handler) and search in name.id.casefold()
+        if not query.errors or name in failed or registry[name].stats.has_failed
     ]
+
+    def describe(name: StreamName) -> dict[str, Any]:
+        session, earlier = registry.named(name), failed.get(name)
+        return _combine(
+            [each for each in (session and session.describe(), earlier and earlier.describe(now)) if each]
+        )
+
+    def is_asleep(name: StreamName) -> bool:
+        return session.state is ASLEEP if (session := registry.named(name)) else not failed[name].ended
+
     following = heapq.nsmallest(limit, (name for name in names if _order(name) > start), key=_order)
-    total = sum(router.registry[name].state is not ASLEEP for name in names)
-    return _page({name: router.registry[name].describe() for name in following}, total, query)
+    total = len(names) if query.errors else sum(not is_asleep(name) for name in names)
+    return _page({name: describe(name) for name in following}, total, query)
 
 
 def sleepers_page(sleepers: list[SleepingSession], total: int, query: StreamQuery) -> Page:
-    idle = {"state": "asleep", "worker": None, "attached": False, "lag": 0.0, "viewers": 0} | StreamStats(
-        0
-    ).read()
+    idle = {"state": "asleep", "worker": None, "attached": False, "lag": 0.0, "viewers": 0}
+    idle |= StreamStats(0).read(0)
     found = {
         name: {"handler": name.handler, "id": name.id, "uid": uid, "mode": "live" if live else "lossless"}
         | idle
@@ -60,13 +77,23 @@ def sleepers_page(sleepers: list[SleepingSession], total: int, query: StreamQuer
 
 
 def merge(pages: list[Page], query: StreamQuery) -> Page:
-    found: dict[StreamName, dict[str, Any]] = {}
+    # Two gateways have a stream for a moment after a move, and the store has those that are asleep.
+    copies: defaultdict[StreamName, list[dict[str, Any]]] = defaultdict(list)
     for stream in (stream for each in pages for stream in each["streams"]):
-        name = StreamName(stream.get("space", ""), stream["handler"], stream["id"])
-        # Two gateways have a stream for a moment after a move, and the store has those that are asleep.
-        if name not in found or stream["attached"]:
-            found[name] = stream
+        copies[StreamName(stream.get("space", ""), stream["handler"], stream["id"])].append(stream)
+    found = {name: _combine(each) for name, each in copies.items()}
     return _page(found, sum(each["total"] for each in pages), query, any(each["next"] for each in pages))
+
+
+def _combine(copies: list[dict[str, Any]]) -> dict[str, Any]:
+    """The liveliest of a stream's entries. If it has no errors, it gets those of an earlier one."""
+    best = max(
+        copies, key=lambda each: (each["attached"], each["worker"] is not None, each["state"] != "failed")
+    )
+    if best["errors"] or not (failed := next((each for each in copies if each["errors"]), None)):
+        return best
+    errors = {field: failed.get(field) for field in NO_ERRORS}
+    return best | errors | {"failing": errors["failing"] and not best["results"]}
 
 
 def _page(

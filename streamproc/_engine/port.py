@@ -12,11 +12,12 @@ from typing import Protocol, TypeVar
 from msgspec import Raw
 
 from streamproc import errors
-from streamproc._engine import listing
+from streamproc._engine import exports, listing
 from streamproc._engine.directory import Claim, Directory
 from streamproc._engine.stores.backend import Backend, SleeperQuery, StoreError
 from streamproc._engine.viewer import ViewerConnection, ViewerPeer
 from streamproc._protocol import wire
+from streamproc._router import admission
 from streamproc._router.attachment import Farewell
 from streamproc._router.record import Caller, Record, StreamName
 from streamproc._router.router import Router
@@ -25,6 +26,7 @@ from streamproc._router.session import ServerSession
 _MAX_PADDING_BYTES = 1024
 #: After this long a list of streams, or a drain, does without the sessions that are asleep.
 _ASK_SECONDS = 5.0
+_EXPORT_SECONDS = 60.0
 T = TypeVar("T")
 
 
@@ -68,12 +70,15 @@ class Port:
         *,
         options_are_text: bool = False,
         resumable: bool = True,
+        traceparent: str = "",
     ) -> "StreamConnection":
-        """A session that is not `resumable` ends with its connection."""
+        """A session that is not `resumable` ends with its connection. `traceparent` is for `submit_next`."""
         name = StreamName(caller.space, handler, stream_id)
-        return StreamConnection(
+        connection = StreamConnection(
             self._router, self._directory, self._observers, peer, caller, name, options_are_text, resumable
         )
+        connection.traceparent = traceparent
+        return connection
 
     def watch(
         self,
@@ -101,9 +106,26 @@ class Port:
         in_memory: asyncio.Queue[list[listing.Page]] = asyncio.Queue()
         self._directory.streams(query, in_memory.put_nowait)
         pages = await in_memory.get()
-        if found := await self._ask_store(lambda backend: backend.sleepers(sleeper_query)):
+        if not query.errors and (found := await self._ask_store(lambda store: store.sleepers(sleeper_query))):
             pages.append(listing.sleepers_page(found[0], found[1], query))
         return listing.merge(pages, query)
+
+    async def export(self, query: exports.ExportQuery) -> list[exports.Found]:
+        """All that is kept of a stream, on any gateway or in the store. The stream is left as it is."""
+        admission.check_handler(self._router.pools, query.handler, stopping=False)
+        if not self._router.admission.recoverable(query.handler):
+            raise errors.SetupError(f"{query.handler!r} is not recoverable, so it has no snapshots to export")
+        in_memory: asyncio.Queue[list[exports.Found]] = asyncio.Queue()
+        self._directory.export(query, in_memory.put_nowait)
+        found = await in_memory.get()
+        stored = await self._ask_store(partial(exports.in_store, query=query), _EXPORT_SECONDS)
+        if not (found or stored):
+            if stored is None:
+                raise errors.Unavailable("no gateway has the stream in memory, and the store does not answer")
+            raise errors.UnknownStream(
+                f"{query.handler!r} has no stream {query.id[:256]!r} that is running, asleep or lately failed"
+            )
+        return found + (stored or [])
 
     async def a_sleeper(self, handler: str) -> Record | None:
         """One of the handler's sessions in the store, which is left as it is."""
@@ -114,13 +136,13 @@ class Port:
 
         return await self._ask_store(read)
 
-    async def _ask_store(self, job: Callable[[Backend], T]) -> T | None:
+    async def _ask_store(self, job: Callable[[Backend], T], seconds: float = _ASK_SECONDS) -> T | None:
         """None if the store does not answer."""
         answers: asyncio.Queue[T | StoreError] = asyncio.Queue()
         if not (self._router.store_error and self._router.store.shared):
             self._directory.calls.run(job, answers.put_nowait)
             with contextlib.suppress(TimeoutError):
-                if not isinstance(answer := await asyncio.wait_for(answers.get(), _ASK_SECONDS), StoreError):
+                if not isinstance(answer := await asyncio.wait_for(answers.get(), seconds), StoreError):
                     return answer
         return None
 
@@ -140,7 +162,7 @@ class StreamConnection:
         resumable: bool,
     ) -> None:
         self.name = name
-        self.next_seq = 0
+        self.next_seq, self.traceparent = 0, ""
         self._router, self._observers, self._peer, self._caller = router, observers, peer, caller
         self._options_are_text, self.resumable = options_are_text, resumable
         self._session: ServerSession | None = None
@@ -217,7 +239,9 @@ class StreamConnection:
         """Submit encoded data as frame `next_seq`, for a protocol whose clients do not number frames."""
         seq, self.next_seq = self.next_seq, self.next_seq + 1
         # Such a client does not say what it has read. Only one that can resume needs an outcome again.
-        self.submit(wire.Frame(seq, Raw(data), ack=0 if self.resumable else seq))
+        self.submit(
+            wire.Frame(seq, Raw(data), ack=0 if self.resumable else seq, traceparent=self.traceparent)
+        )
 
     def cancel(self, seq: int) -> None:
         if session := self._opened(self.cancel, seq):

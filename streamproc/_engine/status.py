@@ -27,6 +27,7 @@ def describe(router: Router, fleet: Fleet, healthy: bool, space: str | None) -> 
         "healthy": healthy,
         "store_error": router.store_error or None,
         "log_bytes": router.admission.logs.total,
+        "history_bytes": router.history.size,
         "handlers": {name: _handler(router, pool) for name, pool in router.pools.items()},
         "workers": [_worker(router, fleet, supervisor, space) for supervisor in fleet],
     }
@@ -80,6 +81,7 @@ def _handler(router: Router, pool: WorkerPool) -> dict[str, Any]:
         "waiting": len(pool.waiting),
         "outcomes": dict(pool.totals.outcomes),
         "result_seconds": pool.totals.result_seconds,
+        "timing": pool.totals.timing.read(),
         "replayed_frames": pool.totals.replayed,
         "failed_starts": pool.failed_starts,
         "start_error": pool.start_error if pool.failed_starts else None,

@@ -50,7 +50,7 @@ class ViewerConnection:
         if not self._peer.writable:
             return self.miss(1)
         self._tell_skipped()
-        if frame is not None and self.wants_frames and isinstance(outcome, wire.Result):
+        if frame is not None and self.wants_frames and outcome.seq is not None:
             self._peer.send(wire.SourceFrame(outcome.seq, Raw(frame)))
         self._peer.send(outcome)
 

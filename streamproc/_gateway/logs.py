@@ -38,7 +38,9 @@ class _TextFormatter(logging.Formatter):
 
 class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        names = {name: vars(record)[name] for name in ("stream", "worker") if name in vars(record)}
+        names = {
+            name: vars(record)[name] for name in ("stream", "uid", "seq", "worker") if name in vars(record)
+        }
         head = {"time": _time(record), "level": record.levelname.lower()}
         return json.dumps(head | names | {"message": super().format(record)})
 

@@ -14,6 +14,7 @@ from streamproc._engine.engine import Engine
 from streamproc._engine.stores.backend import Reason
 from streamproc._protocol import link
 from streamproc._router.placement import Slot, WorkerPool
+from streamproc._router.timing import TimedFrame
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -44,9 +45,9 @@ class _Histogram:
         self._counts = [0] * (len(bounds) + 1)
         self.total = 0.0
 
-    def observe(self, value: float) -> None:
-        self._counts[bisect_left(self._bounds, value)] += 1
-        self.total += value
+    def observe(self, value: float, weight: int = 1) -> None:
+        self._counts[bisect_left(self._bounds, value)] += weight
+        self.total += value * weight
 
     def buckets(self) -> list[tuple[str, float]]:
         return list(zip([*map(str, self._bounds), "+Inf"], accumulate(self._counts), strict=True))
@@ -60,10 +61,13 @@ class Metrics:
         self._batches: defaultdict[tuple[str, str], list[_Histogram]] = defaultdict(
             lambda: [_Histogram(_SIZES), _Histogram(_SECONDS), _Histogram(_SECONDS)]
         )
+        #: By handler and stage.
+        self._stages: defaultdict[tuple[str, str], _Histogram] = defaultdict(lambda: _Histogram(_SECONDS))
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
         engine.router.observe_batches(self._observe)
+        engine.router.sampler.observers.append(self._observe_frame)
 
     def text(self) -> bytes:
         return generate_latest(self._registry)
@@ -74,8 +78,14 @@ class Metrics:
         queue.observe(ran.waited)
         model.observe(ran.seconds)
 
+    def _observe_frame(self, frame: TimedFrame) -> None:
+        if weight := frame.event.sample.weight:
+            for stage, seconds in frame.seconds.items():
+                self._stages[frame.identity.name.handler, stage].observe(seconds, weight)
+
     def collect(self) -> Iterator[Metric]:
         yield from self._by_method()
+        yield self._by_stage()
         yield from self._by_handler()
         yield from self._of_the_store()
         router = self._engine.router
@@ -86,6 +96,7 @@ class Metrics:
                 "Frames, snapshots and results kept for replays and resumes.",
                 router.admission.logs.total,
             ),
+            ("history_bytes", "Frames and snapshots kept for exports.", router.history.size),
             ("store_failing", "1 while the store cannot be used.", bool(router.store_error)),
         ]:
             yield GaugeMetricFamily(f"streamproc_{name}", meaning, value)
@@ -120,6 +131,13 @@ class Metrics:
             for labels, histograms in self._batches.items():
                 family.add_metric(labels, histograms[index].buckets(), histograms[index].total)
             yield family
+
+    def _by_stage(self) -> Metric:
+        meaning = "Where a frame's time goes, estimated from a sample of the frames."
+        family = HistogramMetricFamily("streamproc_stage_seconds", meaning, labels=["handler", "stage"])
+        for labels, histogram in self._stages.items():
+            family.add_metric(labels, histogram.buckets(), histogram.total)
+        return family
 
     def _by_handler(self) -> Iterator[Metric]:
         router = self._engine.router

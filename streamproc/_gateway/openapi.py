@@ -173,6 +173,7 @@ def _operations() -> dict[str, Json]:
         _parameter("q", _TEXT, "Only those whose ID has this text."),
         _parameter("limit", _COUNT, "The size of a page."),
         _parameter("after", _TEXT, "Where the previous page ended."),
+        _parameter("errors", _SWITCH, "1 lists only those that have had an error."),
     ]
     stop_first = _parameter("stop_first", _SWITCH, "1 stops the worker before its successor starts.")
     workers = _parameter("workers", _COUNT, "How many.") | {"required": True}
@@ -182,6 +183,13 @@ def _operations() -> dict[str, Json]:
         "/openapi.json": {"get": _operation("This description", _json(), keyless=True)},
         "/v1/status": {"get": _operation("Handlers, workers and the store", _json())},
         "/v1/streams": {"get": _operation("A page of the streams", _json(), *streams)},
+        "/v1/export/{handler}/{id}": {
+            "get": _operation(
+                "A stream's snapshots and frames, for `streamproc replay`",
+                {"application/octet-stream": Json()},
+                _parameter("_space", _TEXT, "Needed only if several spaces have this ID."),
+            )
+        },
         "/v1/workers/{worker}/drain": {
             "post": _operation("Replace a worker", _json(), stop_first, status="202")
         },

@@ -20,6 +20,8 @@ QUARANTINE_CRASHES = 2
 IDLE, TURN, BATCH, DECODE, THREAD, SNAPSHOT = range(6)
 #: The kinds that other streams wait for.
 BLOCKING = (TURN, BATCH)
+#: Where a frame's time goes. A worker measures all but the first, which is whatever remains.
+STAGES = ("queue", "decode", "process", "batch_wait", "model", "snapshot")
 
 
 @functools.cache
@@ -119,6 +121,29 @@ class Activity(msgspec.Struct, frozen=True):
     stacks: str = ""
 
 
+class Sample(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Marks a frame that is to be timed. The worker gives it back with the times."""
+
+    #: When the frame arrived, by the router's clock.
+    received: float
+    #: How many frames it stands for in the statistics. 0 if it is timed only for its trace.
+    weight: int
+    traced: bool = False
+    #: The caller's W3C trace context.
+    traceparent: str = ""
+
+
+class Interval(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A traced frame's time in one stage, by the worker's clock."""
+
+    stage: str
+    start: float
+    end: float
+    #: Of a batched call.
+    method: str = ""
+    batch_size: int = 0
+
+
 class _LinkMessage(msgspec.Struct, array_like=True, tag=True, gc=False):
     pass
 
@@ -143,6 +168,8 @@ class OpenStream(_LinkMessage):
     space: str = ""
     #: Take a snapshot with every outcome.
     write_through: bool = False
+    #: Send the results of replayed frames too, so that they can be compared.
+    answer_replays: bool = False
 
 
 class RunFrame(_LinkMessage):
@@ -156,6 +183,7 @@ class RunFrame(_LinkMessage):
     #: In a replay, what the frame saw the first time; else None.
     backlog: int | None
     crashes: int
+    sample: Sample | None = None
     #: Set by a link that lends `data` from shared memory: the loan's number, an offset and a length.
     loan: tuple[int, int, int] | None = None
 
@@ -252,6 +280,20 @@ class FrameFailed(_LinkMessage):
     trace: str = ""
     #: The state may have been touched, so the worker has let the stream go.
     spoiled: bool = False
+    backlog: int = 0
+
+
+class FrameTimed(_LinkMessage):
+    key: int
+    seq: int
+    sample: Sample
+    #: The error's code, or "" for a result.
+    code: str
+    #: By stage.
+    seconds: dict[str, float]
+    intervals: list[Interval]
+    #: By the worker's clock.
+    ended: float
 
 
 class SnapshotPiece(_LinkMessage):
@@ -321,6 +363,7 @@ StreamEvent = (
     | FramePartial
     | FrameDone
     | FrameFailed
+    | FrameTimed
     | SnapshotPiece
     | SnapshotTaken
     | StreamClosed

@@ -60,6 +60,7 @@ class Frame(_Message, tag="frame"):
     void: bool = False
     dropped: bool = False
     backlog: Count = 0
+    traceparent: str = ""
 
 
 class Cancel(_Message, tag="cancel"):
@@ -145,7 +146,7 @@ class Closed(_Message, tag="closed"):
 
 
 class SourceFrame(_Message, tag="frame"):
-    """The frame whose result follows."""
+    """The frame whose result or error follows."""
 
     seq: int
     data: Raw

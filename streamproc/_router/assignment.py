@@ -5,11 +5,10 @@ from streamproc._router.log import Entry, Log
 from streamproc._router.placement import Slot
 from streamproc._router.record import Identity
 
-#: No assignment has this key, since theirs count up from 1.
-_TRIAL_KEY = -1
 
-
-def _open_command(key: int, identity: Identity, log: Log, answered: int, crashes: int) -> link.OpenStream:
+def open_command(
+    key: int, identity: Identity, snapshot: list[bytes], position: int, skipped: int, answered: int
+) -> link.OpenStream:
     return link.OpenStream(
         key=key,
         stream_id=identity.name.id,
@@ -17,20 +16,13 @@ def _open_command(key: int, identity: Identity, log: Log, answered: int, crashes
         options=identity.options,
         options_are_text=identity.options_are_text,
         live=identity.live,
-        snapshot=log.snapshot,
-        position=log.position,
-        skipped=log.skipped,
+        snapshot=snapshot,
+        position=position,
+        skipped=skipped,
         save_at=answered,
-        crashes=crashes,
+        crashes=0,
         space=identity.name.space,
     )
-
-
-def trial_commands(identity: Identity, log: Log, answered: int) -> list[link.Command]:
-    """A recovery of the stream's answered frames, for new code to try on a copy."""
-    frames = [entry.command(_TRIAL_KEY, replay=True) for entry in log.between(log.position, answered)]
-    end = log.position + len(frames)
-    return [_open_command(_TRIAL_KEY, identity, log, end, 0), *frames, link.SaveAndRelease(_TRIAL_KEY, end)]
 
 
 class Assignment:
@@ -50,8 +42,8 @@ class Assignment:
         self._pieces: list[bytes] = []
         #: The position of the snapshot whose commit the worker waits for.
         self._waits_at: int | None = None
-        command = _open_command(self.key, identity, log, answered, crashes)
-        command.write_through = write_through
+        command = open_command(self.key, identity, log.snapshot, log.position, log.skipped, answered)
+        command.crashes, command.write_through = crashes, write_through
         slot.send(command)
         for entry in log.since(log.position):
             entry.start_over()

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from streamproc._protocol import link
+from streamproc._router.history import History
 from streamproc._router.limits import Limits
-from streamproc._router.record import Store, StreamName
+from streamproc._router.record import Identity, Store, StreamName
+from streamproc._router.timing import Sampler
 from streamproc._router.tracebacks import Tracebacks
-from streamproc._router.trial_samples import TrialSamples
 
 logger = logging.getLogger("streamproc")
 
@@ -20,15 +21,18 @@ class SessionContext:
     store: Store
     #: Whether clients are sent tracebacks.
     debug: bool
-    trials: TrialSamples
+    history: History
+    sampler: Sampler
     tracebacks: Tracebacks = field(default_factory=Tracebacks)
 
     def warn(self, name: StreamName, what: str) -> None:
         logger.warning("stream %r %s", name.id, what, extra={"stream": name.id})
 
-    def explain(self, name: StreamName, worker: str | None, fault: link.FrameFailed | link.StreamLost) -> str:
+    def explain(
+        self, identity: Identity, seq: int, worker: str | None, fault: link.FrameFailed | link.StreamLost
+    ) -> str:
         """Log the traceback, and return the message for the client."""
         if not fault.trace:
             return fault.message
-        self.tracebacks.log(name, worker, fault.trace, self.clock())
+        self.tracebacks.log(identity, seq, worker, fault.trace, self.clock())
         return f"{fault.message}\n{fault.trace}" if self.debug else fault.message

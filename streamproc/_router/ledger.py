@@ -6,11 +6,12 @@ from msgspec import Raw
 
 from streamproc import errors
 from streamproc._protocol import link, wire
-from streamproc._router.log import Entry, Log
+from streamproc._router.log import FAULTS, Entry, Log
 from streamproc._router.outcomes import Outcomes
 from streamproc._router.placement import FrameTotals
 from streamproc._router.record import Record
 from streamproc._router.stream_stats import StreamStats
+from streamproc._router.timing import Sampler, stage_seconds
 from streamproc._router.viewers import Viewers
 
 #: Partials are numbered from the epoch times this, so that those after a restart void the earlier ones.
@@ -28,6 +29,8 @@ class Ledger:
         self.viewers = Viewers(self.outcomes)
         self.stats = StreamStats(now)
         self._totals = totals
+        #: The `seq` from which the next frame is timed.
+        self.next_sample = 0
         self._first_attempt = record.epoch * _ATTEMPTS_PER_EPOCH if record.stored else 0
 
     def accept(self, frame: wire.Frame, closed: bool, now: float) -> Entry:
@@ -40,7 +43,24 @@ class Ledger:
         answered = frame.seq < self.outcomes.count
         if frame.void and not answered:
             raise errors.BadMessage(f"frame {frame.seq} is void, but has had no outcome")
+        self.stats.frame_at = now
         return log.append(frame, now, answered)
+
+    def sample(self, entry: Entry, sampler: Sampler, streams: int, traceparent: str | None) -> None:
+        """Have the frame timed, if it is its turn or it is traced. Its handler has so many `streams`."""
+        weight = 0
+        if entry.seq >= self.next_sample:
+            weight = sampler.frames_until_next(self.stats.rate, streams)
+            self.next_sample = entry.seq + weight
+        if weight or traceparent is not None:
+            entry.sample = link.Sample(entry.received, weight, traceparent is not None, traceparent or "")
+
+    def count_times(self, event: link.FrameTimed, now: float) -> dict[str, float]:
+        seconds = stage_seconds(event, now)
+        if event.sample.weight:
+            self.stats.timing.add(seconds, event.sample.weight, now)
+            self._totals.timing.add(seconds, event.sample.weight, now)
+        return seconds
 
     def check_complete(self, message: str) -> None:
         """Raise if the client has yet to send answered frames again."""
@@ -79,6 +99,7 @@ class Ledger:
                 self._totals.count_replay()
             return not entry.abort
         entry.succeeded(event.backlog)
+        self.log.keep_result(entry, event.data)
         self._totals.count_result(now - entry.received)
         self.stats.count_result(now - entry.received)
         if self.viewers.viewers:
@@ -88,14 +109,16 @@ class Ledger:
         self.outcomes.add(result, hold=stored and (event.checkpoint or write_through))
         return True
 
-    def fail(self, entry: Entry, code: str, message: str, hold: bool) -> None:
-        self.log.void(entry, code)
+    def fail(self, entry: Entry, code: str, message: str, hold: bool, now: float) -> None:
         self._totals.count_failure(code)
         error = wire.error(code, message or _ABORTS.get(code) or f"the frame {entry.fault}", entry.seq)
+        if self.viewers.viewers and code != "dropped" and entry.data:
+            self.viewers.note_frame(entry.seq, memoryview(entry.data))
+        self.log.void(entry, code, error if code in FAULTS else None)
         self.outcomes.add(outcome := wire.FrameDropped(entry.seq) if code == "dropped" else error, hold)
-        self.stats.count_failure(outcome)
+        self.stats.count_failure(outcome, now)
 
     def describe(self, now: float) -> dict[str, Any]:
         oldest = next(self.log.since(max(self.log.settled, self.outcomes.count)), None)
         lag = round(now - oldest.received, 3) if oldest else 0.0
-        return {"lag": lag, "viewers": len(self.viewers.viewers)} | self.stats.read()
+        return {"lag": lag, "viewers": len(self.viewers.viewers)} | self.stats.read(now)

@@ -24,6 +24,9 @@ class Limits:
     max_result_bytes: int = _limit(128 * MIB, "the size of one result or partial")
     max_unread_bytes: int = _limit(256 * MIB, "results held for a client that does not read them")
     max_log_bytes: int = _limit(8192 * MIB, "all logs, snapshots and kept results, shared among the keys")
+    max_history_bytes: int = _limit(
+        256 * MIB, "frames that are kept for `streamproc export` after their log has let them go; 0 for none"
+    )
     max_fatal_frames: int = _limit(
         3, "frames of one stream that may kill or hang a worker before it is ended"
     )
@@ -53,5 +56,6 @@ class Limits:
 
     def __post_init__(self) -> None:
         for limit in fields(self):
-            if (value := getattr(self, limit.name)) is not None and not value > 0:
+            value = getattr(self, limit.name)
+            if value is not None and not value > 0 and (limit.name, value) != ("max_history_bytes", 0):
                 raise SetupError(f"--{limit.name.replace('_', '-')} must be above 0, not {value}")

@@ -12,6 +12,10 @@ from streamproc._protocol.framing import LARGE_BYTES
 NO_DATA = b""
 #: How long a worker has to answer a frame that was given up, before the router does.
 GRACE_SECONDS = 0.5
+#: The errors that say something about the handler or the frame. Others only mean that it was not run.
+FAULTS = ("bad_frame", "handler_error", "too_large", "worker_crashed")
+#: For an export, a log keeps results until they reach this size, and likewise each fault's frames.
+_KEPT_BYTES = 4 * 2**20
 
 
 class Entry(msgspec.Struct, eq=False, gc=False):
@@ -36,6 +40,14 @@ class Entry(msgspec.Struct, eq=False, gc=False):
     strikes: int = 0
     #: What it did to a worker, once it has been blamed.
     fault: str = ""
+    sample: link.Sample | None = None
+    #: For an export: its result if that was kept, or its error if that is one of `FAULTS`.
+    result: bytes | None = None
+    failure: wire.Failure | None = None
+
+    @property
+    def size(self) -> int:
+        return len(self.data) + len(self.result or b"")
 
     def give_up(self, code: str, now: float) -> None:
         self.abort, self.deadline = code, now + GRACE_SECONDS
@@ -62,9 +74,11 @@ class Entry(msgspec.Struct, eq=False, gc=False):
         self.crashes = self.strikes = 0
 
     def command(self, key: int, replay: bool) -> link.RunFrame:
-        backlog = self.backlog if replay else None
+        backlog, sample = (self.backlog, None) if replay else (None, self.sample)
         data = memoryview(NO_DATA if self.abort else self.data)
-        return link.RunFrame(key, self.seq, data, self.skipped, self.keep, self.abort, backlog, self.crashes)
+        return link.RunFrame(
+            key, self.seq, data, self.skipped, self.keep, self.abort, backlog, self.crashes, sample
+        )
 
 
 class Log:
@@ -79,10 +93,13 @@ class Log:
         self.frame_bytes = 0
         self.unsettled_bytes = 0
         self._entries: deque[Entry] = deque()
+        self._result_bytes = 0
+        #: By the code of their fault, the bytes of the failed frames that are kept.
+        self._failed_bytes: dict[str, int] = {}
 
     @property
     def size(self) -> int:
-        return self.frame_bytes + sum(map(len, self.snapshot))
+        return self.frame_bytes + self._result_bytes + sum(map(len, self.snapshot))
 
     def __getitem__(self, seq: int) -> Entry:
         return self._entries[seq - self.position]
@@ -127,20 +144,35 @@ class Log:
             entry.clear_suspicion()
         return entry
 
-    def void(self, entry: Entry, code: str) -> None:
-        """Keep a frame's place, but leave it out of every replay."""
+    def keep_result(self, entry: Entry, result: bytes) -> None:
+        if self._result_bytes < _KEPT_BYTES:
+            entry.result = result
+            self._result_bytes += len(result)
+
+    def void(self, entry: Entry, code: str, failure: wire.Failure | None = None) -> None:
+        """Keep a frame's place, but leave it out of every replay. One with a `failure` is kept for export."""
+        entry.abort = code
+        if failure is not None and (kept := self._failed_bytes.get(code, 0)) < _KEPT_BYTES:
+            entry.failure, self._failed_bytes[code] = failure, kept + len(entry.data) + len(failure.message)
+            return
         self.frame_bytes -= len(entry.data)
         if entry.seq >= self.settled:
             self.unsettled_bytes -= len(entry.data)
-        entry.data, entry.abort = NO_DATA, code
+        entry.data = NO_DATA
 
     def cut(self, snapshot: list[bytes], position: int, skipped: int) -> None:
         for _ in range(position - self.position):
-            self.frame_bytes -= len(self._entries.popleft().data)
+            entry = self._entries.popleft()
+            self.frame_bytes -= len(entry.data)
+            if entry.result is not None:
+                self._result_bytes -= len(entry.result)
+            elif entry.failure is not None:
+                self._failed_bytes[entry.failure.code] -= len(entry.data) + len(entry.failure.message)
         self.snapshot, self.position, self.skipped = snapshot, position, skipped
 
     def restart_at(self, seq: int) -> None:
         """Drop every frame. The snapshot is now the state before frame `seq`."""
         self._entries.clear()
+        self._failed_bytes.clear()
         self.position = self.settled = self.next_seq = seq
-        self.frame_bytes = self.unsettled_bytes = 0
+        self.frame_bytes = self.unsettled_bytes = self._result_bytes = 0

@@ -15,6 +15,7 @@ from streamproc._protocol import link
 from streamproc._router.deployments import Deployment, Deployments, Modules
 from streamproc._router.limits import Limits
 from streamproc._router.record import CodeVersion, StreamName
+from streamproc._router.timing import StageMeans
 
 logger = logging.getLogger("streamproc")
 
@@ -38,6 +39,7 @@ class FrameTotals:
     outcomes: Counter[str] = field(default_factory=Counter)
     result_seconds: float = 0.0
     replayed: int = 0
+    timing: StageMeans = field(default_factory=StageMeans)
 
     def count_result(self, seconds: float) -> None:
         self.outcomes["result"] += 1
@@ -222,6 +224,10 @@ class WorkerPool:
     def capacity(self) -> int:
         """A worker and the one that is to replace it have one ID, and count once."""
         return self.max_streams * len({slot.id for slot in self.slots})
+
+    @property
+    def placed(self) -> int:
+        return sum([len(slot.streams) for slot in self.slots])
 
     @property
     def healthy(self) -> bool:

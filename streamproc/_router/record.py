@@ -46,6 +46,10 @@ class Identity(msgspec.Struct, frozen=True):
     #: Its client could not send a frame again, so each outcome is committed before anybody sees it.
     write_through: bool = False
 
+    def describe(self) -> dict[str, str]:
+        mode = "live" if self.live else "lossless"
+        return {"handler": self.name.handler, "id": self.name.id, "uid": self.uid, "mode": mode}
+
 
 class CodeVersion(NamedTuple):
     """The code that a worker runs."""

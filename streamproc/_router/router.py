@@ -13,6 +13,7 @@ from streamproc._router import admission
 from streamproc._router.attachment import AttachedClient
 from streamproc._router.context import SessionContext
 from streamproc._router.hangs import BusyStream, HangDetector, oldest_blocking
+from streamproc._router.history import History
 from streamproc._router.limits import Limits
 from streamproc._router.log import GRACE_SECONDS
 from streamproc._router.placement import Slot, WorkerPool
@@ -21,7 +22,7 @@ from streamproc._router.registry import Registry
 from streamproc._router.session import ServerSession
 from streamproc._router.sleep import IdleAction, IdleSearch, idle_action
 from streamproc._router.states import ASLEEP, ENDED, FORGOTTEN, LEAVING, PLACED, WAITING
-from streamproc._router.trial_samples import TrialSamples
+from streamproc._router.timing import Sampler
 from streamproc._router.viewers import Viewer
 
 REPLACED = wire.error("session_lost", "a new session took the stream's ID")
@@ -56,9 +57,9 @@ class Router:
         self.stopping = False
         #: The sessions whose answered frames a shutdown could not save.
         self.unsaved_at_stop = 0
-        self._trials = TrialSamples(clock)
-        self._context = SessionContext(limits, clock, store, debug, self._trials)
-        self._clock, self._wake = clock, wake
+        self.history, self.sampler = History(limits.max_history_bytes, clock), Sampler()
+        self._context = SessionContext(limits, clock, store, debug, self.history, self.sampler)
+        self.clock, self._wake = clock, wake
         self._hangs: dict[str, HangDetector] = {}
         self._with_commands: list[Slot] = []
         self._with_deadlines: dict[ServerSession, None] = {}
@@ -87,7 +88,7 @@ class Router:
         if session.state is ASLEEP and session.resumable and not (session.attached or session.watched):
             session.evict()
         elif session.state in (ENDED, FORGOTTEN) and is_open:
-            self._trials.forget(session.identity)
+            self.history.end(session.identity)
         self.registry.update(session)
         if session.state is WAITING:
             pool.wait(name)
@@ -240,7 +241,7 @@ class Router:
         self._batch_observers.append(observer)
 
     def hear(self, slot: Slot, report: link.WorkerReport) -> None:
-        now = self._clock()
+        now = self.clock()
         slot.note_report(report)
         for event in report.events:
             if type(event) is link.FrameDone or isinstance(event, link.StreamEvent):
@@ -361,7 +362,8 @@ class Router:
         with_frames = (each.trial() for each in awake if each.code_to_replay and each.recoverable)
         stored = [ServerSession(sleeper, pool, self._context)] if sleeper else []
         without = (each.trial() for each in (*awake, *stored))
-        return next(filter(None, chain(with_frames, [self._trials.get(pool.name)], without)), [])
+        recent = self.history.latest_with_results(pool.name)
+        return next(filter(None, chain(with_frames, [recent.trial() if recent else []], without)), [])
 
     def _place_waiting(self, pool: WorkerPool) -> None:
         for name in list(pool.waiting) if pool.waiting and pool.choose() else ():
@@ -434,10 +436,10 @@ class Router:
 
     def _expect_an_answer(self, session: ServerSession) -> None:
         if session.busy:
-            self._watch_deadline(session, self._clock() + GRACE_SECONDS)
+            self._watch_deadline(session, self.clock() + GRACE_SECONDS)
 
     def enforce_deadlines(self) -> None:
-        now, self.next_deadline = self._clock(), math.inf
+        now, self.next_deadline = self.clock(), math.inf
         sessions, self._with_deadlines = self._with_deadlines, {}
         for session in sessions:
             if (deadline := session.enforce_deadlines(now)) < math.inf:
@@ -450,9 +452,9 @@ class Router:
 
     def sweep(self) -> None:
         """Put to sleep, and expire, what has been quiet for long enough. Call about once a second."""
+        self.history.expire()
         for pool in self.pools.values():
             self._refuse_waiting(pool)
-            self._trials.expire(pool.name, pool.keep_seconds)
             for session in self._idle.to_give_way(pool, self.registry.awake[pool.name]):
                 session.leave()
         for session in self.registry.sessions():
@@ -462,7 +464,7 @@ class Router:
                 session.retry()
                 session.drop_snapshot()
                 self._follow(session, preferred=refused_by and pool.after(refused_by))
-        now, sessions = self._clock(), self.registry.open_sessions()
+        now, sessions = self.clock(), self.registry.open_sessions()
         for session in sessions:
             session.tick(now)
         for name in self.admission.logs.weigh({each.identity.name: each.log_bytes for each in sessions}):

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from streamproc import errors
 from streamproc._protocol import link, wire
 from streamproc._router import blame
-from streamproc._router.assignment import Assignment, trial_commands
+from streamproc._router.assignment import Assignment
 from streamproc._router.attachment import AttachedClient, Attachment, Last
 from streamproc._router.context import SessionContext
 from streamproc._router.ledger import Ledger
@@ -21,6 +21,7 @@ from streamproc._router.log import GRACE_SECONDS, Entry
 from streamproc._router.persistence import MAX_UNSAVED_FRAMES, Persistence
 from streamproc._router.placement import Slot, WorkerPool
 from streamproc._router.record import CodeVersion, Identity, Record
+from streamproc._router.segment import Segment
 from streamproc._router.states import (
     ASLEEP,
     ENDED,
@@ -33,6 +34,8 @@ from streamproc._router.states import (
     WAKING,
     SessionState,
 )
+from streamproc._router.stream_stats import StreamStats
+from streamproc._router.timing import TimedFrame
 from streamproc._router.viewers import Viewer
 
 #: A write-through session's outcomes are written with every commit, so few are kept for repeats.
@@ -166,16 +169,21 @@ class ServerSession:
         return self._has_state and self._closing is None
 
     def describe(self) -> dict[str, Any]:
-        identity = self.identity
-        return {
-            "handler": identity.name.handler,
-            "id": identity.name.id,
-            "uid": identity.uid,
+        place = {
             "state": "waiting" if self.state is WAKING else self.state.name.lower(),
             "worker": self._assignment.slot.id if self._assignment else None,
             "attached": self.attached,
-            "mode": "live" if identity.live else "lossless",
-        } | self._ledger.describe(self._context.clock())
+        }
+        return self.identity.describe() | place | self._ledger.describe(self._context.clock())
+
+    @property
+    def stats(self) -> StreamStats:
+        return self._ledger.stats
+
+    def segment(self, until: int | None = None) -> Segment:
+        """Its snapshot, and the frames since."""
+        until = self._log.next_seq if until is None else until
+        return Segment.of(self.identity, self._persistence.unsaved.code, self._log, until)
 
     @property
     def quiet_seconds(self) -> float:
@@ -346,7 +354,7 @@ class ServerSession:
         message = self._explain(cause)
         is_leaving = self._attachment.detaching or self._before_adoption or not self.attached
         if self._save_failed or is_leaving or assignment.slot.draining:
-            return self.end(wire.error(cause.code, message), keep_record=True)
+            return self._end_by_fault(wire.error(cause.code, message), keep_record=True)
         self._context.warn(self.identity.name, f"stays on its worker: {cause.message}")
         self._become(PLACED)
         self.sleepy, self._save_failed = False, True
@@ -394,8 +402,25 @@ class ServerSession:
     def _apply(self, consequence: blame.Consequence) -> None:
         if isinstance(consequence, Entry):
             self.cancel(consequence.seq, "worker_crashed")
+            what = (
+                f"gives up a frame (uid {self.identity.uid}, seq {consequence.seq}): it {consequence.fault}"
+            )
+            self._context.warn(self.identity.name, what)
         elif consequence is not None:
-            self.end(consequence)
+            self._end_by_fault(consequence)
+
+    def _end_by_fault(self, fault: wire.Failure, keep_record: bool = False) -> None:
+        if self._last is None:
+            self.stats.count_failure(fault, self._context.clock())
+            self._remember(self._log.next_seq, fault)
+        self.end(fault, keep_record)
+
+    def _remember(self, until: int, end: wire.Failure | None = None) -> None:
+        """Give the history the frames before `until`, which the log is about to let go."""
+        if self.recoverable:
+            segment = self.segment(until)
+            segment.end, segment.closing = end, end is not None and self._closing is not None
+            self._context.history.add(segment, self.stats, self._pool.keep_seconds)
 
     def end(self, last: Last, keep_record: bool = False) -> None:
         """`keep_record` leaves the snapshot in the store, for a later server or for code that can read it."""
@@ -407,6 +432,8 @@ class ServerSession:
             self.deliver()
 
     def _stop(self, last: Last, keep_record: bool) -> None:
+        if self.stats.has_failed:
+            self._remember(self._outcomes.count)
         self._become(ENDED)
         self._last = last
         if keep_record:
@@ -456,6 +483,10 @@ class ServerSession:
         if frame.seq >= persistence.seq_limit and frame.seq == self._log.next_seq:
             raise errors.Unavailable(f"the store has saved none of the last {MAX_UNSAVED_FRAMES} frames")
         entry = self._ledger.accept(frame, self._closing is not None, now)
+        if frame.seq >= self._ledger.next_sample or self._context.sampler.trace_ratio is not None:
+            sampler = self._context.sampler
+            traceparent = sampler.trace(self.identity.name.space, frame.traceparent, now)
+            self._ledger.sample(entry, sampler, self._pool.placed, traceparent)
         # An `open` may be a stale one that came late. A frame behind it shows that its `ack` was current.
         if (ack := persistence.resumed_at) is not None:
             persistence.rule_out_unsaved(ack + self.identity.window + 1, ack)
@@ -576,6 +607,12 @@ class ServerSession:
                     self._attachment.send_partial(self._ledger.partial(event))
             case link.FrameFailed():
                 self._failed(assignment, event, now)
+            case link.FrameTimed():
+                timed = TimedFrame(
+                    self.identity, assignment.slot.id, event, self._ledger.count_times(event, now)
+                )
+                for observer in self._context.sampler.observers:
+                    observer(timed)
             case link.SnapshotPiece():
                 assignment.add_piece(event.data)
             case link.SnapshotTaken():
@@ -597,8 +634,10 @@ class ServerSession:
                 self.refused_by = assignment.slot
             case link.StreamLost(code="overloaded"):
                 self.end(wire.error(event.code, event.message, retry_after=1.0))
+            case link.StreamLost(code="bad_options"):
+                self.end(wire.error(event.code, event.message))
             case link.StreamLost():
-                self.end(wire.error(event.code, self._explain(event)), event.code == "session_lost")
+                self._end_by_fault(wire.error(event.code, self._explain(event)), event.code == "session_lost")
 
     def _done(self, assignment: Assignment, event: link.FrameDone, now: float) -> None:
         assignment.expect(event.seq + 1)
@@ -613,9 +652,10 @@ class ServerSession:
         assignment.expect(seq + 1)
         self._active_at = now
         if seq >= self._outcomes.count:
-            self._ledger.fail(entry, code, message, self._writes_through)
+            entry.backlog = event.backlog
+            self._ledger.fail(entry, code, message, self._writes_through, now)
         elif not entry.abort:  # it had a result the first time, so the state cannot be rebuilt
-            return self.end(wire.error("session_lost", f"frame {seq} failed in a replay: {cause}"))
+            return self._end_by_fault(wire.error("session_lost", f"frame {seq} failed in a replay: {cause}"))
         if event.spoiled and not self.recoverable:
             reason = f"frame {seq} failed, and the handler is not recoverable: {cause}"
             return self.end(wire.error("session_lost", reason))
@@ -636,12 +676,13 @@ class ServerSession:
             self.discard(wire.error("too_large", f"unread results passed the limit of {limit} bytes"))
 
     def _explain(self, event: link.FrameFailed | link.StreamLost) -> str:
-        return self._context.explain(self.identity.name, self.worker, event)
+        seq = event.seq if isinstance(event, link.FrameFailed) else self._log.settled
+        return self._context.explain(self.identity, seq, self.worker, event)
 
     # The store, and time
 
     def _saved(self, assignment: Assignment, event: link.SnapshotTaken) -> None:
-        self._context.trials.offer(self.identity, self._log, event.position, self.sleepy)
+        self._remember(event.position)
         self._log.cut(assignment.take_snapshot(), event.position, event.skipped)
         if self._wants_a_snapshot and event.position == self._log.next_seq:
             return self.advance()  # which writes the record
@@ -653,7 +694,7 @@ class ServerSession:
             assignment.proceed(event.position)
 
     def trial(self) -> list[link.Command]:
-        return trial_commands(self.identity, self._log, self._outcomes.count) if self._log.snapshot else []
+        return self.segment(self._outcomes.count).trial() if self._log.snapshot else []
 
     def _write_record(self) -> None:
         log, last = self._log, b"" if self._last is None else wire.encode(self._last)
@@ -735,7 +776,7 @@ class ServerSession:
         return self.recoverable and self.state in (WAITING, PLACED, LEAVING)
 
     def _answer_for_the_worker(self, entry: Entry) -> None:
-        self._ledger.fail(entry, entry.abort, "", self._writes_through)
+        self._ledger.fail(entry, entry.abort, "", self._writes_through, self._context.clock())
         if self._assignment is not None:
             self._assignment.cancel(entry, answered=True)
         self.deliver()

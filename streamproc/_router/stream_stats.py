@@ -4,10 +4,14 @@ import math
 from typing import Any
 
 from streamproc._protocol import wire
+from streamproc._router.timing import StageMeans
 
 #: Roughly how far back the rate looks.
 _RATE_SECONDS = 3.0
 _MAX_ERROR_LENGTH = 300
+NO_ERRORS = {"errors": 0, "failing": False} | dict.fromkeys(
+    ["last_error", "last_error_seq", "last_error_seconds"]
+)
 
 
 class StreamStats:
@@ -16,22 +20,39 @@ class StreamStats:
     def __init__(self, now: float) -> None:
         self._results = self._dropped = self._errors = 0
         self._result_seconds = 0.0
-        self._last_error: str | None = None
+        self.timing = StageMeans()
+        #: When the latest frame arrived.
+        self.frame_at: float | None = None
+        #: The latest error, its time, and how many results came before it.
+        self._last_error: tuple[wire.Failure, float, int] | None = None
         self._rate, self._weight = 0.0, 0.0
         self._latency: float | None = None
         #: The time, and the totals, at the last tick.
         self._then = now, 0, 0, 0.0
 
+    @property
+    def rate(self) -> float:
+        return self._rate / (self._weight or 1)
+
+    @property
+    def has_failed(self) -> bool:
+        return self._last_error is not None
+
+    @property
+    def failing(self) -> bool:
+        """Whether it has had no result since its latest error."""
+        return self._last_error is not None and self._last_error[2] == self._results
+
     def count_result(self, seconds: float) -> None:
         self._results += 1
         self._result_seconds += seconds
 
-    def count_failure(self, outcome: wire.Failure | wire.FrameDropped) -> None:
+    def count_failure(self, outcome: wire.Failure | wire.FrameDropped, now: float) -> None:
         if isinstance(outcome, wire.FrameDropped):
             self._dropped += 1
         else:
             self._errors += 1
-            self._last_error = f"{outcome.code}: {outcome.message[:_MAX_ERROR_LENGTH]}"
+            self._last_error = outcome, now, self._results
 
     def tick(self, now: float) -> None:
         then, outcomes_then, results_then, seconds_then = self._then
@@ -46,12 +67,24 @@ class StreamStats:
         if self._results > results_then:
             self._latency = (self._result_seconds - seconds_then) / (self._results - results_then)
 
-    def read(self) -> dict[str, Any]:
+    def read(self, now: float) -> dict[str, Any]:
         return {
-            "rate": round(self._rate / (self._weight or 1), 2),
+            "rate": round(self.rate, 2),
             "latency": self._latency and round(self._latency, 4),
+            "timing": self.timing.read(),
+            "idle_seconds": None if self.frame_at is None else round(now - self.frame_at, 1),
             "results": self._results,
             "dropped": self._dropped,
+        } | self._read_errors(now)
+
+    def _read_errors(self, now: float) -> dict[str, Any]:
+        if self._last_error is None:
+            return NO_ERRORS
+        error, at, _ = self._last_error
+        return {
             "errors": self._errors,
-            "last_error": self._last_error,
+            "failing": self.failing,
+            "last_error": f"{error.code}: {error.message[:_MAX_ERROR_LENGTH]}",
+            "last_error_seq": error.seq,
+            "last_error_seconds": round(now - at, 1),
         }

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 
-from streamproc._router.record import StreamName
+from streamproc._router.record import Identity
 from streamproc._text import indented
 
 logger = logging.getLogger("streamproc")
@@ -16,13 +16,15 @@ class Tracebacks:
         self._counts: Counter[str] = Counter()
         self._minute_ends = 0.0
 
-    def log(self, name: StreamName, worker: str | None, trace: str, now: float) -> None:
+    def log(self, identity: Identity, seq: int, worker: str | None, trace: str, now: float) -> None:
+        name = identity.name
         if now >= self._minute_ends:
             self._counts, self._minute_ends = Counter(), now + 60
         self._counts[name.space] += 1
-        names = {"stream": name.id, "worker": worker}
+        names = {"stream": name.id, "uid": identity.uid, "seq": seq, "worker": worker}
         if self._counts[name.space] <= _PER_MINUTE:
-            logger.error("stream %r on worker %s failed:\n%s", name.id, worker, indented(trace), extra=names)
+            what = "stream %r on worker %s failed (uid %s, seq %d):\n%s"
+            logger.error(what, name.id, worker, identity.uid, seq, indented(trace), extra=names)
         elif self._counts[name.space] == _PER_MINUTE + 1:
             what = "stream %r failed too; its API key's tracebacks are left out for the rest of the minute"
             logger.error(what, name.id, extra=names)

@@ -30,7 +30,9 @@ class Embedded:
         return self._engine.status(None if self._caller.admin else self._caller.space)
 
     async def streams(self, query: dict[str, str], seconds: float | None) -> dict[str, Any]:
-        asked = StreamQuery(self._caller, query["handler"], query["q"], MAX_PAGE, query["after"])
+        asked = StreamQuery(
+            self._caller, query["handler"], query["q"], MAX_PAGE, query["after"], query["errors"] == "1"
+        )
         return await self._engine.port.streams(asked)
 
     async def drain(self, worker: str, stop_first: bool) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from streamproc._gateway.tls import Certificate
 from streamproc._links import process
 from streamproc._protocol import link
 from streamproc._router.limits import Limits
-from streamproc._run.server import Config, ServerRun
+from streamproc._run.server import DEFAULT_TRACE_RATIO, Config, ServerRun
 from streamproc._run.stores import choose_storage
 from streamproc._runtime import new_event_loop
 from streamproc._worker.arguments import unknown
@@ -94,6 +94,8 @@ def serve(
     host: str = "127.0.0.1",
     port: int = 8765,
     grpc_port: int | None = None,
+    otlp_endpoint: str | None = None,
+    trace_ratio: float = DEFAULT_TRACE_RATIO,
     workers: int | None = None,
     device: str = "auto",
     settings: Mapping[str, Mapping[str, Any]] | None = None,
@@ -147,6 +149,8 @@ def serve(
         access=rules,
         certificate=Certificate(Path(cert), Path(key) if key else None) if cert else None,
         grpc_port=grpc_port,
+        otlp_endpoint=otlp_endpoint,
+        trace_ratio=trace_ratio,
     )
     return Server(config)
 

@@ -6,10 +6,12 @@ import gc
 import importlib
 import logging
 import os
+import re
 import signal
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from urllib.parse import urlsplit
 
 from streamproc._engine.engine import Engine
 from streamproc._engine.fleet import Service
@@ -19,11 +21,14 @@ from streamproc._gateway.gateway import gateway
 from streamproc._gateway.tls import Certificate
 from streamproc._links import Placement
 from streamproc._router.limits import Limits
+from streamproc._router.timing import TimedFrame
 from streamproc._run.stores import StoreChoice
 from streamproc._runtime import allow_many_sockets, keep_large_buffers, new_event_loop, take_turns
 from streamproc.errors import SetupError, Unavailable
 
 logger = logging.getLogger("streamproc")
+
+DEFAULT_TRACE_RATIO = 0.01
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,8 @@ class Config:
     access: Access = field(default_factory=Access)
     certificate: Certificate | None = None
     grpc_port: int | None = None
+    otlp_endpoint: str | None = None
+    trace_ratio: float = DEFAULT_TRACE_RATIO
 
 
 class ServerRun:
@@ -67,6 +74,7 @@ class ServerRun:
         with (
             _listen(config.host, config.port, config.access) as listener,
             _listen_for_grpc(config) as grpc_listener,
+            _tracing(config) as send_spans,
         ):
             host = f"[{config.host}]" if ":" in config.host else config.host
             url = f"{'wss' if certificate else 'ws'}://{host}:{listener.getsockname()[1]}"
@@ -80,6 +88,9 @@ class ServerRun:
                 debug=config.debug,
                 url=url,
             )
+            if send_spans is not None:
+                engine.router.sampler.trace_ratio = config.trace_ratio
+                engine.router.sampler.observers.append(send_spans)
             async with gateway(engine, config.access, listener, grpc_listener, certificate):
                 try:
                     started = engine.fleet.started
@@ -97,6 +108,26 @@ class ServerRun:
                 f"the server stopped without saving the latest frames of {count} session{'s' * (count > 1)}: "
                 f"{cause}; a client that resumes sends them again"
             )
+
+
+@contextlib.contextmanager
+def _tracing(config: Config) -> Iterator[Callable[[TimedFrame], None] | None]:
+    if not config.otlp_endpoint:
+        yield None
+        return
+    if not 0 <= config.trace_ratio <= 1:
+        raise SetupError(f"--trace-ratio is a share from 0 to 1, not {config.trace_ratio}")
+    if not re.fullmatch(r"https?://[\w.:@%\[\]-]+(/\S*)?", config.otlp_endpoint):
+        raise SetupError(
+            "--otlp-endpoint takes a receiver's URL for OTLP over HTTP, as http://localhost:4318"
+        )
+    with needs_extra("otel"):
+        from streamproc._gateway.tracing import Tracing
+    url = urlsplit(config.otlp_endpoint)
+    with contextlib.closing(
+        Tracing(url._replace(path=url.path.rstrip("/") or "/v1/traces").geturl())
+    ) as tracing:
+        yield tracing.observe
 
 
 def _listen_for_grpc(config: Config) -> contextlib.AbstractContextManager[socket.socket | None]:

@@ -54,11 +54,11 @@ class Batch(Generic[Task]):
         self.sole_owner = self.calls[0].task if len(self.calls) == 1 else None
         #: The method's calls that returned, and their total time.
         self.ran: list[BatchRan] = []
-        self.seconds = 0.0
+        self.seconds = self.started = self.ended = 0.0
 
     def run(self, clock: Callable[[], float], after_failure: Callable[[], None]) -> None:
         """Call the method. If it raises, retry each half, until the item that causes that is alone."""
-        parts = [self.slots]
+        parts, self.started = [self.slots], clock()
         while parts:
             slots = [slot for slot in parts.pop() if slot[0].error is None]
             if not slots:
@@ -80,6 +80,7 @@ class Batch(Generic[Task]):
                 self.seconds += seconds
                 self.ran.append(BatchRan(self.method.name, len(slots), seconds, started - slots[0][0].since))
                 self._share(slots, outputs)
+        self.ended = clock()
 
     def _share(self, slots: list[tuple[Call[Task], int]], outputs: Any) -> None:
         try:

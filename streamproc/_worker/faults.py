@@ -35,7 +35,7 @@ def describe(error: BaseException) -> str:
     except HANDLER_FAULTS:  # `__str__` is the handler's code too
         text = ""
     # Masked before it is shortened, so that no cut can hide that a password is one.
-    text = _mask_secrets(text[: 4 * _MAX_MESSAGE])[:_MAX_MESSAGE]
+    text = mask_secrets(text[: 4 * _MAX_MESSAGE])[:_MAX_MESSAGE]
     if not isinstance(error, Error):
         if isinstance(error, RuntimeError) and "event loop" in text:
             text = f"{text}; {FOREIGN_AWAIT}"
@@ -54,13 +54,13 @@ def locate(error: BaseException) -> str:
 def trace(error: BaseException) -> str:
     """The traceback, with the middle cut out of a long message or a long chain of causes."""
     parts = [
-        _shortened(_mask_secrets(_shortened(part, 8 * _MAX_MESSAGE)), _MAX_MESSAGE)
+        _shortened(mask_secrets(_shortened(part, 8 * _MAX_MESSAGE)), _MAX_MESSAGE)
         for part in traceback.format_exception(error)
     ]
     return _sendable(_shortened("".join(parts), _MAX_TRACE))
 
 
-def _mask_secrets(text: str) -> str:
+def mask_secrets(text: str) -> str:
     for pattern in _SECRETS:
         text = pattern.sub(r"\1***", text)
     return text

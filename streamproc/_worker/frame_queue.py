@@ -7,6 +7,7 @@ import msgspec
 
 from streamproc._protocol import link
 from streamproc._protocol.shedding import Shedder
+from streamproc._worker.stopwatch import Stopwatch
 from streamproc._worker.work_queue import Work
 
 #: How many of a stream's frames are decoded ahead. Decoding can make a frame a hundred times larger.
@@ -17,13 +18,14 @@ class QueuedFrame(msgspec.Struct, eq=False):
     frame: link.RunFrame
     #: Once set, the code that the frame is answered with in place of a result.
     abort: str
+    stopwatch: Stopwatch | None
     decoding: Work | None = None
 
 
 class FrameQueue:
     """An aborted frame keeps its place, so that outcomes leave in order."""
 
-    def __init__(self, live: bool, start_decoding: Callable[[link.RunFrame], Work] | None) -> None:
+    def __init__(self, live: bool, start_decoding: Callable[[QueuedFrame], Work] | None) -> None:
         self.queue: deque[QueuedFrame] = deque()
         #: The frames in the queue that are not aborted.
         self.backlog = 0
@@ -34,8 +36,8 @@ class FrameQueue:
     def set_live(self, live: bool) -> None:
         self._shedder: Shedder[QueuedFrame] | None = Shedder() if live else None
 
-    def add(self, frame: link.RunFrame) -> None:
-        queued = QueuedFrame(frame, frame.abort)
+    def add(self, frame: link.RunFrame, stopwatch: Stopwatch | None = None) -> None:
+        queued = QueuedFrame(frame, frame.abort, stopwatch)
         self.queue.append(queued)
         if queued.abort:
             return
@@ -77,7 +79,7 @@ class FrameQueue:
                 queued.decoding.cancel()
                 queued.decoding = None
 
-    def _decode_ahead(self, start: Callable[[link.RunFrame], Work]) -> None:
+    def _decode_ahead(self, start: Callable[[QueuedFrame], Work]) -> None:
         room = DECODE_AHEAD
         for queued in self.queue:
             if queued.abort:
@@ -86,6 +88,6 @@ class FrameQueue:
             if queued.frame.crashes or self._took_suspect:
                 return
             if queued.decoding is None:
-                queued.decoding = start(queued.frame)
+                queued.decoding = start(queued)
             if not (room := room - 1):
                 return

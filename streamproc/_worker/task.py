@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 import logging
 import types
-from collections.abc import Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
 from streamproc import _pickles
@@ -16,6 +16,7 @@ from streamproc._worker.batcher import Call
 from streamproc._worker.context import WorkerContext
 from streamproc._worker.faults import HANDLER_FAULTS, describe, trace
 from streamproc._worker.frame_queue import FrameQueue, QueuedFrame
+from streamproc._worker.stopwatch import Stopwatch
 from streamproc._worker.work_queue import Tenant, Work
 from streamproc.errors import BadFrame, BadOptions, Cancelled, Overloaded, TooLarge
 from streamproc.handler import Handler, Stream
@@ -56,7 +57,7 @@ class _AssignmentEnded(Exception):
 
 
 class StreamTask:
-    def __init__(self, context: WorkerContext, command: link.OpenStream) -> None:
+    def __init__(self, context: WorkerContext, command: link.OpenStream, clock: Callable[[], float]) -> None:
         self.key, self.space = command.key, command.space
         self.tenant = Tenant(command.key, command.space)
         self.frames = FrameQueue(command.live, self._start_decoding if context.decodes else None)
@@ -65,11 +66,13 @@ class StreamTask:
         self.seq = link.OPENING
         self.crashes = 0
         #: The running `process` or `close`, whether it has awaited, and how many batched calls it has made.
-        self.in_handler: Coroutine[Any, Any, Any] | None = None
+        self.in_handler: Coroutine[Any, Any, Any] | Generator[Any, Any, Any] | None = None
         self.awaited = False
         self.calls = 0
         #: Model time since the last snapshot.
         self.seconds = 0.0
+        #: Of the current frame, if it is timed.
+        self.stopwatch: Stopwatch | None = None
 
         # The worker's bookkeeping.
         self.waits_for: Pause | Call[StreamTask] | Work | None = None
@@ -80,12 +83,12 @@ class StreamTask:
         self._close_command: link.CloseStream | None = None
         self._leave_at: int | None = None
         self._released = self._waits_for_store = False
-        self._context = context
+        self._context, self._clock = context, clock
         self._handler = context.handler
         self._stream = Stream(command.stream_id, command.uid, self._emit, command.live)
         self._position = self._saved_position = command.position
         self._save_at, self._write_through = command.save_at, command.write_through
-        self._skipped = command.skipped
+        self._skipped, self._answer_replays = command.skipped, command.answer_replays
         self._log_bytes = self._checkpointed_bytes = 0
         self._snapshot_size = sum(map(len, command.snapshot)) or context.snapshot_size
         self._partials = 0
@@ -136,7 +139,7 @@ class StreamTask:
     def receive(self, command: link.Command) -> bool:
         """Returns whether the task should be resumed. Runs none of the handler's code."""
         if type(command) is link.RunFrame:
-            self.frames.add(command)
+            self.frames.add(command, Stopwatch(command.sample, self._clock) if command.sample else None)
             return self.waits_for is IDLE
         if type(command) is link.CancelFrame:
             self._cancel(command)
@@ -257,6 +260,7 @@ class StreamTask:
     async def _answer(self, queued: QueuedFrame) -> None:
         frame, handler = queued.frame, self._handler
         self.awaited, self.calls, self._stream._checkpoint = False, 0, False
+        self.stopwatch = None if queued.abort == "dropped" else queued.stopwatch
         outcome = await self._apply(queued)
         self.current = None
         self._position = frame.seq + 1
@@ -264,6 +268,7 @@ class StreamTask:
             self._skipped = 0
             self._log_bytes += len(frame.data)
         elif isinstance(outcome, link.FrameFailed) and outcome.spoiled:
+            self._report_times(outcome)  # first, since the router hears nothing under this key afterwards
             self._context.outbox.append(outcome)
             raise _AssignmentEnded
         else:
@@ -280,6 +285,13 @@ class StreamTask:
             await self._save(outcome)
         else:
             self._context.outbox.append(outcome)
+        if self.stopwatch is not None:
+            self._report_times(outcome)
+
+    def _report_times(self, outcome: link.FrameDone | link.FrameFailed) -> None:
+        stopwatch, self.stopwatch = self.stopwatch, None
+        if stopwatch is not None:
+            self._context.outbox.append(stopwatch.report(self.key, outcome))
 
     async def _apply(self, queued: QueuedFrame) -> link.FrameDone | link.FrameFailed:
         frame, stream, recoverable = queued.frame, self._stream, self._handler.recoverable
@@ -287,7 +299,7 @@ class StreamTask:
         try:
             if not (queued.abort or self._released):
                 if self._context.decodes:
-                    decoding = queued.decoding or self._start_decoding(frame)
+                    decoding = queued.decoding or self._start_decoding(queued)
                     value = decoding.result() if decoding.done() else await _wait(decoding)
                 else:
                     value = self._context.decode(frame.data)
@@ -297,9 +309,11 @@ class StreamTask:
             stream.backlog = backlog = self.frames.backlog if frame.backlog is None else frame.backlog
             self._partials = 0
             started, self.in_handler = True, self._handler.process(stream, value)
+            if queued.stopwatch is not None:
+                self.in_handler = queued.stopwatch.process(self.in_handler)
             result = await self.in_handler
             finished = True
-            data = self._context.encode(result) if frame.backlog is None else b""
+            data = self._context.encode(result) if frame.backlog is None or self._answer_replays else b""
             return link.FrameDone(self.key, frame.seq, data, backlog, stream._checkpoint and recoverable)
         except HANDLER_FAULTS as error:
             if not isinstance(error, Cancelled):
@@ -308,22 +322,22 @@ class StreamTask:
                 return link.FrameFailed(self.key, frame.seq, queued.abort, spoiled=True)
             if isinstance(error, BadFrame):
                 # A batched method may refuse an item after `process` has touched the state.
-                spoiled = self.awaited and started and recoverable
-                return link.FrameFailed(self.key, frame.seq, "bad_frame", describe(error), spoiled=spoiled)
-            # If only encoding the result failed, the state is intact. It is kept if it cannot be rolled back.
-            spoiled = started and (recoverable or not finished)
-            if isinstance(error, TooLarge):
-                return link.FrameFailed(self.key, frame.seq, "too_large", describe(error), spoiled=spoiled)
+                code, spoiled = "bad_frame", self.awaited and started and recoverable
+            else:
+                code = "too_large" if isinstance(error, TooLarge) else "handler_error"
+                # If only encoding failed, the state is intact. It is kept if it cannot be rolled back.
+                spoiled = started and (recoverable or not finished)
+            details = trace(error) if code == "handler_error" else ""
             return link.FrameFailed(
-                self.key, frame.seq, "handler_error", describe(error), trace(error), spoiled
+                self.key, frame.seq, code, describe(error), details, spoiled, stream.backlog
             )
         finally:
             self.in_handler = None
 
-    def _start_decoding(self, frame: link.RunFrame) -> Work:
-        return self._context.start(
-            Work(link.DECODE, self.tenant, frame.seq, self._context.decode, frame.data)
-        )
+    def _start_decoding(self, queued: QueuedFrame) -> Work:
+        frame, decode = queued.frame, self._context.decode
+        timed = queued.stopwatch.timed("decode", decode) if queued.stopwatch else decode
+        return self._context.start(Work(link.DECODE, self.tenant, frame.seq, timed, frame.data))
 
     async def _close(self, seq: int) -> None:
         stream = self._stream
@@ -346,6 +360,7 @@ class StreamTask:
         A failure ends the assignment, or with `may_stay` leaves that to the router and returns False.
         """
         context, size = self._context, 0
+        save = self.stopwatch.timed("snapshot", snapshots.save) if self.stopwatch else snapshots.save
         # A state that may be large is saved on a thread, so that only its own stream waits.
         on_thread = self._snapshot_size is None or self._snapshot_size > _pickles.PIECE_BYTES
 
@@ -358,11 +373,9 @@ class StreamTask:
             if on_thread:
                 context.flush()
                 arguments = self._handler, self._stream.state, put
-                await _wait(
-                    context.start(Work(link.SNAPSHOT, self.tenant, self.seq, snapshots.save, *arguments))
-                )
+                await _wait(context.start(Work(link.SNAPSHOT, self.tenant, self.seq, save, *arguments)))
             else:
-                snapshots.save(self._handler, self._stream.state, put)
+                save(self._handler, self._stream.state, put)
         except HANDLER_FAULTS as error:
             if not may_stay:
                 raise self._report_lost(failure, error, _UNSAVEABLE) from None

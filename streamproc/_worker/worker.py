@@ -44,7 +44,7 @@ class Worker:
         self._now = self._clock()
         for command in commands:
             if type(command) is link.OpenStream:
-                self.tasks[command.key] = StreamTask(self._context, command)
+                self.tasks[command.key] = StreamTask(self._context, command, self._clock)
                 self._schedule(self.tasks[command.key])
             elif (task := self.tasks.get(command.key)) is not None and task.receive(command):
                 self._scheduler.add(task, self._now)
@@ -105,6 +105,8 @@ class Worker:
         for call in batch.calls:
             task = call.task
             task.seconds += batch.seconds
+            if task.stopwatch is not None:
+                task.stopwatch.note_batch(batch.method.name, len(batch.slots), batch.started, batch.ended)
             if not call.missing:
                 self._scheduler.add(task, now)
             elif call.error is not None or task.interrupted:
@@ -249,4 +251,5 @@ class Worker:
 
 
 def _can_wait(event: link.Event, task: StreamTask) -> bool:
-    return type(event) is link.BatchRan or (type(event) is link.FrameDone and event.key == task.key)
+    is_own = isinstance(event, link.FrameDone | link.FrameTimed) and event.key == task.key
+    return is_own or type(event) is link.BatchRan

@@ -13,7 +13,7 @@ def difference(expected: Any, got: Any, tolerance: float, where: str = "result")
     elif _same(expected, got, tolerance):
         return None
     else:
-        return f"{where} is {_brief(got)}, not {_brief(expected)}"
+        return f"{where} is {brief(got)}, not {brief(expected)}"
     return next(filter(None, (difference(left, right, tolerance, name) for left, right, name in parts)), None)
 
 
@@ -28,6 +28,6 @@ def _same(expected: Any, got: Any, tolerance: float) -> bool:
     return np.allclose(left, right, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
-def _brief(value: Any) -> str:
+def brief(value: Any) -> str:
     text = " ".join(repr(value).split())
     return text if len(text) <= 120 else f"{text[:117]}..."

@@ -2,18 +2,13 @@
 
 import pickle
 import sys
-import time
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from streamproc._protocol import link
 from streamproc._worker import loading
-from streamproc._worker.activity_table import ActivityTable
-from streamproc._worker.context import WorkerContext
 from streamproc._worker.faults import HANDLER_FAULTS, locate
-from streamproc._worker.work_queue import Work, WorkQueue
-from streamproc._worker.worker import Worker
+from streamproc.testing._inline import InlineWorker
 
 
 @dataclass
@@ -39,60 +34,29 @@ class Findings:
     failure: str = ""
 
 
-class _Inline:
-    """A pool that runs its work at once."""
-
-    busy = False
-
-    def __init__(self, name: str, queue: WorkQueue) -> None:
-        self._row = ActivityTable().new_row()
-
-    def submit(self, work: Work) -> None:
-        work.run(self._row, lambda: None, lambda: None)
-
-    def admit(self, admits: Callable[[Work], bool] | None) -> None:
-        pass
-
-
 def run_scenarios(spec: link.Spec, scenarios: list[Scenario]) -> list[Findings]:
     """One after another, on one instance of the handler."""
     try:
         handler = loading.load(spec)
     except HANDLER_FAULTS as error:
         return [Findings(failure=f"the handler cannot start: {locate(error)}") for _ in scenarios]
-    events: list[link.Event] = []
-    context = WorkerContext(handler, spec, events.extend, ActivityTable().new_row(), _Inline)
-    findings = []
+    worker, findings = InlineWorker(handler, spec), []
     for scenario in scenarios:
         handler.snapshot_frames = 1 if scenario.save_at else sys.maxsize
-        findings.append(_run(context, events, scenario))
+        findings.append(_run(worker, scenario))
     return findings
 
 
-def _run(context: WorkerContext, events: list[link.Event], scenario: Scenario) -> Findings:
+def _run(worker: InlineWorker, scenario: Scenario) -> Findings:
     # The stream under test is key 0. It goes last, so that it is not row 0 of a batch.
     keys = range(scenario.neighbours, -1, -1)
     frames, findings = scenario.frames, Findings()
     pieces: list[bytes] = []
-    skew = 0.0
-    worker = Worker(context, lambda: time.monotonic() + skew, lambda: None)
 
     def settle(commands: list[link.Command]) -> None:
-        nonlocal skew
-        worker.receive(commands)
-        while (seconds := worker.seconds_until_due()) is not None:
-            skew += seconds
-            if worker.advance() and (batch := worker.next_batch()):
-                worker.run(batch)
-                worker.finish(batch)
-        for event in events:
+        for event in worker.run(*commands):
             if getattr(event, "key", None) == 0:
                 _note(event, scenario, findings, pieces)
-        # There is no store to wait for.
-        waiting = [event.key for event in events if type(event) is link.SnapshotTaken and event.waits]
-        events.clear()
-        if waiting:
-            settle([link.Proceed(key) for key in waiting])
 
     start = scenario.position
     for key in keys:

@@ -7,8 +7,8 @@ from streamproc._engine.cluster.claims import Claims
 from streamproc._engine.cluster.forwarding import Forwarding
 from streamproc._engine.cluster.membership import Membership
 from streamproc._engine.cluster.messages import MessageBus
+from streamproc._engine.cluster.queries import ClusterQueries
 from streamproc._engine.cluster.relay import ViewerRelay
-from streamproc._engine.cluster.stream_list import ClusterStreamList
 from streamproc._engine.stores.backend import CallQueue
 from streamproc._engine.stores.health import StoreHealth
 from streamproc._engine.stores.table import SessionTable
@@ -34,9 +34,10 @@ class Cluster:
         self.forwarding = Forwarding(bus, clock)
         self.claims = Claims(router, writer, calls, members, bus, self.forwarding, clock)
         self.relay = ViewerRelay(router, calls, members, bus, clock)
-        self.stream_list = ClusterStreamList(router, members, bus, clock)
+        self.queries = ClusterQueries(router, members, bus, clock)
         self.calls, self._writer = calls, writer
-        self.open, self.watch, self.streams = self.claims.begin, self.relay.watch, self.stream_list.ask
+        self.open, self.watch = self.claims.begin, self.relay.watch
+        self.streams, self.export = self.queries.streams, self.queries.export
         self.answer_forwarded = self.forwarding.answer_with
         writer.attach(router, self.health, members.reconcile)
 
@@ -52,4 +53,4 @@ class Cluster:
         self.claims.tick()
         self.forwarding.tick()
         self.relay.tick()
-        self.stream_list.tick()
+        self.queries.tick()

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from streamproc._engine.exports import ExportQuery, Found
 from streamproc._engine.frame_request import FrameReply, FrameRequest
 from streamproc._engine.stores.backend import CallQueue, StoreError
 from streamproc._engine.stores.table import SessionTable
@@ -70,11 +71,22 @@ class ListRequest(_GatewayMessage, tag="List"):
     search: str
     limit: int
     after: str
+    errors: bool = False
 
 
 class ListReply(_GatewayMessage, tag="Listed"):
     ticket: int
     page: dict[str, Any]
+
+
+class ExportRequest(_GatewayMessage, tag="Export"):
+    ticket: int
+    query: ExportQuery
+
+
+class ExportReply(_GatewayMessage, tag="Exported"):
+    ticket: int
+    found: list[Found]
 
 
 class ForwardedRequest(_GatewayMessage, tag="Request"):
@@ -110,6 +122,8 @@ GatewayMessage = (
     | Relayed
     | ListRequest
     | ListReply
+    | ExportRequest
+    | ExportReply
     | ForwardedRequest
     | ForwardedReply
     | PendingQuery

@@ -236,6 +236,7 @@ class RequestQueue:
     def _submit(self, queued: _QueuedRequest, seq: int, data: bytes, session: ServerSession) -> None:
         request = queued.request
         frame = wire.Frame(seq, Raw(data), request.timeout, ack=0 if request.repeatable else seq)
+        frame.traceparent = request.traceparent
         self._router.submit(session, frame)
         self._next_seq, self._moved_at, self._has_submitted = seq + 1, self._context.clock(), True
         self._running.append(queued)

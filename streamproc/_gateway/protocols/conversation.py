@@ -102,6 +102,7 @@ class _Driver(websocket.WebSocketProtocol):
         self.socket = socket
         self._conversation = conversation
         self._port, self._caller = request.app[ENGINE].port, request[CALLER]
+        self._traceparent = request.headers.get("traceparent", "")
         self._stream: _ConversationPeer | None = None
         self._ended = self._paused = False
 
@@ -116,7 +117,13 @@ class _Driver(websocket.WebSocketProtocol):
         self._stream = stream = _ConversationPeer(self.socket, self._on_server_message, self._update_reading)
         self._update_reading()
         stream.connection = self._port.connect(
-            stream, self._caller, handler, stream_id, options_are_text=True, resumable=False
+            stream,
+            self._caller,
+            handler,
+            stream_id,
+            options_are_text=True,
+            resumable=False,
+            traceparent=self._traceparent,
         )
         stream.connection.open(wire.Open(Raw(codec.encode(dict(options))), "lossless"))
 

@@ -94,6 +94,7 @@ def result_of(reply: FrameReply) -> wire.Result | wire.Closed:
 
 
 def begin(request: web.Request, frame: FrameRequest) -> Exchange:
+    frame.traceparent = request.headers.get("traceparent", "").encode(errors="replace").decode()
     request.app[ENGINE].requests.submit(frame, exchange := Exchange())
     return exchange
 

@@ -6,7 +6,7 @@ from aiohttp import web
 
 from streamproc import errors
 from streamproc._gateway import websocket
-from streamproc._gateway.request import Refused
+from streamproc._gateway.request import Refused, header
 from streamproc._gateway.routes import ENGINE, Route, identify, log_refusal
 from streamproc._protocol import json_text, wire
 from streamproc._router.record import Caller
@@ -73,6 +73,7 @@ class StreamSocket(BuiltInProtocol):
             request.match_info["id"],
             options_are_text=text,
             resumable=not text,
+            traceparent=header(request, "traceparent"),
         )
         if not text:
             socket.allocate = request.app[ENGINE].placement.allocate

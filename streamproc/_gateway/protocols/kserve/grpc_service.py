@@ -172,7 +172,12 @@ def _inputs(asked: Any, max_elements: int) -> list[tensors.KServeTensor]:
 
 def _infer(engine: Engine, call: GrpcCall, caller: Caller, data: bytes) -> None:
     inference = _Inference(engine, caller, _parse(messages.ModelInferRequest, data))
+    inference.frame.traceparent = _traceparent(call)
     engine.requests.submit(inference.frame, _UnaryRequester(call, inference))
+
+
+def _traceparent(call: GrpcCall) -> str:
+    return call.headers.get(b"traceparent", b"").decode(errors="replace")
 
 
 class _UnaryRequester(NamedTuple):
@@ -214,7 +219,7 @@ class _StreamingCall:
             self._send_error(id, error)
         else:
             frame = inference.frame
-            frame.partials = True
+            frame.partials, frame.traceparent = True, _traceparent(self._call)
             self._unanswered[frame.name] += 1
             self._unanswered_bytes += _REQUEST_BYTES + len(frame.data or b"")
             if self._unanswered[frame.name] >= inference.window:

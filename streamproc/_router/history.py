@@ -1,0 +1,138 @@
+"""What streams' logs have let go of, kept a little longer: for an export, and for a roll to try new code on.
+
+A stream's own log will not do, since each snapshot empties it, and one follows every failure.
+"""
+
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from streamproc._router.record import Identity, StreamName
+from streamproc._router.segment import Segment
+from streamproc._router.stream_stats import StreamStats
+
+KEEP_SECONDS = 900.0
+#: A stream's older segments go once the newer ones have this many frames, or all together this size.
+_RECENT_FRAMES, _RECENT_BYTES = 64, 4 * 2**20
+#: Streams that work get only this share of the memory, since failures are what people come to look at.
+_RECENT_SHARE = 1 / 8
+
+#: A stream, and the code of a fault, or "" for its latest frames.
+_Key = tuple[StreamName, str]
+
+
+@dataclass(eq=False, slots=True)
+class _Run:
+    """Segments that follow each other."""
+
+    segments: deque[Segment] = field(default_factory=deque)
+    frames: int = 0
+    size: int = 0
+    expires: float = 0.0
+
+    def extend(self, segment: Segment) -> None:
+        self.segments.append(segment)
+        self.frames, self.size = self.frames + len(segment.entries), self.size + segment.size
+        while (oldest := self.segments[0]) is not segment and (
+            self.frames - len(oldest.entries) >= _RECENT_FRAMES or self.size > _RECENT_BYTES
+        ):
+            self.segments.popleft()
+            self.frames, self.size = self.frames - len(oldest.entries), self.size - oldest.size
+
+
+class _Runs:
+    """Past the limit, the API key that has the most loses its oldest."""
+
+    def __init__(self, limit: float) -> None:
+        self.size, self._limit = 0, limit
+        self._by_space: dict[str, dict[_Key, _Run]] = {}
+        self._bytes: Counter[str] = Counter()
+
+    def items(self) -> Iterator[tuple[_Key, _Run]]:
+        return (item for runs in self._by_space.values() for item in runs.items())
+
+    def put(self, key: _Key, run: _Run) -> None:
+        self.pop(key)
+        if run.size > self._limit:
+            return
+        self._by_space.setdefault(space := key[0].space, {})[key] = run
+        self._bytes[space] += run.size
+        self.size += run.size
+        while self.size > self._limit:
+            self.pop(next(iter(self._by_space[max(self._bytes, key=self._bytes.__getitem__)])))
+
+    def pop(self, key: _Key) -> _Run | None:
+        if (run := self._by_space.get(key[0].space, {}).pop(key, None)) is not None:
+            self._bytes[key[0].space] -= run.size
+            self.size -= run.size
+        return run
+
+    def expire(self, now: float) -> None:
+        for key in [key for key, run in self.items() if now > run.expires]:
+            self.pop(key)
+
+
+@dataclass(slots=True)
+class FailedStream:
+    """What the list of streams says of one that has lately failed, once its session has left memory."""
+
+    identity: Identity
+    stats: StreamStats
+    ended: bool = False
+
+    def describe(self, now: float) -> dict[str, Any]:
+        away = {"state": "failed" if self.ended else "asleep", "worker": None, "attached": False}
+        return (
+            self.identity.describe() | away | self.stats.read(now) | {"rate": 0.0, "lag": 0.0, "viewers": 0}
+        )
+
+
+class History:
+    def __init__(self, limit: int, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._recent, self._failures = _Runs(limit * _RECENT_SHARE), _Runs(limit * (1 - _RECENT_SHARE))
+        #: The streams that have a failure here.
+        self.failed: dict[StreamName, FailedStream] = {}
+
+    @property
+    def size(self) -> int:
+        return self._recent.size + self._failures.size
+
+    def add(self, segment: Segment, stats: StreamStats, keep_seconds: float) -> None:
+        name = segment.identity.name
+        has_ended = (failed := self.failed.get(name)) and failed.ended and failed.stats is stats
+        if has_ended or not (segment.entries or segment.end):
+            return
+        run = self._recent.pop((name, ""))
+        run = run if run is not None and segment.follows(run.segments[-1]) else _Run()
+        run.extend(segment)
+        run.expires = self._clock() + min(KEEP_SECONDS, keep_seconds)
+        self._recent.put((name, ""), run)
+        # The latest of each kind is kept, so that a flood of bad frames does not displace a crash.
+        for code in segment.faults if stats.has_failed else ():
+            self._failures.put((name, code), _Run(run.segments.copy(), run.frames, run.size, run.expires))
+            self.failed[name] = FailedStream(segment.identity, stats, ended=segment.end is not None)
+
+    def end(self, identity: Identity) -> None:
+        """Nothing is kept of a session that has ended, except what led to its failures."""
+        self._recent.pop((identity.name, ""))
+        if (failed := self.failed.get(identity.name)) and failed.identity.uid == identity.uid:
+            failed.ended = True
+
+    def segments(self, wanted: Callable[[StreamName], bool]) -> list[Segment]:
+        """Those that led to failures come first. Each is there once."""
+        runs = [run for (name, _), run in (*self._failures.items(), *self._recent.items()) if wanted(name)]
+        return list(dict.fromkeys(segment for run in runs for segment in run.segments))
+
+    def latest_with_results(self, handler: str) -> Segment | None:
+        runs = [run for (name, _), run in self._recent.items() if name.handler == handler]
+        newest_first = sorted(runs, key=lambda run: run.expires, reverse=True)
+        return next(
+            (each for run in newest_first for each in reversed(run.segments) if each.has_results), None
+        )
+
+    def expire(self) -> None:
+        self._recent.expire(now := self._clock())
+        self._failures.expire(now)
+        self.failed = {name: self.failed[name] for (name, _), _ in self._failures.items()}
