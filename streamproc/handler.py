@@ -68,7 +68,19 @@ class Handler:
 class Stream:
     """One stream, as `process` and `close` see it."""
 
-    __slots__ = ("_checkpoint", "_emit", "backlog", "id", "input", "live", "seq", "skipped", "state", "uid")
+    __slots__ = (
+        "_checkpoint",
+        "_emit",
+        "_stopping",
+        "backlog",
+        "id",
+        "input",
+        "live",
+        "seq",
+        "skipped",
+        "state",
+        "uid",
+    )
 
     def __init__(self, id: str, uid: str, emit: Callable[[Any], None], live: bool = False) -> None:
         #: The name that the client chose.
@@ -85,8 +97,13 @@ class Stream:
         self.skipped = 0
         #: Frames waiting behind this one.
         self.backlog = 0
-        self._emit = emit
+        self._emit, self._stopping = emit, False
         self._checkpoint = False
+
+    @property
+    def stopping(self) -> bool:
+        """Whether the client has asked for this frame to finish now. What `process` returns is still kept."""
+        return self._stopping
 
     @property
     def seed(self) -> int:

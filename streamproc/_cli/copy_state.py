@@ -9,6 +9,7 @@ from streamproc._engine.stores.backend import StoreError
 from streamproc._engine.stores.signing import Signer
 from streamproc._engine.stores.sqlite.folder import FILE_NAME, Folder, folder_path
 from streamproc._extras import needs_extra
+from streamproc._protocol import manifest
 from streamproc._router.record import Record
 from streamproc.errors import SetupError
 
@@ -40,9 +41,12 @@ def run(args: argparse.Namespace) -> int:
         uids, damaged = folder.uids(), []
 
         def read(uid: str) -> Record | None:
-            if (record := folder.read(uid)) is None:
-                damaged.append(uid)
-            return record
+            if (record := folder.read(uid)) is not None:
+                parts = folder.read_parts(uid, manifest.missing(record.snapshot, {}))
+                if not manifest.missing(record.snapshot, parts):
+                    return record._replace(parts=parts)
+            damaged.append(uid)
+            return None
 
         schema.set_up(connection)
         try:

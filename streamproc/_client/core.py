@@ -11,7 +11,7 @@ from msgspec import Raw
 
 from streamproc import errors
 from streamproc._client.reply import NewestItems, Partial, Reply
-from streamproc._client.window import Pending, SendWindow
+from streamproc._client.window import Interruption, Pending, SendWindow
 from streamproc._protocol import codec, wire
 from streamproc._protocol.framing import LARGE_BYTES
 
@@ -165,8 +165,14 @@ class SessionCore:
         return reply
 
     def cancel(self, reply: Reply) -> None:
-        if self._window.cancel(reply) and self.attached and reply.seq is not None:
-            self.outgoing.append(wire.encode(wire.Cancel(reply.seq)))
+        self._interrupt(reply, wire.Cancel)
+
+    def stop(self, reply: Reply) -> None:
+        self._interrupt(reply, wire.Stop)
+
+    def _interrupt(self, reply: Reply, how: Interruption) -> None:
+        if self._window.interrupt(reply, how) and self.attached and reply.seq is not None:
+            self.outgoing.append(wire.encode(how(reply.seq)))
 
     def end(self) -> None:
         self.ending = True
@@ -217,8 +223,8 @@ class SessionCore:
     def _send(self, pending: Pending) -> None:
         pending.frame.ack = self._window.ack
         self.outgoing.append((wire.encode if pending.size < LARGE_BYTES else wire.split)(pending.frame))
-        if pending.cancelled:
-            self.outgoing.append(wire.encode(wire.Cancel(pending.frame.seq)))
+        for how in pending.asked:
+            self.outgoing.append(wire.encode(how(pending.frame.seq)))
 
     def connected(self, shared: bool = False) -> None:
         ack = None if self._token is None else self._window.ack
@@ -293,8 +299,8 @@ class SessionCore:
         for pending in window.in_flight:
             if pending.frame.seq >= opened.next_seq:
                 self._send(pending)
-            elif pending.cancelled:
-                self.outgoing.append(wire.encode(wire.Cancel(pending.frame.seq)))
+            else:
+                self.outgoing += [wire.encode(how(pending.frame.seq)) for how in pending.asked]
         self._send_what_fits()
 
     def _partial(self, message: wire.PartialResult) -> None:

@@ -46,6 +46,10 @@ class AsyncFuture:
         """Ask the server to give the frame up. The outcome says whether it did."""
         self._session._change(lambda: self._session._core.cancel(self._reply))
 
+    def stop(self) -> None:
+        """Ask the handler to finish the frame now. Unlike a cancel, it keeps what was done so far."""
+        self._session._change(lambda: self._session._core.stop(self._reply))
+
     async def result(self, timeout: float | None = None) -> Any:
         """Raise the frame's error, or TimeoutError, which ends only this wait and not the frame."""
         reply = self._reply

@@ -39,6 +39,10 @@ class Future:
         """Ask the server to give the frame up. The outcome says whether it did."""
         self._future.cancel()
 
+    def stop(self) -> None:
+        """Ask the handler to finish the frame now. Unlike a cancel, it keeps what was done so far."""
+        self._future.stop()
+
     def result(self, timeout: float | None = None) -> Any:
         """Raise the frame's error, or TimeoutError, which ends only this wait and not the frame."""
         return run(self._future.result(timeout))

@@ -15,11 +15,15 @@ MAX_KEPT_FRAMES = 100_000
 MAX_KEPT_BYTES = 256 * 2**20
 
 
+Interruption = type[wire.Cancel] | type[wire.Stop]
+
+
 class Pending(msgspec.Struct, eq=False, gc=False):
     frame: wire.Frame
     reply: Reply
     size: int
-    cancelled: bool = False
+    #: What the user has asked of it: to be cancelled, or stopped. The server is told after each send.
+    asked: tuple[Interruption, ...] = ()
 
 
 class SendWindow:
@@ -61,12 +65,12 @@ class SendWindow:
         if self._shedder is not None and (stale := self._shedder.add(pending, data, keep)):
             self._drop_unsent(stale, "newer frames took its place before it was sent")
 
-    def cancel(self, reply: Reply) -> bool:
-        """Mark the frame as cancelled. Returns True if it is in flight, so that the server must be told."""
+    def interrupt(self, reply: Reply, how: Interruption) -> bool:
+        """Mark the frame. Returns True if it is in flight, so that the server must be told."""
         for queue in self.in_flight, self.unsent:
             for pending in queue:
-                if pending.reply is reply and not pending.cancelled:
-                    pending.cancelled = True
+                if pending.reply is reply and how not in pending.asked:
+                    pending.asked += (how,)
                     return queue is self.in_flight
         return False
 

@@ -8,6 +8,7 @@ from typing import Any
 from streamproc._engine import exports
 from streamproc._engine.coalesced import Coalesced
 from streamproc._engine.fleet import Fleet, Service
+from streamproc._engine.inspector import Inspector
 from streamproc._engine.port import Port
 from streamproc._engine.requests.queues import Requests
 from streamproc._engine.status import describe, describe_store, summarise
@@ -46,6 +47,7 @@ class Engine:
         self.fleet = Fleet(self.router, services, placement, flush_soon)
         self.directory = storage.attach(self.router, lambda: summarise(self.router, self.healthy, url))
         self.port = Port(self.router, self.directory)
+        self.inspector = Inspector(self.router, self.directory)
         advance_soon = Coalesced(lambda: self.requests.advance())
         self.requests: Requests = Requests(
             self.router, self.directory, storage.writer, time.monotonic, advance_soon
@@ -68,11 +70,11 @@ class Engine:
         )
 
     async def export(self, query: exports.ExportQuery) -> Export:
-        return exports.assemble(query, await self.port.export(query), self._settings[query.handler])
+        return await self.inspector.export(query, self._settings.get(query.handler, {}))
 
     async def drain(self, worker_id: str, stop_first: bool) -> None:
-        sleeper = None if stop_first else await self.port.a_sleeper(self.fleet.find(worker_id).slot.pool.name)
-        self.fleet.drain(worker_id, stop_first, sleeper)
+        trial = [] if stop_first else await self.inspector.trial(self.fleet.find(worker_id).slot.pool)
+        self.fleet.drain(worker_id, stop_first, trial)
 
     async def stop(self, hurry: asyncio.Event | None = None) -> None:
         """Finish what was accepted, save, and end the workers. `hurry` cuts the finishing short."""

@@ -5,10 +5,11 @@ import time
 from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from streamproc import errors
 from streamproc._engine.stores.backend import Backend, SleeperQuery
-from streamproc._protocol import export
+from streamproc._protocol import export, manifest
 from streamproc._router.record import Record, StreamName
 from streamproc._router.router import Router
 from streamproc._router.segment import Segment
@@ -37,6 +38,7 @@ class Found(msgspec.Struct):
     segment: export.Segment
     #: Whether it reaches up to the stream's present.
     is_current: bool = False
+    parts: dict[bytes, bytes] = {}
 
 
 def in_memory(router: Router, query: ExportQuery) -> list[Found]:
@@ -60,20 +62,18 @@ def in_store(backend: Backend, query: ExportQuery) -> list[Found]:
         if len(page) < _PAGE:
             break
         after = query.handler, page[-1].name.id, page[-1].name.space
-    return [
-        _found(
-            Segment(each.identity, each.unsaved.code, each.snapshot, each.position, each.skipped, [], 0), True
-        )
-        for each in records
-        if each is not None
-    ]
+    return [_found(Segment.stored(each), True) for each in records if each is not None]
 
 
 def _found(segment: Segment, is_current: bool) -> Found:
-    return Found(segment.identity.name.space, segment.export(), is_current)
+    return Found(segment.identity.name.space, segment.export(), is_current, segment.parts)
 
 
-def assemble(query: ExportQuery, found: list[Found], settings: dict[str, Any]) -> export.Export:
+def in_order(query: ExportQuery, found: list[Found]) -> list[export.Segment]:
+    if not found:
+        raise errors.UnknownStream(
+            f"{query.handler!r} has no stream {query.id[:256]!r} that is running, asleep or lately failed"
+        )
     if len(spaces := sorted({each.space for each in found})) > 1:
         raise errors.SetupError(
             f"{len(spaces)} spaces have a stream {query.id!r}; name one of: {', '.join(spaces[:20])}"
@@ -86,6 +86,27 @@ def assemble(query: ExportQuery, found: list[Found], settings: dict[str, Any]) -
     uids = list(dict.fromkeys(each.segment.uid for each in found))
     current = {each.segment.uid for each in found if each.is_current}
     order = sorted(by_start, key=lambda start: (start[0] in current, uids.index(start[0]), start[1]))
+    return [by_start[start] for start in order]
+
+
+def _restorable(segments: list[export.Segment], parts: manifest.Parts) -> list[export.Segment]:
+    """A segment whose snapshot has lost parts is joined to the one before it, or else left out."""
+    kept: list[export.Segment] = []
+    for segment in segments:
+        if not manifest.missing(segment.snapshot, parts):
+            kept.append(segment)
+        elif kept and segment.follows(earlier := kept[-1]):
+            frames = earlier.frames + segment.frames
+            kept[-1] = replace(earlier, frames=frames, end=segment.end, closing=segment.closing)
+    if not kept:
+        raise errors.Unavailable("the store no longer has the stream's snapshot; if it is running, try again")
+    return kept
+
+
+def assemble(
+    query: ExportQuery, segments: list[export.Segment], parts: manifest.Parts, settings: dict[str, Any]
+) -> export.Export:
+    segments = _restorable(segments, parts)
     withheld = [
         name
         for name, value in settings.items()
@@ -99,5 +120,6 @@ def assemble(query: ExportQuery, found: list[Found], settings: dict[str, Any]) -
         time=time.time(),
         settings={name: value for name, value in settings.items() if name not in withheld},
         withheld_settings=withheld,
-        segments=[by_start[start] for start in order],
+        segments=segments,
+        parts={digest: parts[digest] for each in segments for digest in manifest.sizes(each.snapshot)},
     )

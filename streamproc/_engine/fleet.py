@@ -13,7 +13,6 @@ from streamproc._engine.supervisor import Supervisor
 from streamproc._links import Link, LinkListener, Placement
 from streamproc._protocol import link
 from streamproc._router.placement import Slot
-from streamproc._router.record import Record
 from streamproc._router.router import Router
 from streamproc._text import one_line
 from streamproc.errors import SetupError
@@ -82,10 +81,10 @@ class Fleet:
             raise SetupError(f"no worker {worker_id[:100]!r}; this server has: {', '.join(workers)}")
         return workers[worker_id]
 
-    def drain(self, worker_id: str, stop_first: bool, sleeper: Record | None) -> None:
+    def drain(self, worker_id: str, stop_first: bool, trial: list[link.Command]) -> None:
         """Replace the worker with one that runs the current code. The new one starts first, unless told.
 
-        `sleeper` is a stored session on which to try the new code, if no stream in memory will do.
+        The new one must first pass the `trial`, which recovers a copy of a real stream.
         """
         worker = self.find(worker_id)
         others = [each.slot for each in self._staying(worker.slot.pool.name) if each is not worker]
@@ -102,7 +101,7 @@ class Fleet:
             return worker.drain()
         streams = min(len(self._router.registry.awake[slot.pool.name]), slot.pool.capacity)
         share = math.ceil(streams / self._wanted[slot.pool.name])
-        self.replace(slot, link.Handover(share, list(self._router.trial(slot.pool, sleeper))))
+        self.replace(slot, link.Handover(share, trial))
 
     def scale(self, handler: str, workers: int) -> None:
         """Add workers, or drain some for good, and even the load out."""

@@ -1,33 +1,24 @@
-"""The one way into the engine: open a stream, then submit, cancel, close or detach; or watch one.
+"""The one way into the engine: open a stream, then submit, stop, cancel, close or detach; or watch one.
 
 It knows no transport.
 """
 
-import asyncio
-import contextlib
 from collections.abc import Callable
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from msgspec import Raw
 
 from streamproc import errors
-from streamproc._engine import exports, listing
 from streamproc._engine.directory import Claim, Directory
-from streamproc._engine.stores.backend import Backend, SleeperQuery, StoreError
 from streamproc._engine.viewer import ViewerConnection, ViewerPeer
 from streamproc._protocol import wire
-from streamproc._router import admission
 from streamproc._router.attachment import Farewell
-from streamproc._router.record import Caller, Record, StreamName
+from streamproc._router.record import Caller, StreamName
 from streamproc._router.router import Router
 from streamproc._router.session import ServerSession
 
 _MAX_PADDING_BYTES = 1024
-#: After this long a list of streams, or a drain, does without the sessions that are asleep.
-_ASK_SECONDS = 5.0
-_EXPORT_SECONDS = 60.0
-T = TypeVar("T")
 
 
 class Peer(Protocol):
@@ -100,52 +91,6 @@ class Port:
         view.start(partial(self._directory.watch, name))
         return view
 
-    async def streams(self, query: listing.StreamQuery) -> listing.Page:
-        """One page of the streams that the caller may see, on any gateway or in the store."""
-        sleeper_query = query.sleeper_query()
-        in_memory: asyncio.Queue[list[listing.Page]] = asyncio.Queue()
-        self._directory.streams(query, in_memory.put_nowait)
-        pages = await in_memory.get()
-        if not query.errors and (found := await self._ask_store(lambda store: store.sleepers(sleeper_query))):
-            pages.append(listing.sleepers_page(found[0], found[1], query))
-        return listing.merge(pages, query)
-
-    async def export(self, query: exports.ExportQuery) -> list[exports.Found]:
-        """All that is kept of a stream, on any gateway or in the store. The stream is left as it is."""
-        admission.check_handler(self._router.pools, query.handler, stopping=False)
-        if not self._router.admission.recoverable(query.handler):
-            raise errors.SetupError(f"{query.handler!r} is not recoverable, so it has no snapshots to export")
-        in_memory: asyncio.Queue[list[exports.Found]] = asyncio.Queue()
-        self._directory.export(query, in_memory.put_nowait)
-        found = await in_memory.get()
-        stored = await self._ask_store(partial(exports.in_store, query=query), _EXPORT_SECONDS)
-        if not (found or stored):
-            if stored is None:
-                raise errors.Unavailable("no gateway has the stream in memory, and the store does not answer")
-            raise errors.UnknownStream(
-                f"{query.handler!r} has no stream {query.id[:256]!r} that is running, asleep or lately failed"
-            )
-        return found + (stored or [])
-
-    async def a_sleeper(self, handler: str) -> Record | None:
-        """One of the handler's sessions in the store, which is left as it is."""
-
-        def read(backend: Backend) -> Record | None:
-            sleepers, _ = backend.sleepers(SleeperQuery(None, handler, "", ("", "", ""), limit=1))
-            return backend.read(sleepers[0].uid) if sleepers else None
-
-        return await self._ask_store(read)
-
-    async def _ask_store(self, job: Callable[[Backend], T], seconds: float = _ASK_SECONDS) -> T | None:
-        """None if the store does not answer."""
-        answers: asyncio.Queue[T | StoreError] = asyncio.Queue()
-        if not (self._router.store_error and self._router.store.shared):
-            self._directory.calls.run(job, answers.put_nowait)
-            with contextlib.suppress(TimeoutError):
-                if not isinstance(answer := await asyncio.wait_for(answers.get(), seconds), StoreError):
-                    return answer
-        return None
-
 
 class StreamConnection:
     """One peer's connection to one stream. A refusal or a protocol error is sent, and ends it."""
@@ -197,6 +142,8 @@ class StreamConnection:
                 self.open(message)
             case wire.Cancel():
                 self.cancel(message.seq)
+            case wire.Stop():
+                self.stop(message.seq)
             case wire.Ping():
                 self.ping(message.ack)
             case wire.Close():
@@ -246,6 +193,11 @@ class StreamConnection:
     def cancel(self, seq: int) -> None:
         if session := self._opened(self.cancel, seq):
             self._router.cancel(session, seq)
+
+    def stop(self, seq: int | None) -> None:
+        """None stands for the oldest frame that has no outcome."""
+        if session := self._opened(self.stop, seq):
+            session.stop(session.answered if seq is None else seq)
 
     def close(self) -> None:
         """No more frames will come."""

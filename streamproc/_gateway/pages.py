@@ -50,7 +50,7 @@ async def _status(request: web.Request) -> web.Response:
 async def _streams(request: web.Request) -> web.Response:
     given = request.query
     try:
-        page = await request.app[ENGINE].port.streams(
+        page = await request.app[ENGINE].inspector.streams(
             StreamQuery(
                 request[CALLER],
                 handler=given.get("handler", ""),

@@ -26,6 +26,8 @@ class Frame(msgspec.Struct, omit_defaults=True):
     #: With neither of these, it had no outcome yet, or its result was not kept.
     result: bytes | None = None
     fault: Fault | None = None
+    #: Whether its client asked for it to finish early.
+    stopped: bool = False
 
 
 class Segment(msgspec.Struct, omit_defaults=True):
@@ -37,7 +39,7 @@ class Segment(msgspec.Struct, omit_defaults=True):
     live: bool
     #: The version of the handler that answered the frames.
     version: str
-    #: The state before frame `position`. Empty if `open` failed.
+    #: The state before frame `position`, whole or as a `manifest`. Empty if `open` failed.
     snapshot: list[bytes]
     position: int
     skipped: int
@@ -45,6 +47,14 @@ class Segment(msgspec.Struct, omit_defaults=True):
     #: The fault that ended the session, and whether its client had closed it by then.
     end: Fault | None = None
     closing: bool = False
+
+    def follows(self, earlier: "Segment") -> bool:
+        ends_at = earlier.position + len(earlier.frames)
+        return (self.uid, self.live, self.position) == (
+            earlier.uid,
+            earlier.live,
+            ends_at,
+        ) and not earlier.end
 
 
 class Header(msgspec.Struct):
@@ -62,3 +72,5 @@ class Export(Header):
     withheld_settings: list[str]
     #: Oldest first. There may be gaps between them, and more than one session.
     segments: list[Segment]
+    #: By digest, the parts of their snapshots.
+    parts: dict[bytes, bytes]

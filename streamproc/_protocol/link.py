@@ -170,6 +170,8 @@ class OpenStream(_LinkMessage):
     write_through: bool = False
     #: Send the results of replayed frames too, so that they can be compared.
     answer_replays: bool = False
+    #: The digests of the parts that the router has. None asks for every snapshot whole.
+    known_parts: list[bytes] | None = None
 
 
 class RunFrame(_LinkMessage):
@@ -200,6 +202,13 @@ class CancelFrame(_LinkMessage):
     code: str
     #: The router has stopped waiting, and has given the client this outcome.
     answered: bool = False
+
+
+class StopFrame(_LinkMessage):
+    """Ask the handler to finish the frame now."""
+
+    key: int
+    seq: int
 
 
 class SaveAndRelease(_LinkMessage):
@@ -297,10 +306,12 @@ class FrameTimed(_LinkMessage):
 
 
 class SnapshotPiece(_LinkMessage):
-    """Part of a snapshot. It counts only once `SnapshotTaken` follows."""
+    """Some of a snapshot, or a new part of one. It counts only once `SnapshotTaken` follows."""
 
     key: int
     data: bytes
+    #: Of a part.
+    digest: bytes = b""
 
 
 class SnapshotTaken(_LinkMessage):
@@ -314,6 +325,8 @@ class SnapshotTaken(_LinkMessage):
     skipped: int
     #: The stream runs no further frame until it gets `Proceed`.
     waits: bool = False
+    #: Of a snapshot in parts: their list.
+    manifest: bytes = b""
 
 
 class StreamClosed(_LinkMessage):
@@ -357,7 +370,17 @@ class BatchRan(_LinkMessage):
     waited: float
 
 
-Command = OpenStream | RunFrame | CloseStream | CancelFrame | SaveAndRelease | Release | Proceed | ChangeMode
+Command = (
+    OpenStream
+    | RunFrame
+    | CloseStream
+    | CancelFrame
+    | StopFrame
+    | SaveAndRelease
+    | Release
+    | Proceed
+    | ChangeMode
+)
 StreamEvent = (
     StreamOpened
     | FramePartial

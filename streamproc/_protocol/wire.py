@@ -67,6 +67,10 @@ class Cancel(_Message, tag="cancel"):
     seq: Count
 
 
+class Stop(_Message, tag="stop"):
+    seq: Count
+
+
 class Ping(_Message, tag="ping"):
     ack: Count = 0
 
@@ -161,7 +165,7 @@ class StreamOptions(_Message, tag="options"):
     data: Raw
 
 
-ClientMessage = Open | Frame | Cancel | Ping | Close | Abort | Detach
+ClientMessage = Open | Frame | Cancel | Stop | Ping | Close | Abort | Detach
 Outcome = Result | Failure | FrameDropped
 ServerMessage = Opened | PartialResult | Result | Failure | FrameDropped | Pong | Closed | Detached
 ViewerMessage = (

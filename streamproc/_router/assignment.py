@@ -1,6 +1,6 @@
 """A session's time on one worker, and the commands that it sends there."""
 
-from streamproc._protocol import link
+from streamproc._protocol import link, manifest
 from streamproc._router.log import Entry, Log
 from streamproc._router.placement import Slot
 from streamproc._router.record import Identity
@@ -28,7 +28,7 @@ def open_command(
 class Assignment:
     """Each assignment has a new key, so that late events from an earlier one are ignored."""
 
-    __slots__ = ("_pieces", "_waits_at", "answered_before", "expected", "key", "slot")
+    __slots__ = ("_parts", "_pieces", "_waits_at", "answered_before", "expected", "key", "slot")
 
     def __init__(
         self, slot: Slot, identity: Identity, log: Log, answered: int, crashes: int, write_through: bool
@@ -40,10 +40,13 @@ class Assignment:
         self.expected = link.OPENING
         #: Of a snapshot that is on its way.
         self._pieces: list[bytes] = []
+        self._parts: dict[bytes, bytes] = {}
         #: The position of the snapshot whose commit the worker waits for.
         self._waits_at: int | None = None
-        command = open_command(self.key, identity, log.snapshot, log.position, log.skipped, answered)
+        pieces = manifest.pieces(log.snapshot, log.parts.data)
+        command = open_command(self.key, identity, pieces, log.position, log.skipped, answered)
         command.crashes, command.write_through = crashes, write_through
+        command.known_parts = list(manifest.sizes(log.snapshot))
         slot.send(command)
         for entry in log.since(log.position):
             entry.start_over()
@@ -51,9 +54,14 @@ class Assignment:
 
     def send_frame(self, entry: Entry, replay: bool) -> None:
         self.slot.send(entry.command(self.key, replay))
+        if entry.stopped:
+            self.stop(entry)
 
     def cancel(self, entry: Entry, answered: bool = False) -> None:
         self.slot.send(link.CancelFrame(self.key, entry.seq, entry.abort, answered=answered))
+
+    def stop(self, entry: Entry) -> None:
+        self.slot.send(link.StopFrame(self.key, entry.seq))
 
     def close(self, closing: Entry) -> None:
         self.slot.send(link.CloseStream(self.key, closing.seq, closing.crashes))
@@ -67,12 +75,16 @@ class Assignment:
     def expect(self, seq: int) -> None:
         self.expected = seq
 
-    def add_piece(self, piece: bytes) -> None:
-        self._pieces.append(piece)
+    def add_piece(self, piece: link.SnapshotPiece) -> None:
+        if piece.digest:
+            self._parts[piece.digest] = piece.data
+        else:
+            self._pieces.append(piece.data)
 
-    def take_snapshot(self) -> list[bytes]:
-        pieces, self._pieces = self._pieces, []
-        return pieces
+    def take_snapshot(self) -> tuple[list[bytes], dict[bytes, bytes]]:
+        """The pieces of a whole one, or the new parts of another."""
+        taken, self._pieces, self._parts = (self._pieces, self._parts), [], {}
+        return taken
 
     def wait_at(self, position: int) -> None:
         self._waits_at = position

@@ -82,6 +82,13 @@ class Ledger:
         self.log[seq].give_up(code, now)
         return self.log[seq]
 
+    def stop(self, seq: int) -> Entry | None:
+        """None if the frame has not come yet, or has its outcome, or has been stopped before."""
+        if not self.outcomes.count <= seq < self.log.next_seq or self.log[seq].stopped:
+            return None
+        self.log[seq].stopped = True
+        return self.log[seq]
+
     def partial(self, event: link.FramePartial) -> wire.PartialResult:
         entry = self.log[event.seq]
         entry.note_partial()

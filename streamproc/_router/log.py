@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 import msgspec
 
-from streamproc._protocol import link, wire
+from streamproc._protocol import link, manifest, wire
 from streamproc._protocol.framing import LARGE_BYTES
+from streamproc._router import snapshot_parts
 
 NO_DATA = b""
 #: How long a worker has to answer a frame that was given up, before the router does.
@@ -40,6 +41,8 @@ class Entry(msgspec.Struct, eq=False, gc=False):
     strikes: int = 0
     #: What it did to a worker, once it has been blamed.
     fault: str = ""
+    #: Whether its client has asked for it to finish early.
+    stopped: bool = False
     sample: link.Sample | None = None
     #: For an export: its result if that was kept, or its error if that is one of `FAULTS`.
     result: bytes | None = None
@@ -83,7 +86,9 @@ class Entry(msgspec.Struct, eq=False, gc=False):
 
 class Log:
     def __init__(self, snapshot: list[bytes], position: int, skipped: int) -> None:
+        #: Its pieces, or the list of its parts.
         self.snapshot = snapshot
+        self.parts = snapshot_parts.SnapshotParts()
         #: The first frame that the snapshot lacks, and how many frames were dropped just before that one.
         self.position = position
         self.skipped = skipped
@@ -99,7 +104,21 @@ class Log:
 
     @property
     def size(self) -> int:
-        return self.frame_bytes + self._result_bytes + sum(map(len, self.snapshot))
+        return self.frame_bytes + self._result_bytes + sum(map(len, self.snapshot)) + self.parts.size
+
+    def missing_parts(self) -> list[bytes]:
+        return manifest.missing(self.snapshot, self.parts.data)
+
+    def trim_parts(self) -> None:
+        """Leave a large snapshot to the store, unless a frame has failed since, whose export needs it."""
+        if self.parts.size > snapshot_parts.KEPT_BYTES and not any(
+            each.crashes or each.fault or (each.failure and each.abort != "bad_frame")
+            for each in self._entries
+        ):
+            self.parts.trim()
+
+    def drop_snapshot(self) -> None:
+        self.snapshot, self.parts = [], snapshot_parts.SnapshotParts()
 
     def __getitem__(self, seq: int) -> Entry:
         return self._entries[seq - self.position]
@@ -160,7 +179,10 @@ class Log:
             self.unsettled_bytes -= len(entry.data)
         entry.data = NO_DATA
 
-    def cut(self, snapshot: list[bytes], position: int, skipped: int) -> None:
+    def cut(
+        self, snapshot: list[bytes], position: int, skipped: int, new_parts: manifest.Parts | None = None
+    ) -> None:
+        self.parts.replace(snapshot, new_parts or {}, position)
         for _ in range(position - self.position):
             entry = self._entries.popleft()
             self.frame_bytes -= len(entry.data)

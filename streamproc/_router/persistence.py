@@ -34,6 +34,8 @@ class Persistence:
         # A shared store has a row for every session, which holds its name.
         self._has_record = record.stored or store.shared
         self.record_is_kept = False
+        #: Whether parts of its snapshot are on their way from the store.
+        self.loading = False
 
     @property
     def ending(self) -> bool:
@@ -96,6 +98,14 @@ class Persistence:
     def wake(self, read: bool) -> None:
         self.asleep = False
         self._store.wake(self._uid, self.epoch, self.unsaved, read)
+
+    def load(self, digests: list[bytes]) -> None:
+        if not self.loading:
+            self.loading = True
+            self._store.load(self._uid, self.epoch, digests)
+
+    def loaded(self) -> None:
+        self.loading = False
 
     def release(self) -> None:
         self._store.release(self._uid, self.epoch)

@@ -96,6 +96,8 @@ class Record(NamedTuple):
     unsaved: Unsaved = Unsaved()
     #: How long it is kept once no gateway has it. None leaves that to whichever gateway looks.
     keep_seconds: float | None = None
+    #: By digest: those of the snapshot's parts that the store may lack. A record is read without any.
+    parts: dict[bytes, bytes] = {}  # noqa: RUF012
 
     @property
     def stored(self) -> bool:
@@ -131,6 +133,9 @@ class Store(Protocol):
 
     def wake(self, uid: str, epoch: int, unsaved: Unsaved, read: bool) -> None:
         """Mark a sleeping session as awake, and with `read` fetch its snapshot."""
+
+    def load(self, uid: str, epoch: int, digests: list[bytes]) -> None:
+        """Fetch these parts of its snapshot."""
 
     def release(self, uid: str, epoch: int) -> None:
         """The session has left this gateway's memory, and its time in the store counts from now."""

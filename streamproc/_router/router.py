@@ -3,7 +3,6 @@
 import math
 import uuid
 from collections.abc import Callable, Iterator
-from itertools import chain
 
 from msgspec.structs import replace
 
@@ -19,6 +18,7 @@ from streamproc._router.log import GRACE_SECONDS
 from streamproc._router.placement import Slot, WorkerPool
 from streamproc._router.record import Caller, Identity, Record, Store, StreamName
 from streamproc._router.registry import Registry
+from streamproc._router.segment import Segment
 from streamproc._router.session import ServerSession
 from streamproc._router.sleep import IdleAction, IdleSearch, idle_action
 from streamproc._router.states import ASLEEP, ENDED, FORGOTTEN, LEAVING, PLACED, WAITING
@@ -356,14 +356,13 @@ class Router:
     def _on(self, slot: Slot) -> list[ServerSession]:
         return [self.registry[name] for name in slot.streams.values()]
 
-    def trial(self, pool: WorkerPool, sleeper: Record | None) -> list[link.Command]:
-        """Commands that recover one real stream on new code, preferably one with frames to replay."""
-        awake = sorted(self.registry.awake[pool.name], key=lambda session: session.log_bytes)
-        with_frames = (each.trial() for each in awake if each.code_to_replay and each.recoverable)
-        stored = [ServerSession(sleeper, pool, self._context)] if sleeper else []
-        without = (each.trial() for each in (*awake, *stored))
-        recent = self.history.latest_with_results(pool.name)
-        return next(filter(None, chain(with_frames, [recent.trial() if recent else []], without)), [])
+    def trials(self, pool: WorkerPool) -> Iterator[Segment]:
+        """Real streams on which to try new code. Those with frames to replay come first."""
+        awake = [each for each in self.registry.awake[pool.name] if each.recoverable and each.adoptable]
+        awake.sort(key=lambda session: session.log_bytes)
+        yield from (each.segment(each.answered) for each in awake if each.code_to_replay)
+        yield from filter(None, [self.history.latest_with_results(pool.name)])
+        yield from (each.segment(each.answered) for each in awake)
 
     def _place_waiting(self, pool: WorkerPool) -> None:
         for name in list(pool.waiting) if pool.waiting and pool.choose() else ():
@@ -393,6 +392,11 @@ class Router:
     def woken(self, uid: str, epoch: int, snapshot: list[bytes]) -> None:
         if session := self._in_epoch(uid, epoch):
             session.woken(snapshot)
+            self._follow(session)
+
+    def loaded(self, uid: str, epoch: int, parts: dict[bytes, bytes]) -> None:
+        if session := self._in_epoch(uid, epoch):
+            session.loaded(parts)
             self._follow(session)
 
     def not_committed(self, record: Record, message: str) -> None:

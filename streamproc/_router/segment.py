@@ -4,10 +4,10 @@ from typing import Self
 
 import msgspec
 
-from streamproc._protocol import export, link, wire
+from streamproc._protocol import export, link, manifest, wire
 from streamproc._router.assignment import open_command
 from streamproc._router.log import Entry, Log
-from streamproc._router.record import CodeVersion, Identity
+from streamproc._router.record import CodeVersion, Identity, Record
 
 #: No assignment has this key, since theirs count up from 1.
 _TRIAL_KEY = -1
@@ -25,6 +25,8 @@ class Segment(msgspec.Struct, eq=False):
     skipped: int
     entries: list[Entry]
     size: int
+    #: Those of the snapshot's parts that are in memory.
+    parts: dict[bytes, bytes] = {}
     #: The fault that ended the session after these frames, and whether its client had closed it by then.
     end: wire.Failure | None = None
     closing: bool = False
@@ -33,8 +35,16 @@ class Segment(msgspec.Struct, eq=False):
     def of(cls, identity: Identity, code: CodeVersion | None, log: Log, until: int) -> Self:
         entries = list(log.between(log.position, until))
         size = sum(map(len, log.snapshot)) + len(identity.options) + _ENTRY_BYTES * (len(entries) + 1)
-        size += sum([entry.size for entry in entries])
-        return cls(identity, code, log.snapshot, log.position, log.skipped, entries, size)
+        size += sum([entry.size for entry in entries]) + log.parts.size
+        return cls(
+            identity, code, log.snapshot, log.position, log.skipped, entries, size, log.parts.data.copy()
+        )
+
+    @classmethod
+    def stored(cls, record: Record) -> Self:
+        return cls(
+            record.identity, record.unsaved.code, record.snapshot, record.position, record.skipped, [], 0
+        )
 
     @property
     def faults(self) -> set[str]:
@@ -49,10 +59,10 @@ class Segment(msgspec.Struct, eq=False):
             self.position == earlier.position + len(earlier.entries)
         )
 
-    def trial(self) -> list[link.Command]:
-        """A recovery of the stream, for new code to try on a copy."""
-        end = self.position + len(self.entries)
-        opening = open_command(_TRIAL_KEY, self.identity, self.snapshot, self.position, self.skipped, end)
+    def trial(self, parts: manifest.Parts) -> list[link.Command]:
+        """A recovery of the stream, for new code to try on a copy. `parts` are all of its snapshot's."""
+        end, pieces = self.position + len(self.entries), manifest.pieces(self.snapshot, parts)
+        opening = open_command(_TRIAL_KEY, self.identity, pieces, self.position, self.skipped, end)
         frames = [entry.command(_TRIAL_KEY, replay=True) for entry in self.entries]
         return [opening, *frames, link.SaveAndRelease(_TRIAL_KEY, end)]
 
@@ -85,4 +95,4 @@ def _exported(entry: Entry) -> export.Frame:
         return export.Frame(entry.seq, b"", entry.skipped, left_out=entry.abort)
     # A large frame stays a view, which encodes as bytes do.
     data: bytes = entry.data  # type: ignore[assignment]
-    return export.Frame(entry.seq, data, entry.skipped, entry.backlog, "", entry.result, fault)
+    return export.Frame(entry.seq, data, entry.skipped, entry.backlog, "", entry.result, fault, entry.stopped)

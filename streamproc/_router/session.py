@@ -41,6 +41,7 @@ from streamproc._router.viewers import Viewer
 #: A write-through session's outcomes are written with every commit, so few are kept for repeats.
 _KEPT_BYTES = 2**18
 _TOO_EARLY = "a client that adopts a stream must wait for `opened`, which says where its frames begin"
+_DAMAGED = wire.error("session_lost", "the stored session is damaged")
 _UNREAD = wire.error("session_lost", "the session's last answers were not read in time")
 
 
@@ -134,6 +135,8 @@ class ServerSession:
         persistence, attachment = self._persistence, self._attachment
         if self.state in (SAVING, WAKING) and (self.busy or attachment.detaching):
             return persistence.on
+        if persistence.loading:
+            return persistence.on
         unsaved = persistence.durable is None or self._outcomes.holds_back or attachment.adopting
         return (persistence.on and unsaved) or persistence.ending
 
@@ -182,7 +185,7 @@ class ServerSession:
 
     def segment(self, until: int | None = None) -> Segment:
         """Its snapshot, and the frames since."""
-        until = self._log.next_seq if until is None else until
+        until = self._log.next_seq if until is None else min(until, self._log.next_seq)
         return Segment.of(self.identity, self._persistence.unsaved.code, self._log, until)
 
     @property
@@ -322,6 +325,11 @@ class ServerSession:
         self._persistence.release()
 
     def place(self, slot: Slot) -> None:
+        """If parts of its snapshot are in the store, this only asks for them. Call again after `loaded`."""
+        if self._persistence.loading:
+            return
+        if missing := self._log.missing_parts():
+            return self._persistence.load(missing)
         if self._has_state and not slot.recoverable:
             reason = wire.error("session_lost", "the handler's new code is not recoverable")
             return self.end(reason, keep_record=True)
@@ -333,6 +341,7 @@ class ServerSession:
         )
         self.worker, self.placed_at = slot.id, self._context.clock()
         self.note_code(slot)
+        self._log.trim_parts()
         if self._closing is not None:
             self._assignment.close(self._closing)
         if slot.draining or self._wants_a_snapshot:
@@ -502,6 +511,11 @@ class ServerSession:
         if entry is not None and self._assignment is not None:
             self._assignment.cancel(entry)
 
+    def stop(self, seq: int) -> None:
+        entry = self._ledger.stop(seq) if self._last is None else None
+        if entry is not None and self._assignment is not None:
+            self._assignment.stop(entry)
+
     def close(self) -> None:
         if self._last is not None or self._closing is not None:
             return
@@ -614,7 +628,7 @@ class ServerSession:
                 for observer in self._context.sampler.observers:
                     observer(timed)
             case link.SnapshotPiece():
-                assignment.add_piece(event.data)
+                assignment.add_piece(event)
             case link.SnapshotTaken():
                 self._saved(assignment, event)
             case link.StreamOpened():
@@ -683,7 +697,8 @@ class ServerSession:
 
     def _saved(self, assignment: Assignment, event: link.SnapshotTaken) -> None:
         self._remember(event.position)
-        self._log.cut(assignment.take_snapshot(), event.position, event.skipped)
+        pieces, parts = assignment.take_snapshot()
+        self._log.cut(pieces or [event.manifest], event.position, event.skipped, parts)
         if self._wants_a_snapshot and event.position == self._log.next_seq:
             return self.advance()  # which writes the record
         if event.waits:
@@ -692,9 +707,6 @@ class ServerSession:
             self._write_record()
         else:
             assignment.proceed(event.position)
-
-    def trial(self) -> list[link.Command]:
-        return self.segment(self._outcomes.count).trial() if self._log.snapshot else []
 
     def _write_record(self) -> None:
         log, last = self._log, b"" if self._last is None else wire.encode(self._last)
@@ -710,12 +722,18 @@ class ServerSession:
             asleep=self.state is SAVING,
             unsaved=self._persistence.unsaved,
             keep_seconds=self._pool.keep_seconds,
+            parts=log.parts.unsaved(),
         )
         self._persistence.save(record)
 
     def committed(self, record: Record) -> None:
         self._persistence.committed(record)
         self._outcomes.release(record.position)
+        # A store that ends with the server has only sleeping sessions, so an awake one keeps all its parts.
+        if self._persistence.on and self._log.parts.size:
+            self._log.parts.note_saved(record.position)
+            if self._assignment is not None:
+                self._log.trim_parts()
         if self._assignment is not None:
             self._assignment.proceed(record.position)
         if self.state is SAVING and self._persistence.pending is None:
@@ -726,20 +744,33 @@ class ServerSession:
 
     def drop_snapshot(self) -> None:
         if self.state is ASLEEP:
-            self._log.snapshot = []
+            self._log.drop_snapshot()
 
     def woken(self, snapshot: list[bytes]) -> None:
         """`snapshot` is empty if it was not asked for, or if the store has none that can be trusted."""
         if self.state is not WAKING:
             return
         if not (snapshot := snapshot or self._log.snapshot):
-            return self.end(wire.error("session_lost", "the stored session is damaged"), keep_record=True)
+            return self.end(_DAMAGED, keep_record=True)
         self._log.snapshot = snapshot
         self._become_awake()
 
     def _become_awake(self) -> None:
         self._become(WAITING)
-        if not self._persistence.on:
+        self._leave_temporary_store()
+
+    def loaded(self, parts: dict[bytes, bytes]) -> None:
+        """The store's answer to `load`. It lacks those that are gone, or cannot be trusted."""
+        self._persistence.loaded()
+        if self.state is WAITING:
+            self._log.parts.add(parts)
+            if self._log.missing_parts():
+                return self.end(_DAMAGED, keep_record=True)
+            self._leave_temporary_store()
+
+    def _leave_temporary_store(self) -> None:
+        if not (self._persistence.on or self._log.missing_parts()):
+            self._log.parts.note_deleted(self._log.position)
             self._persistence.delete()
 
     def not_committed(self, message: str) -> None:

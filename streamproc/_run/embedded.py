@@ -33,7 +33,7 @@ class Embedded:
         asked = StreamQuery(
             self._caller, query["handler"], query["q"], MAX_PAGE, query["after"], query["errors"] == "1"
         )
-        return await self._engine.port.streams(asked)
+        return await self._engine.inspector.streams(asked)
 
     async def drain(self, worker: str, stop_first: bool) -> dict[str, Any]:
         self._check_admin()

@@ -29,6 +29,20 @@ def _decodes(handler: Handler) -> bool:
     return type(handler).decode is not Handler.decode
 
 
+class _StageStream(Stream):
+    """A stream as one stage sees it. A stop can come while the stage is running."""
+
+    __slots__ = ("_whole",)
+
+    def __init__(self, whole: Stream) -> None:
+        self._whole = whole
+        super().__init__(whole.id, whole.uid, whole.emit, whole.live)
+
+    @property
+    def stopping(self) -> bool:
+        return self._whole.stopping
+
+
 class Chain(Handler):
     def __init__(self, stages: Mapping[str, Handler]) -> None:
         self.stages = dict(stages)
@@ -121,7 +135,7 @@ class Chain(Handler):
         self, index: int, stream: Stream, input: Any, method: Callable[..., Any], *frame: Any
     ) -> Any:
         """Call a stage's `process` or `close` with a view of the stream that has that stage's state."""
-        view = Stream(stream.id, stream.uid, stream.emit, stream.live)
+        view = _StageStream(stream)
         view.seq, view.skipped, view.backlog = stream.seq, stream.skipped, stream.backlog
         view.state, view.input = stream.state[index], input
         try:

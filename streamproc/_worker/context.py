@@ -14,7 +14,7 @@ from streamproc.handler import Handler
 
 #: For `run_in_thread`, whose work mostly waits.
 _THREADS = 32
-#: The outbox is sent early if its partials and snapshot pieces reach this size. Sending blocks while the
+#: The outbox is sent early if its partials reach this size. Sending blocks while the
 #: server is behind, which bounds a worker's memory.
 _OUTBOX_BYTES = 2**20
 _EVENT_BYTES = 256
@@ -76,6 +76,13 @@ class WorkerContext:
         self._posted_bytes += size + _EVENT_BYTES
         if self._posted_bytes > _OUTBOX_BYTES:
             self.flush()
+
+    def post_now(self, events: list[link.Event]) -> None:
+        """Send them, from any thread."""
+        if threading.get_ident() != self._thread:
+            return self._send_behind_deferred(events)
+        self.outbox += events
+        self.flush()
 
     def flush(self) -> None:
         if self.outbox or self._deferred:

@@ -20,6 +20,7 @@ class QueuedFrame(msgspec.Struct, eq=False):
     abort: str
     stopwatch: Stopwatch | None
     decoding: Work | None = None
+    stopped: bool = False
 
 
 class FrameQueue:
@@ -51,9 +52,13 @@ class FrameQueue:
         if self._start_decoding is not None:
             self._decode_ahead(self._start_decoding)
 
+    def find(self, seq: int) -> QueuedFrame | None:
+        index = seq - self.queue[0].frame.seq if self.queue else -1
+        return self.queue[index] if 0 <= index < len(self.queue) else None
+
     def cancel(self, seq: int, code: str) -> None:
-        if self.queue and 0 <= (index := seq - self.queue[0].frame.seq) < len(self.queue):
-            self._abort(self.queue[index], code)
+        if (queued := self.find(seq)) is not None:
+            self._abort(queued, code)
 
     def take(self) -> QueuedFrame:
         """Start the next frame. It is no longer dropped, or with a slow `decode` none would ever finish."""

@@ -8,7 +8,6 @@ import types
 from collections.abc import Callable, Coroutine, Generator
 from typing import Any
 
-from streamproc import _pickles
 from streamproc._protocol import link
 from streamproc._worker import snapshots
 from streamproc._worker.activity_table import note_partial
@@ -27,6 +26,8 @@ _BULK_FRAMES = 16
 #: The router holds checkpointed results until they are committed, and every commit writes all that it
 #: holds. To bound that, a stream waits for the store after this many bytes of them.
 _CHECKPOINTED_BYTES = 2**21
+#: A state that may be larger is saved on a thread, so that only its own stream waits.
+_INLINE_SNAPSHOT_BYTES = 2**20
 
 _UNSAVEABLE = (
     "the stream's state cannot be saved ({}); give the handler `snapshot` and `restore` methods "
@@ -91,6 +92,7 @@ class StreamTask:
         self._skipped, self._answer_replays = command.skipped, command.answer_replays
         self._log_bytes = self._checkpointed_bytes = 0
         self._snapshot_size = sum(map(len, command.snapshot)) or context.snapshot_size
+        self._known_parts = None if command.known_parts is None else set(command.known_parts)
         self._partials = 0
 
     @property
@@ -143,6 +145,11 @@ class StreamTask:
             return self.waits_for is IDLE
         if type(command) is link.CancelFrame:
             self._cancel(command)
+        elif type(command) is link.StopFrame:
+            if self.current is not None and self.current.frame.seq == command.seq:
+                self._stream._stopping = True
+            elif (queued := self.frames.find(command.seq)) is not None:
+                queued.stopped = True
         elif type(command) is link.CloseStream:
             self._close_command = command
         elif type(command) is link.SaveAndRelease:
@@ -244,6 +251,7 @@ class StreamTask:
                 await _wait(IDLE)
             elif self.frames.queue:
                 self.current = queued = self.frames.take()
+                self._stream._stopping = queued.stopped
                 if self._begin(queued.frame.seq, queued.frame.crashes):
                     await _wait(QUARANTINE)
                 await self._answer(queued)
@@ -313,6 +321,8 @@ class StreamTask:
                 self.in_handler = queued.stopwatch.process(self.in_handler)
             result = await self.in_handler
             finished = True
+            if stream._stopping:
+                stream.checkpoint()  # a replay could not stop at the same point
             data = self._context.encode(result) if frame.backlog is None or self._answer_replays else b""
             return link.FrameDone(self.key, frame.seq, data, backlog, stream._checkpoint and recoverable)
         except HANDLER_FAULTS as error:
@@ -341,7 +351,7 @@ class StreamTask:
 
     async def _close(self, seq: int) -> None:
         stream = self._stream
-        stream.seq, stream.skipped, stream.backlog = seq, self._skipped, 0
+        stream.seq, stream.skipped, stream.backlog, stream._stopping = seq, self._skipped, 0, False
         try:
             self.in_handler = self._handler.close(stream)
             data = self._context.encode(await self.in_handler)
@@ -359,29 +369,27 @@ class StreamTask:
 
         A failure ends the assignment, or with `may_stay` leaves that to the router and returns False.
         """
-        context, size = self._context, 0
+        context = self._context
         save = self.stopwatch.timed("snapshot", snapshots.save) if self.stopwatch else snapshots.save
-        # A state that may be large is saved on a thread, so that only its own stream waits.
-        on_thread = self._snapshot_size is None or self._snapshot_size > _pickles.PIECE_BYTES
+        on_thread = self._snapshot_size is None or self._snapshot_size > _INLINE_SNAPSHOT_BYTES
 
-        def put(piece: bytes) -> None:
-            nonlocal size
-            size += len(piece)
-            context.post(link.SnapshotPiece(self.key, piece), len(piece))
-
+        parts = snapshots.NewParts(self.key, self._known_parts, context.post_now)
         try:
             if on_thread:
                 context.flush()
-                arguments = self._handler, self._stream.state, put
+                arguments = self._handler, self._stream.state, parts.put
                 await _wait(context.start(Work(link.SNAPSHOT, self.tenant, self.seq, save, *arguments)))
             else:
-                save(self._handler, self._stream.state, put)
+                save(self._handler, self._stream.state, parts.put)
         except HANDLER_FAULTS as error:
             if not may_stay:
                 raise self._report_lost(failure, error, _UNSAVEABLE) from None
             context.outbox.append(link.SaveFailed(self.key, self._lost(failure, error, _UNSAVEABLE)))
             return False
-        self._snapshot_size = context.snapshot_size = size
+        context.outbox += parts.finish()
+        self._snapshot_size = context.snapshot_size = parts.size
+        if self._known_parts is not None:
+            self._known_parts = parts.digests
         self._saved_position, self._log_bytes, self.seconds = self._position, 0, 0.0
         if outcome is not None:
             context.outbox.append(outcome)
@@ -390,7 +398,7 @@ class StreamTask:
         if self._checkpointed_bytes > _CHECKPOINTED_BYTES:
             self._waits_for_store, self._checkpointed_bytes = True, 0
         context.outbox.append(
-            link.SnapshotTaken(self.key, self._position, self._skipped, self._waits_for_store)
+            link.SnapshotTaken(self.key, self._position, self._skipped, self._waits_for_store, parts.manifest)
         )
         return True
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from streamproc._protocol import codec, export, link
+from streamproc._protocol import codec, export, link, manifest
 from streamproc._worker import loading
 from streamproc.errors import SetupError
 from streamproc.handler import Handler
@@ -70,9 +70,15 @@ class Replayer:
         """`before` is called with each frame that is about to run for the first time."""
         previous = None
         for segment in self._segments(start, reopen):
-            if previous is None or not _follows(segment, previous):
+            # A frame cannot be stopped at the same point again, so the server's state after it is used.
+            if (
+                previous is None
+                or not segment.follows(previous)
+                or any(each.stopped for each in previous.frames)
+            ):
                 self._release()
-                self._base, self._log = segment, []
+                self._base = replace(segment, snapshot=manifest.pieces(segment.snapshot, self._file.parts))
+                self._log = []
             previous = segment
             for frame in segment.frames:
                 if lost := self._open(segment):
@@ -140,7 +146,15 @@ class Replayer:
             self._log[-1] = replace(frame, left_out="cancelled")
         if not frame.left_out:
             name = f"frame {frame.seq}"
-            yield Rerun(name, frame.seq, frame.result, frame.fault, result, fault, self._worker.error)
+            yield Rerun(
+                name,
+                frame.seq,
+                None if frame.stopped else frame.result,
+                frame.fault,
+                result,
+                fault,
+                self._worker.error,
+            )
 
     def _finish(self, segment: export.Segment) -> Rerun:
         seq = segment.position + len(segment.frames)
@@ -176,15 +190,6 @@ class Replayer:
                 case link.Released():
                     self._is_open, self._pieces = False, []
         return result, next(iter(faults), None)
-
-
-def _follows(segment: export.Segment, earlier: export.Segment) -> bool:
-    ends_at = earlier.position + len(earlier.frames)
-    return (segment.uid, segment.live, segment.position) == (
-        earlier.uid,
-        earlier.live,
-        ends_at,
-    ) and not earlier.end
 
 
 def _command(frame: export.Frame) -> link.RunFrame:

@@ -23,6 +23,13 @@ class UnreliableCalls(Calls):
     def __init__(self, store):
         super().__init__(store.new_table())
         self.store = store
+        self.backend.is_cut_short = self._is_cut_short
+
+    def _is_cut_short(self):
+        """The gateway may then die, or lose the session, before it tries again."""
+        if cut := self.store.flaky and self.store.world.random.random() < 0.5:
+            self.store.world.reach("parts landed without their list")
+        return cut
 
     def do(self, job):
         store, world = self.store, self.store.world

@@ -60,6 +60,11 @@ class State:
     uid: str | None = None
 
 
+def _pages(state):
+    """Parts for a large state's snapshot. Each has so few values that it often stays, or goes and returns."""
+    return [bytes([index, state.total >> index & 1]) * 20 for index in range(4)] if state.ballast else []
+
+
 class Ledger(streamproc.Handler):
     """`witness` is the simulated process, which checks each step and may die at any of them."""
 
@@ -71,10 +76,12 @@ class Ledger(streamproc.Handler):
 
     def snapshot(self, state):
         self.witness.uses(state, "snapshot")
-        return state.total, state.ballast, state.uid
+        return state.total, state.ballast, state.uid, _pages(state)
 
     def restore(self, snapshot):
-        return self.witness.born(State(*snapshot))
+        *fields, pages = snapshot
+        assert pages == _pages(state := State(*fields)), "a snapshot has the wrong parts"
+        return self.witness.born(state)
 
     def release(self, state):
         self.witness.released(state)

@@ -7,6 +7,7 @@ from streamproc._engine.storage import TICK_SECONDS
 from streamproc._engine.stores.backend import StoreError, Wake
 from streamproc._engine.stores.writer import StoreWriter
 from streamproc._router.record import Record, StoreUsage
+from tests.simulation import parts
 
 
 class Calls:
@@ -47,13 +48,14 @@ class Store:
         self.world, self.durable = world, durable
         #: By uid: the record, and when it was last written or released.
         self.disk, self.since, self.held = {}, {}, set()
+        self.parts = {}
         self.full = self.stalled = False
         self._run = 0
 
     def open(self):
         self._run, self._tick_at = self._run + 1, 0.0
         if not self.durable:
-            self.disk = {}
+            self.disk, self.parts = {}, {}
         self.since |= dict.fromkeys(self.held, self.world.now)
         self._calls, self.held = Calls(self), set()
         self._writer = StoreWriter(self._calls, self.world.clock, durable=self.durable)
@@ -73,8 +75,10 @@ class Store:
             (self.held.add if isinstance(to, Record | Wake) else self.held.discard)(uid)
             if to is None:
                 self.disk.pop(uid, None)
+                self.parts.pop(uid, None)
             elif isinstance(to, Record):
-                self.disk[uid] = to
+                self.parts[uid] = parts.collect(self.parts.get(uid, {}) | to.parts, to)
+                self.disk[uid] = to._replace(parts={})
             elif isinstance(to, Wake):
                 self.world.reach("a session woke")
                 self.disk[uid] = self.disk[uid]._replace(asleep=False, unsaved=to.unsaved)
@@ -84,6 +88,10 @@ class Store:
 
     def read(self, uid):
         return self.disk[uid]._replace(epoch=self._run)
+
+    def read_parts(self, uid, digests):
+        self.world.reach("parts were read from the store")
+        return parts.read(self.parts.get(uid, {}), digests)
 
     def find(self, names):
         uids = {record.identity.name: uid for uid, record in self.disk.items()}

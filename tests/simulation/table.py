@@ -2,9 +2,9 @@
 
 import itertools
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from streamproc._engine.stores.backend import RETURN_SECONDS, NoOwner, Wake
+from streamproc._engine.stores.backend import RETURN_SECONDS, NoOwner, StoreError, Wake
 from streamproc._engine.stores.table import (
     FIRST_EPOCH,
     LEASE_SECONDS,
@@ -15,6 +15,7 @@ from streamproc._engine.stores.table import (
     stage_of,
 )
 from streamproc._router.record import Record, StoreUsage
+from tests.simulation import parts
 
 
 @dataclass
@@ -24,6 +25,7 @@ class Stored:
     owner: str | None
     since: float
     serial: int = 0
+    parts: dict = field(default_factory=dict)
 
     @property
     def holds_name(self):
@@ -51,6 +53,8 @@ class Table:
     def __init__(self, database, gateway):
         self.database, self.gateway = database, gateway
         self.serials = itertools.count(1)
+        #: Whether a write fails after its parts have landed, and before the records that list them.
+        self.is_cut_short = lambda: False
 
     def _row(self, stored):
         identity = stored.record.identity
@@ -105,8 +109,17 @@ class Table:
     def may_delete(self, stored, change):
         return stored.epoch == change.epoch
 
+    def write_parts(self, stored, new, serial):
+        stored.parts, stored.serial = stored.parts | new, serial
+
     def write(self, changes):
         rows, serial, refused = self.database.rows, next(self.serials), set()
+        for change in changes:
+            stored = rows.get(change.uid)
+            if stored and getattr(change.to, "parts", None) and self.may_save(stored, change, serial):
+                self.write_parts(stored, change.to.parts, serial)
+        if any(getattr(change.to, "parts", None) for change in changes) and self.is_cut_short():
+            raise StoreError("unreachable", "the database cannot be reached")
         for change in changes:
             stored = rows.get(change.uid)
             if change.to is None:
@@ -115,10 +128,11 @@ class Table:
             elif isinstance(change.to, NoOwner):
                 self.release({change.uid: change.epoch})
             elif stored and self.may_save(stored, change, serial):
-                woken = isinstance(change.to, Wake)
-                stored.record = (
-                    stored.record._replace(asleep=False, unsaved=change.to.unsaved) if woken else change.to
-                )
+                if isinstance(change.to, Wake):
+                    stored.record = stored.record._replace(asleep=False, unsaved=change.to.unsaved)
+                else:
+                    stored.parts = parts.collect(stored.parts, change.to)
+                    stored.record = change.to._replace(parts={})
                 stored.serial = serial
             else:
                 refused.add(change.uid)
@@ -127,6 +141,9 @@ class Table:
     def read(self, uid):
         stored = self.database.rows.get(uid)
         return stored and stored.record._replace(epoch=stored.epoch)
+
+    def read_parts(self, uid, digests):
+        return parts.read(stored.parts, digests) if (stored := self.database.rows.get(uid)) else {}
 
     def usage(self):
         return StoreUsage(Counter(), Counter())

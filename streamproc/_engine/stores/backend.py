@@ -46,7 +46,7 @@ class Change(NamedTuple):
         if not isinstance(record := self.to, Record):
             return 0
         parts = [record.identity.options, record.last, *record.outcomes, *record.snapshot]
-        return sum(map(len, parts))
+        return sum(map(len, parts)) + sum(map(len, record.parts.values()))
 
 
 class SleeperQuery(NamedTuple):
@@ -71,11 +71,15 @@ class Backend(Protocol):
     def write(self, changes: Sequence[Change]) -> set[str]:
         """Returns the uids that were not saved or woken because their epoch is over.
 
+        A record's parts are written before it or with it, and those that it does not list are collected.
         After a `StoreError` any of the changes may have been made. With no changes, it only tests the store.
         """
 
     def read(self, uid: str) -> Record | None:
         """None if it is gone, or cannot be trusted."""
+
+    def read_parts(self, uid: str, digests: Sequence[bytes]) -> dict[bytes, bytes]:
+        """Those that it has, and that match their digests."""
 
     def usage(self) -> StoreUsage: ...
 

@@ -28,6 +28,12 @@ _OVERSIZED_RETRY_SECONDS = 2.0
 _USAGE_SECONDS, _USAGE_SHARE = 1.0, 0.02
 
 
+class _Load(NamedTuple):
+    uid: str
+    epoch: int
+    digests: list[bytes]
+
+
 class _Written(NamedTuple):
     #: The uids whose epoch is over.
     refused: set[str]
@@ -58,6 +64,14 @@ def _write_what_fits(changes: list[Change], measure: bool, backend: Backend) -> 
     return written._replace(usage=backend.usage()) if measure else written
 
 
+def _read_parts(load: _Load, shared: bool, backend: Backend) -> dict[bytes, bytes] | None:
+    """None if another gateway has taken the session, and so may have collected them."""
+    parts = backend.read_parts(load.uid, load.digests)
+    if shared and len(parts) < len(load.digests) and (record := backend.read(load.uid)):
+        return parts if record.epoch == load.epoch else None
+    return parts
+
+
 class StoreWriter:
     def __init__(
         self,
@@ -82,6 +96,8 @@ class StoreWriter:
         self._retry_oversized_at = 0.0
         self._measure_at = 0.0
         self._named_as_oversized: set[str] = set()
+        #: Each with when to try it again.
+        self._failed_loads: list[tuple[float, _Load]] = []
         self._when_written: list[tuple[str, Callable[[], None]]] = []
 
     def attach(
@@ -96,6 +112,28 @@ class StoreWriter:
 
     def wake(self, uid: str, epoch: int, unsaved: Unsaved, read: bool) -> None:
         self._add(Change(uid, epoch, Wake(unsaved, read)))
+
+    def load(self, uid: str, epoch: int, digests: list[bytes]) -> None:
+        load = _Load(uid, epoch, digests)
+        self._calls.run(partial(_read_parts, load, self.shared), partial(self._loaded, load))
+
+    def _loaded(self, load: _Load, parts: dict[bytes, bytes] | StoreError | None) -> None:
+        if isinstance(parts, dict):
+            self._health.clear("reads")
+            return self._router.loaded(load.uid, load.epoch, parts)
+        self._failed_loads.append((self._clock() + _RETRY_SECONDS, load))
+        if parts is None:
+            self._on_refused()
+        else:
+            self._health.report("reads", parts)
+
+    def _retry_loads(self, now: float) -> None:
+        while self._failed_loads and now >= self._failed_loads[0][0]:
+            _, load = self._failed_loads.pop(0)
+            if (session := self._router.registry.session(load.uid)) and session.epoch == load.epoch:
+                self.load(*load)
+            else:
+                self._health.clear("reads")
 
     def release(self, uid: str, epoch: int) -> None:
         self._add(Change(uid, epoch, NoOwner()))
@@ -125,6 +163,7 @@ class StoreWriter:
         if now >= self._measure_at:
             self._measure_at = math.inf
             self._calls.run(lambda backend: backend.usage(), partial(self._measured, now))
+        self._retry_loads(now)
         if self._oversized and now >= self._retry_oversized_at:
             self._waiting, self._oversized = self._oversized | self._waiting, {}
         if self._retry_at is not None and now >= self._retry_at:
@@ -167,6 +206,13 @@ class StoreWriter:
             self.when_written(uid, then)
 
     def _succeeded(self, changes: dict[str, Change], written: _Written) -> None:
+        # A record that was made before this commit was answered carries these parts again.
+        for uid, (_, epoch, to) in changes.items():
+            if isinstance(to, Record) and to.parts and uid not in written.oversized:
+                following = self._waiting.get(uid)
+                if following and following.epoch == epoch and isinstance(following.to, Record):
+                    for digest in to.parts.keys() & following.to.parts.keys():
+                        del following.to.parts[digest]
         self._write_if_free()
         self._health.clear("writes")
         self.commits += 1

@@ -1,5 +1,7 @@
 """Plain mode: options in the URL, a frame in each message, and replies as JSON."""
 
+import re
+
 import msgspec
 from aiohttp import web
 
@@ -14,6 +16,7 @@ from streamproc._router.record import Caller
 
 #: Sent to the worker in place of an invalid message. It fails there, so its `bad_frame` comes in order.
 _UNREADABLE = codec.encode(msgspec.msgpack.Ext(0, b""))
+_STOP = re.compile(rb"stop(?: +(\d+))?")
 
 
 class Plain(StreamSocket):
@@ -47,6 +50,8 @@ class Plain(StreamSocket):
             return
         if text and len(data) < 16 and data.strip() == b"close":
             return self._connection.close()
+        if text and len(data) < 32 and (stop := _STOP.fullmatch(data.strip())):
+            return self._connection.stop(int(stop[1]) if stop[1] else None)
         self._connection.submit_next(self._from_json(data) if text else codec.encode(data))
 
     def _from_json(self, text: bytes | bytearray) -> bytes:
@@ -55,7 +60,7 @@ class Plain(StreamSocket):
         except json_text.TooManyElements as error:
             fault = str(error)
         except codec.DECODE_ERRORS as error:
-            fault = f"a text message is JSON or the word close: {str(error)[:200]}"
+            fault = f"a text message is JSON, or the word stop or close: {str(error)[:200]}"
         self._faults[self._connection.next_seq] = fault
         return _UNREADABLE
 

@@ -76,7 +76,7 @@ CREATE UNLOGGED TABLE streamproc_mail (
 ALTER TABLE streamproc_mail ALTER body SET STORAGE EXTERNAL;
 CREATE INDEX ON streamproc_mail (recipient);
 """
-# Only columns that may be null are added, so gateways of schema 1 can run on until each is restarted.
+# It adds only a table and columns that may be null, so gateways of schema 1 can run on until each restarts.
 _SCHEMA_2 = """
 ALTER TABLE streamproc_sessions
     -- The epoch in which it is asleep, so that a gateway which takes it without knowing this clears the mark.
@@ -87,6 +87,14 @@ ALTER TABLE streamproc_sessions
     ADD space text COLLATE "C", ADD id bytea, ADD folded_id bytea, ADD live boolean, ADD bytes bigint;
 -- A gateway of schema 1 saved its sessions before it released them.
 UPDATE streamproc_sessions SET asleep = epoch, grace = NULL WHERE owner IS NULL AND stage = 'saved';
+-- The parts that a session's snapshot lists, if it is a `manifest`, and any of a write that was cut short.
+CREATE TABLE streamproc_parts (
+    uid text REFERENCES streamproc_sessions ON DELETE CASCADE,
+    digest bytea,
+    data bytea NOT NULL,
+    PRIMARY KEY (uid, digest)
+) WITH (autovacuum_vacuum_cost_delay = 0, toast.autovacuum_vacuum_cost_delay = 0);
+ALTER TABLE streamproc_parts ALTER data SET STORAGE EXTERNAL;
 UPDATE streamproc_schema SET version = 2;
 """
 _UNLISTED = """

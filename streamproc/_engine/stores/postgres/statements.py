@@ -81,6 +81,10 @@ saved AS (
 ),
 outdated AS (
     DELETE FROM streamproc_pieces p USING saved WHERE p.uid = saved.uid AND p.version < saved.version
+),
+unlisted AS (
+    DELETE FROM streamproc_parts p USING saved WHERE p.uid = saved.uid
+    AND (p.uid, p.digest) NOT IN (SELECT * FROM unnest(%(listed_uid)s::text[], %(listed_digest)b::bytea[]))
 )
 SELECT uid FROM saved
 """
@@ -132,6 +136,23 @@ SELECT uid, ARRAY[%(epoch)s, %(serial)s]::bigint[], %(number)s, %(data)s
 FROM streamproc_sessions WHERE uid = %(uid)s AND epoch = %(epoch)s FOR KEY SHARE
 ON CONFLICT DO NOTHING
 """
+
+# The serial is raised here too, or an earlier write that lands late would collect these parts.
+WRITE_PARTS = f"""
+WITH {_LOCKED},
+new AS (
+    SELECT * FROM unnest(%(uid)s::text[], %(epoch)s::bigint[], %(digest)b::bytea[], %(data)b::bytea[])
+        AS new (uid, epoch, digest, data)
+),
+begun AS (
+    UPDATE streamproc_sessions s SET serial = %(serial)s
+    FROM (SELECT DISTINCT uid, epoch FROM new) AS held JOIN locked USING (uid)
+    WHERE s.uid = held.uid AND s.epoch = held.epoch AND s.serial <= %(serial)s RETURNING s.uid
+)
+INSERT INTO streamproc_parts SELECT uid, digest, data FROM new JOIN begun USING (uid) ON CONFLICT DO NOTHING
+"""
+
+READ_PARTS = "SELECT digest, data FROM streamproc_parts WHERE uid = %s AND digest = ANY(%b)"
 
 PROBE = "UPDATE streamproc_schema SET version = version"
 

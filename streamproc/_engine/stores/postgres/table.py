@@ -3,8 +3,8 @@
 import contextlib
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -31,11 +31,14 @@ from streamproc._engine.stores.table import (
     digest,
     stage_of,
 )
+from streamproc._protocol import manifest
 from streamproc._router.record import Identity, Record, StoreUsage, StreamName, Unsaved
 from streamproc.errors import SetupError
 
 #: Python copies a statement's data while it holds the GIL.
 _STATEMENT_BYTES = 4 * 2**20
+_PARTS_PER_READ = 128
+T = TypeVar("T")
 #: The columns that a save sets. In a delete they are empty.
 _DELETED = dict.fromkeys(
     ("token", "nonce", "head", "body", "digest", "signature", "unsaved", "id", "folded_id"), b""
@@ -59,12 +62,12 @@ def _keys(identity: Identity) -> dict[str, Any]:
     }
 
 
-def _in_statements(changes: Sequence[Change]) -> Iterator[Sequence[Change]]:
+def _in_statements(items: Sequence[T], size_of: Callable[[T], int]) -> Iterator[Sequence[T]]:
     start = size = 0
-    for end, change in enumerate(changes, 1):
-        size += change.size
-        if size >= _STATEMENT_BYTES or end == len(changes):
-            yield changes[start:end]
+    for end, item in enumerate(items, 1):
+        size += size_of(item)
+        if size >= _STATEMENT_BYTES or end == len(items):
+            yield items[start:end]
             start, size = end, 0
 
 
@@ -109,6 +112,12 @@ class PostgresTable:
     def read(self, uid: str) -> Record | None:
         stored = self._stored([uid])
         return next((self._verified(uid, epoch, rows) for (_, epoch), rows in stored.items()), None)
+
+    def read_parts(self, uid: str, digests: Sequence[bytes]) -> dict[bytes, bytes]:
+        parts: dict[bytes, bytes] = {}
+        for start in range(0, len(digests), _PARTS_PER_READ):
+            parts.update(self._run(sql.READ_PARTS, [uid, list(digests[start : start + _PARTS_PER_READ])]))
+        return manifest.verified(parts)
 
     def _stored(self, uids: list[str]) -> dict[tuple[str, int], list[list[Any]]]:
         """By uid and epoch: a session's own row, and those of its pieces."""
@@ -211,10 +220,12 @@ class PostgresTable:
         if not changes:
             self._run(sql.PROBE)
         refused = {uid for uid, _, to in changes if isinstance(to, Record | Wake)}
-        for some in _in_statements([each for each in changes if not isinstance(each.to, Wake | NoOwner)]):
+        saves_and_deletes = [each for each in changes if not isinstance(each.to, Wake | NoOwner)]
+        for some in _in_statements(saves_and_deletes, lambda change: change.size):
             serial = next(self._serials)
+            terms = self._write_parts(some, serial) | {"serial": serial}
             rows = [{"uid": each.uid, "epoch": each.epoch} | self._values(each, serial) for each in some]
-            refused -= {uid for (uid,) in self._run(sql.WRITE, _columns(rows) | {"serial": serial})}
+            refused -= {uid for (uid,) in self._run(sql.WRITE, _columns(rows) | terms)}
         if rows := [
             {"uid": uid, "epoch": epoch, "unsaved": _encode(to.unsaved)}
             for uid, epoch, to in changes
@@ -226,15 +237,29 @@ class PostgresTable:
         self.release({uid: epoch for uid, epoch, to in changes if isinstance(to, NoOwner)})
         return refused
 
+    def _write_parts(self, changes: Sequence[Change], serial: int) -> dict[str, Any]:
+        """They count only once a row lists them. Returns which parts the rows' write is to keep."""
+        records = [(uid, epoch, to) for uid, epoch, to in changes if isinstance(to, Record)]
+        new: list[dict[str, Any]] = [
+            {"uid": uid, "epoch": epoch, "digest": name, "data": data}
+            for uid, epoch, record in records
+            for name, data in record.parts.items()
+        ]
+        for some in _in_statements(new, lambda row: len(row["data"])):
+            self._run(sql.WRITE_PARTS, _columns(some) | {"serial": serial})
+        listed = [(uid, name) for uid, _, record in records for name in manifest.sizes(record.snapshot)]
+        return {"listed_uid": [uid for uid, _ in listed], "listed_digest": [name for _, name in listed]}
+
     def _values(self, change: Change, serial: int) -> dict[str, Any]:
         uid, epoch, record = change
         if not isinstance(record, Record):
             return _DELETED
         packed, identity = Packed.of(record), record.identity
-        if large := change.size > LARGE_BYTES:
+        if large := (size := sum(map(len, packed.parts))) > LARGE_BYTES:
             self._write_pieces({"uid": uid, "epoch": epoch, "serial": serial}, packed.parts)
         signed = packed.digest()
-        return listed_columns(identity, len(packed.head) + sum(map(len, packed.parts))) | {
+        size += len(packed.head) + sum(manifest.sizes(record.snapshot).values())
+        return listed_columns(identity, size) | {
             "stage": stage_of(record),
             "token": digest(identity.token),
             "nonce": digest(identity.nonce),

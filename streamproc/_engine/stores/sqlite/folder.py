@@ -9,6 +9,7 @@ from pathlib import Path
 
 from streamproc._engine.stores.backend import Change
 from streamproc._engine.stores.sqlite.table import SLACK_BYTES, SqliteTable
+from streamproc._router.record import Record
 from streamproc.errors import SetupError
 
 FILE_NAME = "sessions.sqlite"
@@ -83,7 +84,7 @@ class Folder(SqliteTable):
         if deletes := [change for change in changes if change.to is None]:
             self._commit(deletes)
         self._tidy()
-        replaced = sum(self._stored_bytes(change.uid) for change in changes if change.size)
+        replaced = sum(self._replaced_bytes(uid, to) for uid, _, to in changes if isinstance(to, Record))
         needed = size + max(0, size - replaced) + _SPARE_BYTES
         if (size or not changes) and (free := self._free_bytes()) < needed:
             raise self._failure(f"the disk has {free} bytes free, and {needed} are needed", full=True)

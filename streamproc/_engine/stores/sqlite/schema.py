@@ -50,6 +50,8 @@ CREATE TABLE usage (space TEXT, handler TEXT, bytes INTEGER, asleep INTEGER, PRI
 CREATE TRIGGER count_insert AFTER INSERT ON streams BEGIN {_ADD} END;
 CREATE TRIGGER count_update AFTER UPDATE ON streams BEGIN {_SUBTRACT} {_ADD} END;
 CREATE TRIGGER count_delete AFTER DELETE ON streams BEGIN {_SUBTRACT} END;
+-- The parts that a session's snapshot lists, if it is a `manifest`.
+CREATE TABLE parts (uid TEXT, digest BLOB, data BLOB NOT NULL, PRIMARY KEY (uid, digest));
 PRAGMA user_version = 2;
 """
 

@@ -21,6 +21,7 @@ from streamproc._engine.stores.backend import (
     Wake,
 )
 from streamproc._engine.stores.sqlite import schema
+from streamproc._protocol import manifest
 from streamproc._router.record import Record, StoreUsage, StreamName
 
 logger = logging.getLogger("streamproc")
@@ -33,6 +34,8 @@ SLACK_BYTES = 4 * 2**20
 _NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_TOOBIG)
 #: Each statement hands the GIL back and forth with the gateway, so rows go many at a time.
 _ROWS_PER_STATEMENT = 200
+#: SQLite copies what a statement is given, so this bounds the memory for a large snapshot.
+_PARTS_PER_STATEMENT = 64
 
 _SAVE_SESSIONS = """
 INSERT INTO sessions VALUES {} ON CONFLICT (uid) DO UPDATE
@@ -41,6 +44,11 @@ SET header = excluded.header, checksum = excluded.checksum, snapshot = excluded.
 _SAVE_STREAMS = """
 INSERT INTO streams VALUES {} ON CONFLICT (uid) DO UPDATE SET (live, bytes, asleep, held, since, unsaved) =
     (excluded.live, excluded.bytes, excluded.asleep, excluded.held, excluded.since, excluded.unsaved)
+"""
+_STORED_PARTS = "SELECT uid, group_concat(hex(digest)) FROM parts WHERE uid IN (VALUES {}) GROUP BY uid"
+_DELETE_PARTS = """
+DELETE FROM parts WHERE rowid IN
+(SELECT parts.rowid FROM (VALUES {}) JOIN parts ON (uid, digest) = (column1, column2))
 """
 _READ = (
     "SELECT uid, asleep, unsaved, header, checksum, snapshot FROM streams JOIN sessions USING (uid) WHERE "
@@ -91,6 +99,16 @@ class SqliteTable:
 
     def read(self, uid: str) -> Record | None:
         return self._read("uid = ?", [uid])
+
+    def read_parts(self, uid: str, digests: Sequence[bytes]) -> dict[bytes, bytes]:
+        query = "SELECT digest, data FROM (VALUES {}) JOIN parts ON (uid, digest) = (column1, column2)"
+        with self._translated("read"):
+            try:
+                return manifest.verified(dict(self._for_rows(query, [(uid, each) for each in digests])))
+            except sqlite3.OperationalError:
+                raise
+            except (sqlite3.DatabaseError, TypeError):
+                return {}
 
     def uids(self) -> list[str]:
         return [uid for (uid,) in self._db.execute("SELECT uid FROM streams")]
@@ -161,6 +179,8 @@ class SqliteTable:
                 db.execute(f"PRAGMA user_version = {schema.FORMAT_VERSION}")  # always writes a page
             saved = [[uid] for uid, _, to in changes if isinstance(to, Record)]
             self._for_rows("DELETE FROM pieces WHERE uid IN (VALUES {})", deleted + saved)
+            self._for_rows("DELETE FROM parts WHERE uid IN (VALUES {})", deleted)
+            self._write_parts({uid: to for uid, _, to in changes if isinstance(to, Record)})
             self._for_rows("DELETE FROM sessions WHERE uid IN (VALUES {})", deleted)
             self._for_rows("DELETE FROM streams WHERE uid IN (VALUES {})", deleted)
             released = [[uid] for uid, _, to in changes if isinstance(to, NoOwner)]
@@ -176,18 +196,32 @@ class SqliteTable:
                         db.executemany("INSERT INTO pieces VALUES (?, ?, ?)", pieces)
                     inline = None if large else b"".join(to.snapshot)
                     sessions.append((uid, header, schema.checksum(header, to.snapshot), inline))
+                    size += sum(manifest.sizes(to.snapshot).values())
                     streams.append(
                         schema.stream_row(to.identity, len(header) + size, to.asleep, to.unsaved, now)
                     )
             self._for_rows(_SAVE_SESSIONS, sessions)
             self._for_rows(_SAVE_STREAMS, streams)
 
-    def _for_rows(self, statement: str, rows: Sequence[Sequence[Any]]) -> None:
+    def _write_parts(self, records: Mapping[str, Record]) -> None:
+        for uid, digests in self._for_rows(_STORED_PARTS, [[uid] for uid in records]):
+            unlisted = (
+                set(map(bytes.fromhex, digests.split(","))) - manifest.sizes(records[uid].snapshot).keys()
+            )
+            self._for_rows(_DELETE_PARTS, [(uid, digest) for digest in unlisted])
+        new = [(uid, *part) for uid, record in records.items() for part in record.parts.items()]
+        self._for_rows("INSERT OR REPLACE INTO parts VALUES {}", new, _PARTS_PER_STATEMENT)
+
+    def _for_rows(
+        self, statement: str, rows: Sequence[Sequence[Any]], at_once: int = _ROWS_PER_STATEMENT
+    ) -> list[Any]:
         """Run it with the rows in place of its `{}`."""
-        for start in range(0, len(rows), _ROWS_PER_STATEMENT):
-            some = rows[start : start + _ROWS_PER_STATEMENT]
+        found: list[Any] = []
+        for start in range(0, len(rows), at_once):
+            some = rows[start : start + at_once]
             places = ", ".join([f"({', '.join('?' * len(some[0]))})"] * len(some))
-            self._db.execute(statement.format(places), [value for row in some for value in row])
+            found += self._db.execute(statement.format(places), [value for row in some for value in row])
+        return found
 
     @contextlib.contextmanager
     def _translated(self, verb: str) -> Iterator[None]:
@@ -211,8 +245,13 @@ class SqliteTable:
     def _free_bytes(self) -> int:
         return sys.maxsize
 
-    def _stored_bytes(self, uid: str) -> int:
-        return sum(size for (size,) in self._db.execute("SELECT bytes FROM streams WHERE uid = ?", [uid]))
+    def _replaced_bytes(self, uid: str, record: Record) -> int:
+        """What writing the record frees."""
+        stored = sum(size for (size,) in self._db.execute("SELECT bytes FROM streams WHERE uid = ?", [uid]))
+        kept = sum(
+            size for digest, size in manifest.sizes(record.snapshot).items() if digest not in record.parts
+        )
+        return int(max(0, stored - kept))
 
     def _tidy(self, only_if_sparse: bool = False) -> None:
         """Give the disk back the file's free pages and the log, as far as that can be done now."""
