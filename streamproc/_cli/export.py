@@ -9,7 +9,7 @@ from streamproc._client.failover import all_failed
 from streamproc._client.remote import remotes
 from streamproc._text import escaped
 from streamproc.errors import SetupError, Unavailable
-from streamproc.testing._export_file import parse, summary
+from streamproc.testing import _export_file
 
 HELP = "save a running, sleeping or lately failed stream, for `streamproc replay`"
 
@@ -24,14 +24,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     data = _fetch(args)
-    export = parse(data, "the server's answer")
+    export = _export_file.parse(data, "the server's answer")
     try:
         # An earlier export may be the only copy of a failure. The file holds somebody's data.
         with open(args.file, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
             file.write(data)
     except OSError as error:
         raise SetupError(f"cannot write {args.file}: {error.strerror}") from None
-    print(f"wrote {escaped(str(args.file))}, {len(data):,} bytes: {summary(export)}")
+    print(f"wrote {escaped(str(args.file))}, {len(data):,} bytes: {_export_file.summary(export)}")
     return 0
 
 

@@ -24,6 +24,7 @@ from streamproc.testing._compare import brief
 from streamproc.testing._replay import Replayer, Rerun
 
 HELP = "run an exported stream again in this process, and show the first outcome that differs"
+_STDERR = 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -66,13 +67,13 @@ def run(args: argparse.Namespace) -> int:
     except HANDLER_FAULTS as error:
         raise SetupError(f"the handler cannot start: {locate(error)}") from None
 
-    def before(frame: export.Frame) -> None:
+    def before(frame: export.ExportedFrame) -> None:
         if frame.fault is not None and frame.fault.code == "worker_crashed":
             _say(f"frame {frame.seq} may end or hang this process, since on the server {frame.fault.message}")
         if frame.seq == args.break_at:
             _break_in_process(replayer.handler)
 
-    faulthandler.enable()
+    faulthandler.enable(_STDERR)
     report = _Report(args.tolerance, args.pdb)
     try:
         for step in replayer.run(args.start, args.reopen, before):

@@ -35,7 +35,7 @@ class Found(msgspec.Struct):
     """Gateways send each other this, so new fields need defaults."""
 
     space: str
-    segment: export.Segment
+    segment: export.ExportedSegment
     #: Whether it reaches up to the stream's present.
     is_current: bool = False
     parts: dict[bytes, bytes] = {}
@@ -69,7 +69,7 @@ def _found(segment: Segment, is_current: bool) -> Found:
     return Found(segment.identity.name.space, segment.export(), is_current, segment.parts)
 
 
-def in_order(query: ExportQuery, found: list[Found]) -> list[export.Segment]:
+def in_order(query: ExportQuery, found: list[Found]) -> list[export.ExportedSegment]:
     if not found:
         raise errors.UnknownStream(
             f"{query.handler!r} has no stream {query.id[:256]!r} that is running, asleep or lately failed"
@@ -89,9 +89,11 @@ def in_order(query: ExportQuery, found: list[Found]) -> list[export.Segment]:
     return [by_start[start] for start in order]
 
 
-def _restorable(segments: list[export.Segment], parts: manifest.Parts) -> list[export.Segment]:
+def _restorable(
+    segments: list[export.ExportedSegment], parts: manifest.Parts
+) -> list[export.ExportedSegment]:
     """A segment whose snapshot has lost parts is joined to the one before it, or else left out."""
-    kept: list[export.Segment] = []
+    kept: list[export.ExportedSegment] = []
     for segment in segments:
         if not manifest.missing(segment.snapshot, parts):
             kept.append(segment)
@@ -104,7 +106,10 @@ def _restorable(segments: list[export.Segment], parts: manifest.Parts) -> list[e
 
 
 def assemble(
-    query: ExportQuery, segments: list[export.Segment], parts: manifest.Parts, settings: dict[str, Any]
+    query: ExportQuery,
+    segments: list[export.ExportedSegment],
+    parts: manifest.Parts,
+    settings: dict[str, Any],
 ) -> export.Export:
     segments = _restorable(segments, parts)
     withheld = [

@@ -15,7 +15,7 @@ class Fault(msgspec.Struct, frozen=True):
     message: str
 
 
-class Frame(msgspec.Struct, omit_defaults=True):
+class ExportedFrame(msgspec.Struct, omit_defaults=True):
     seq: int
     #: Encoded, as is `result`. Empty for a frame that is left out.
     data: bytes
@@ -30,7 +30,7 @@ class Frame(msgspec.Struct, omit_defaults=True):
     stopped: bool = False
 
 
-class Segment(msgspec.Struct, omit_defaults=True):
+class ExportedSegment(msgspec.Struct, omit_defaults=True):
     """A snapshot of one session, and the frames that came after it."""
 
     uid: str
@@ -43,12 +43,12 @@ class Segment(msgspec.Struct, omit_defaults=True):
     snapshot: list[bytes]
     position: int
     skipped: int
-    frames: list[Frame]
+    frames: list[ExportedFrame]
     #: The fault that ended the session, and whether its client had closed it by then.
     end: Fault | None = None
     closing: bool = False
 
-    def follows(self, earlier: "Segment") -> bool:
+    def follows(self, earlier: "ExportedSegment") -> bool:
         ends_at = earlier.position + len(earlier.frames)
         return (self.uid, self.live, self.position) == (
             earlier.uid,
@@ -57,12 +57,12 @@ class Segment(msgspec.Struct, omit_defaults=True):
         ) and not earlier.end
 
 
-class Header(msgspec.Struct):
+class ExportHeader(msgspec.Struct):
     format: str
     version: int
 
 
-class Export(Header):
+class Export(ExportHeader):
     handler: str
     stream_id: str
     #: In Unix seconds.
@@ -71,6 +71,6 @@ class Export(Header):
     settings: dict[str, Any]
     withheld_settings: list[str]
     #: Oldest first. There may be gaps between them, and more than one session.
-    segments: list[Segment]
+    segments: list[ExportedSegment]
     #: By digest, the parts of their snapshots.
     parts: dict[bytes, bytes]

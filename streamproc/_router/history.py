@@ -41,7 +41,7 @@ class _Run:
             self.frames, self.size = self.frames - len(oldest.entries), self.size - oldest.size
 
 
-class _Runs:
+class _RunsBySpace:
     """Past the limit, the API key that has the most loses its oldest."""
 
     def __init__(self, limit: float) -> None:
@@ -91,7 +91,10 @@ class FailedStream:
 class History:
     def __init__(self, limit: int, clock: Callable[[], float]) -> None:
         self._clock = clock
-        self._recent, self._failures = _Runs(limit * _RECENT_SHARE), _Runs(limit * (1 - _RECENT_SHARE))
+        self._recent, self._failures = (
+            _RunsBySpace(limit * _RECENT_SHARE),
+            _RunsBySpace(limit * (1 - _RECENT_SHARE)),
+        )
         #: The streams that have a failure here.
         self.failed: dict[StreamName, FailedStream] = {}
 

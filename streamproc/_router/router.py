@@ -108,8 +108,9 @@ class Router:
     def _place(self, session: ServerSession, pool: WorkerPool, preferred: Slot | None) -> None:
         if (code := session.code_to_replay) is not None and not pool.may_run(code):
             session.lose_unsaved_frames()
+        preferred = preferred or session.preferred
         if session.state is WAITING and (slot := pool.choose(preferred, session.code_to_replay)):
-            session.place(slot)
+            session.place(slot, preferred)
 
     def _make_room(self, pool: WorkerPool) -> None:
         if not self.store_error:

@@ -66,9 +66,9 @@ class Segment(msgspec.Struct, eq=False):
         frames = [entry.command(_TRIAL_KEY, replay=True) for entry in self.entries]
         return [opening, *frames, link.SaveAndRelease(_TRIAL_KEY, end)]
 
-    def export(self) -> export.Segment:
+    def export(self) -> export.ExportedSegment:
         identity = self.identity
-        return export.Segment(
+        return export.ExportedSegment(
             uid=identity.uid,
             options=identity.options,
             options_are_text=identity.options_are_text,
@@ -87,12 +87,14 @@ def _fault(failure: wire.Failure | None) -> export.Fault | None:
     return export.Fault(failure.code, failure.message) if failure else None
 
 
-def _exported(entry: Entry) -> export.Frame:
+def _exported(entry: Entry) -> export.ExportedFrame:
     fault = _fault(entry.failure)
     if fault is None and entry.fault:  # it was blamed, and the session ended before it had an outcome
         fault = export.Fault("worker_crashed", f"the frame {entry.fault}")
     if fault is None and entry.abort:
-        return export.Frame(entry.seq, b"", entry.skipped, left_out=entry.abort)
+        return export.ExportedFrame(entry.seq, b"", entry.skipped, left_out=entry.abort)
     # A large frame stays a view, which encodes as bytes do.
     data: bytes = entry.data  # type: ignore[assignment]
-    return export.Frame(entry.seq, data, entry.skipped, entry.backlog, "", entry.result, fault, entry.stopped)
+    return export.ExportedFrame(
+        entry.seq, data, entry.skipped, entry.backlog, "", entry.result, fault, entry.stopped
+    )

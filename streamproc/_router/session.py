@@ -77,6 +77,8 @@ class ServerSession:
         self._blame = blame.Blame(context.limits)
         #: The worker that had no room to restore it. It waits for `retry`.
         self.refused_by: Slot | None = None
+        #: The worker that it is to go to once the parts of its snapshot have come from the store.
+        self.preferred: Slot | None = None
 
     @property
     def attached(self) -> bool:
@@ -324,12 +326,12 @@ class ServerSession:
         self._become(FORGOTTEN)
         self._persistence.release()
 
-    def place(self, slot: Slot) -> None:
+    def place(self, slot: Slot, preferred: Slot | None) -> None:
         """If parts of its snapshot are in the store, this only asks for them. Call again after `loaded`."""
-        if self._persistence.loading:
-            return
         if missing := self._log.missing_parts():
+            self.preferred = preferred
             return self._persistence.load(missing)
+        self.preferred = None
         if self._has_state and not slot.recoverable:
             reason = wire.error("session_lost", "the handler's new code is not recoverable")
             return self.end(reason, keep_record=True)
@@ -762,7 +764,7 @@ class ServerSession:
     def loaded(self, parts: dict[bytes, bytes]) -> None:
         """The store's answer to `load`. It lacks those that are gone, or cannot be trusted."""
         self._persistence.loaded()
-        if self.state is WAITING:
+        if self.state is WAITING and self._log.missing_parts():
             self._log.parts.add(parts)
             if self._log.missing_parts():
                 return self.end(_DAMAGED, keep_record=True)

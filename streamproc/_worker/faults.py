@@ -4,6 +4,7 @@ import asyncio
 import re
 import traceback
 
+from streamproc._worker import stopwatch
 from streamproc.errors import Error
 
 #: What a handler may raise without ending its worker.
@@ -15,6 +16,8 @@ FOREIGN_AWAIT = (
 )
 _MAX_MESSAGE = 4000
 _MAX_TRACE = 16_000
+#: Left out, so that a traceback reads the same whether or not its frame was timed.
+_STOPWATCH = f'  File "{stopwatch.__file__}"'
 #: Libraries repeat their connection strings in errors. The first group of each pattern is what stays.
 _SCHEME = r"(?::\\*/\\*/)"
 _SECRETS = (
@@ -56,6 +59,7 @@ def trace(error: BaseException) -> str:
     parts = [
         _shortened(mask_secrets(_shortened(part, 8 * _MAX_MESSAGE)), _MAX_MESSAGE)
         for part in traceback.format_exception(error)
+        if not part.startswith(_STOPWATCH)
     ]
     return _sendable(_shortened("".join(parts), _MAX_TRACE))
 

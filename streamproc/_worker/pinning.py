@@ -25,6 +25,8 @@ from streamproc._worker.imports import with_all_imports
 
 #: Reading the largest compiled modules would slow every start, so their size has to do.
 _MAX_DIGESTED_BYTES = 2**23
+#: Found now, because `sysconfig` imports a module, which fails inside the hook that another import calls.
+_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
 
 def _digest(data: bytes) -> str:
@@ -48,7 +50,7 @@ def _is_own(name: str, path: str) -> bool:
 
 @functools.cache
 def _holds_installed_packages(folder: Path) -> bool:
-    known = folder.name in ("site-packages", "dist-packages") or str(folder) == sysconfig.get_path("stdlib")
+    known = folder.name in ("site-packages", "dist-packages") or folder == _STANDARD_LIBRARY
     return known or any(folder.glob("*.dist-info"))
 
 

@@ -19,7 +19,7 @@ def read(path: str | os.PathLike[str]) -> export.Export:
 
 def parse(data: bytes, name: str) -> export.Export:
     try:
-        header = msgspec.msgpack.decode(data, type=export.Header)
+        header = msgspec.msgpack.decode(data, type=export.ExportHeader)
         if header.format == export.FORMAT and header.version <= export.VERSION:
             return msgspec.msgpack.decode(data, type=export.Export)
     except (msgspec.MsgspecError, UnicodeError) as error:

@@ -57,7 +57,7 @@ class Replayer:
         spec = link.Spec(file.handler, target, file.settings | dict(settings), device, None, 1024, 2**31)
         self.handler = loading.load(spec)
         self._file, self._worker = file, InlineWorker(self.handler, spec)
-        self._log: list[export.Frame] = []
+        self._log: list[export.ExportedFrame] = []
         self._pieces: list[bytes] = []
         self._is_open = False
 
@@ -65,7 +65,7 @@ class Replayer:
         self,
         start: int | None = None,
         reopen: bool = False,
-        before: Callable[[export.Frame], None] | None = None,
+        before: Callable[[export.ExportedFrame], None] | None = None,
     ) -> Iterator[Rerun]:
         """`before` is called with each frame that is about to run for the first time."""
         previous = None
@@ -91,7 +91,7 @@ class Replayer:
                 yield self._open(segment) or self._finish(segment)
         self._release()
 
-    def _segments(self, start: int | None, reopen: bool) -> list[export.Segment]:
+    def _segments(self, start: int | None, reopen: bool) -> list[export.ExportedSegment]:
         segments = self._file.segments
         if start is not None:
             holding = (
@@ -108,7 +108,7 @@ class Replayer:
             )
         return [replace(each, snapshot=[]) if reopen and not each.position else each for each in segments]
 
-    def _open(self, segment: export.Segment) -> Rerun | None:
+    def _open(self, segment: export.ExportedSegment) -> Rerun | None:
         """Bring the state up to date, unless it is. Returns the failure, if that cannot be done."""
         if self._is_open:
             return None
@@ -133,7 +133,7 @@ class Replayer:
             Rerun(name, base.position, None, segment.end, None, fault, self._worker.error) if fault else None
         )
 
-    def _run_frame(self, frame: export.Frame) -> Iterator[Rerun]:
+    def _run_frame(self, frame: export.ExportedFrame) -> Iterator[Rerun]:
         self._log.append(frame)
         base = self._base
         log = self._log.copy() if frame.fault else []
@@ -156,7 +156,7 @@ class Replayer:
                 self._worker.error,
             )
 
-    def _finish(self, segment: export.Segment) -> Rerun:
+    def _finish(self, segment: export.ExportedSegment) -> Rerun:
         seq = segment.position + len(segment.frames)
         if segment.closing:
             name, (result, fault) = "close", self._send(link.CloseStream(_KEY, seq, 0))
@@ -192,7 +192,7 @@ class Replayer:
         return result, next(iter(faults), None)
 
 
-def _command(frame: export.Frame) -> link.RunFrame:
+def _command(frame: export.ExportedFrame) -> link.RunFrame:
     data = memoryview(frame.data)
     return link.RunFrame(_KEY, frame.seq, data, frame.skipped, True, frame.left_out, frame.backlog, 0)
 

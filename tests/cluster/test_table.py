@@ -9,6 +9,7 @@ import pytest
 from streamproc._engine.stores.backend import LARGE_BYTES, Change, NoOwner, SleeperQuery, Wake
 from streamproc._engine.stores.signing import Signer
 from streamproc._engine.stores.table import NotTaken, Query
+from streamproc._protocol import manifest
 from streamproc._router.record import Identity, Record, StreamName, Unsaved
 from streamproc.errors import SetupError
 from tests.servers import eventually
@@ -65,6 +66,41 @@ def begin(table, **fields):
     saved = change(5, **fields)
     assert table.write([saved]) == set()
     return saved.to
+
+
+def in_parts(position, listed, new, epoch=1):
+    snapshot = [manifest.encode([(manifest.digest(part), len(part)) for part in listed])]
+    uid, epoch, record = change(position, epoch, snapshot)
+    return Change(uid, epoch, record._replace(parts={manifest.digest(part): part for part in new}))
+
+
+def stored_parts(table):
+    return sorted(
+        table.read_parts("uid", [manifest.digest(part) for part in (b"a", b"b", b"c", b"d")]).values()
+    )
+
+
+def test_parts_stay_while_the_record_lists_them_and_an_old_owner_changes_none(table):
+    a, b = table("a"), table("b")
+    begin(a)
+    a.write([in_parts(6, [b"a", b"b"], [b"a", b"b"])])
+    a.write([in_parts(7, [b"b", b"c"], [b"c"])])
+    assert stored_parts(b) == [b"b", b"c"]
+    assert take(b) == in_parts(7, [b"b", b"c"], [], epoch=2).to
+    assert a.write([in_parts(8, [b"d"], [b"d"])]) == {"uid"}
+    assert stored_parts(b) == [b"b", b"c"]
+    b.write([change(9, epoch=2)])
+    assert stored_parts(b) == []
+
+
+def test_a_late_write_spares_the_next_ones_parts_and_a_forged_part_is_not_read(real):
+    a, late = real("a"), real("a")
+    begin(a)
+    a._write_parts([in_parts(7, [b"b"], [b"b"])], serial=9)
+    assert late.write([in_parts(6, [b"a"], [b"a"])]) == {"uid"}
+    assert stored_parts(a) == [b"b"]
+    a.connection.run("UPDATE streamproc_parts SET data = 'c'")
+    assert stored_parts(a) == []
 
 
 @pytest.mark.parametrize("size", SNAPSHOTS)

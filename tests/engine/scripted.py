@@ -139,7 +139,7 @@ class Large(streamproc.Handler):
     """A state of many megabytes, whose snapshot a test can hold up."""
 
     def open(self, megabytes: int = 0):
-        return {"data": bytearray(megabytes * 2**20), "gate": None}
+        return {"data": bytearray(os.urandom(megabytes * 2**20)), "gate": None}
 
     async def process(self, stream, frame):
         stream.state["data"][-1:] = [frame["write"]] if "write" in frame else stream.state["data"][-1:]

@@ -27,7 +27,10 @@ class UnreliableCalls(Calls):
 
     def _is_cut_short(self):
         """The gateway may then die, or lose the session, before it tries again."""
-        if cut := self.store.flaky and self.store.world.random.random() < 0.5:
+        if (
+            cut := (self.store.flaky or self.store.cuts_writes_short)
+            and self.store.world.random.random() < 0.5
+        ):
             self.store.world.reach("parts landed without their list")
         return cut
 
@@ -51,7 +54,7 @@ class SharedStore:
 
     def __init__(self, world):
         self.world, self.id = world, f"gateway-{next(world.numbers)}"
-        self.cut_off = self.flaky = self.stalled = False
+        self.cut_off = self.flaky = self.stalled = self.cuts_writes_short = False
         self.writes, self.claims = UnreliableCalls(self), UnreliableCalls(self)
         self._tick_at = 0.0
 

@@ -80,8 +80,8 @@ class Ledger(streamproc.Handler):
 
     def restore(self, snapshot):
         *fields, pages = snapshot
-        assert pages == _pages(state := State(*fields)), "a snapshot has the wrong parts"
-        return self.witness.born(state)
+        assert pages == _pages(State(*fields)), "a snapshot has the wrong parts"
+        return self.witness.born(State(*fields))
 
     def release(self, state):
         self.witness.released(state)

@@ -156,8 +156,8 @@ def test_a_viewer_sees_what_the_client_does_or_is_told_what_it_missed(seed):
                 FAULTS["worker"](world)
         world.finish()
     assert [each.seq for each in quick.of(wire.Outcome)] == list(range(18))
-    assert [each.seq for each in quick.of(wire.SourceFrame)] == [each.seq for each in quick.of(wire.Result)]
-    assert all(codec.decode(each.data)["kind"] != "raising" for each in quick.of(wire.SourceFrame))
+    assert [each.seq for each in quick.of(wire.SourceFrame)] == list(range(18))
+    assert [codec.decode(each.data)["kind"] for each in quick.of(wire.SourceFrame)][2::3] == ["raising"] * 6
     expected = 0
     for each in slow.of(wire.Outcome | wire.Skipped):
         assert isinstance(each, wire.Skipped) or each.seq == expected

@@ -123,6 +123,13 @@ class Story:
         self.world.database_is_down = False
         self._traffic()
 
+    def die_between_parts_and_list(self):
+        (gateway := self._gateway()).store.cuts_writes_short = True
+        self.world.open(ballast=300)
+        self._traffic(150)
+        self.world.kill(gateway)
+        self._traffic()
+
     def lose_answers(self):
         for flaky in (True, False):
             for gateway in self.world.gateways:
@@ -216,6 +223,7 @@ def test_the_promises_hold_and_the_rare_paths_are_reached():
     paths = [
         "a call landed unacknowledged",
         "a call landed late",
+        "parts landed without their list",
         "an owner thawed after its session had moved",
         "a gateway expired its copy of a session",
         "a connection ended with stream_busy",
@@ -283,13 +291,24 @@ def holding_nothing(outcomes, outcome, hold=False, real=Outcomes.add):
 
 
 WRONG = "wrong (final )?result|ended with|came where|came after"
+NO_PART = "a part that the store lacks"
 #: What is replaced and by what, the events that find it soonest, and the check that must fail.
 BUGS = {
-    "no epoch check on a write": (Table, "may_save", always, ["commit_late_and_lose_the_successor"], WRONG),
+    "no epoch check on a write": (
+        Table,
+        "may_save",
+        always,
+        ["commit_late_and_lose_the_successor"],
+        f"{WRONG}|{NO_PART}",
+    ),
     "no epoch check on a delete": (Table, "may_delete", always, ["freeze_for_ages"], "SessionLost"),
     "a write may land after its retry": (
         *(Table, "may_save", lambda table, stored, change, serial: stored.epoch == change.epoch),
-        *(["lose_answers"], WRONG),
+        *(["lose_answers"], f"{WRONG}|{NO_PART}"),
+    ),
+    "parts replace those of the last list": (
+        *(Table, "write_parts", lambda table, stored, new, serial: setattr(stored, "parts", dict(new))),
+        *(["die_between_parts_and_list"], f"SessionLost|{NO_PART}"),
     ),
     "a result is shown before its commit": (
         Outcomes,

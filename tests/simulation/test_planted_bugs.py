@@ -1,5 +1,7 @@
 """The simulation's own test: each of these bugs, planted in the real code, must make it fail."""
 
+import math
+
 import pytest
 
 from streamproc._client.core import SessionCore
@@ -15,6 +17,7 @@ from streamproc._router.persistence import Persistence
 from streamproc._router.placement import Slot, WorkerPool
 from streamproc._router.session import ServerSession
 from streamproc._router.sleep import IdleAction
+from streamproc._router.snapshot_parts import SnapshotParts
 from streamproc._worker.batcher import Batch, Call
 from streamproc._worker.task import StreamTask
 from streamproc._worker.worker import Worker
@@ -159,6 +162,11 @@ def a_crash_is_taken_for_sleep(real, persistence, used_below, answered_below):
 @bug(Store, "write", "hand_over", "lacks answered frames|used twice|only \\d+ outcomes")
 def a_session_wakes_without_telling_the_store(real, store, changes):
     return real(store, [change for change in changes if not isinstance(change.to, Wake)])
+
+
+@bug(SnapshotParts, "note_saved", "crash", "a part that the store lacks")
+def any_commit_is_taken_to_have_saved_all_parts(real, parts, position):
+    real(parts, math.inf)
 
 
 @bug(WorkerPool, "may_run", "edit_the_code", WRONG)

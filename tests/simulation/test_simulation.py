@@ -29,6 +29,7 @@ PATHS = [
     "the server stopped reading",
     "a report died with its worker",
     "a snapshot in pieces was restored",
+    "parts were read from the store",
     "a stream moved off a living worker",
     "a commit failed",
     "a commit landed in a restart",

@@ -14,7 +14,7 @@ from streamproc._worker.context import WorkerContext
 from streamproc._worker.runner import PoisonedDevice, Runner
 from streamproc._worker.work_queue import Tenant, Work, WorkQueue
 from streamproc._worker.worker import Worker
-from streamproc.testing._scenarios import _Inline
+from streamproc.testing._inline import _InlinePool
 
 NO_OPTIONS = codec.encode(None)
 
@@ -52,7 +52,7 @@ class Bench:
 
         self.shapes = 1
         context = WorkerContext(
-            Spender(), link.Spec("", None), self.messages.append, ActivityTable().new_row(), _Inline
+            Spender(), link.Spec("", None), self.messages.append, ActivityTable().new_row(), _InlinePool
         )
         self.worker = Worker(context, lambda: self.now, lambda: None)
 

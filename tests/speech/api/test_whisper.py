@@ -123,6 +123,7 @@ def test_the_manuals_examples(whisper, tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(900)  # Most of it is the install.
 def test_livekit_and_pipecat(whisper, tmp_path):
     """They take 700 MB. STREAMPROC_AGENTS_PYTHON names the Python of a venv that has them already."""
     if not (python := os.environ.get("STREAMPROC_AGENTS_PYTHON")):

@@ -1,0 +1,75 @@
+"""What is kept for exports is bounded, and shared fairly."""
+
+from msgspec import Raw
+
+from streamproc._protocol import wire
+from streamproc._router.history import KEEP_SECONDS, History
+from streamproc._router.log import Log
+from streamproc._router.record import Identity, StreamName
+from streamproc._router.segment import Segment
+from streamproc._router.stream_stats import StreamStats
+
+MIB = 2**20
+
+
+def add(history, id, space="", position=0, code=None, size=MIB, keep=KEEP_SECONDS):
+    log, stats = Log([b"state"], position, 0), StreamStats(0)
+    entry = log.append(wire.Frame(position, Raw(bytes(size))), 0, False)
+    if code:
+        log.void(entry, code, failure := wire.error(code, "", position))
+        stats.count_failure(failure, 0)
+    identity = Identity(StreamName(space, "handler", id), id, "", b"", False, b"", False)
+    history.add(Segment.of(identity, None, log, position + 1), stats, keep)
+    return identity
+
+
+def kept(history):
+    return [(each.identity.uid, each.position) for each in history.segments(lambda name: True)]
+
+
+def test_one_keys_failures_displace_only_its_own():
+    history = History(8 * MIB, lambda: 0)
+    add(history, "quiet", "a", code="handler_error")
+    for number in range(20):
+        add(history, f"loud {number}", "b", code="handler_error")
+        add(history, f"healthy {number}", "a", size=MIB // 4)
+        assert history.size <= 8 * MIB
+    assert {"quiet", "loud 19"} <= dict(kept(history)).keys()
+    history.expire()
+    assert len(history.failed) == 6
+
+
+def test_a_flood_of_bad_frames_does_not_displace_a_crash():
+    history = History(64 * MIB, lambda: 0)
+    add(history, "stream", code="worker_crashed")
+    for position in range(1, 100):
+        add(history, "stream", position=position, code="bad_frame")
+    assert [position for _, position in kept(history)] == [0, 97, 98, 99]
+
+
+def test_nothing_outlasts_its_time_and_only_failures_outlast_their_session():
+    now = 0
+    history = History(64 * MIB, lambda: now)
+    history.end(add(history, "closed"))
+    history.end(add(history, "failed", code="handler_error"))
+    add(history, "private", code="handler_error", keep=5)
+    assert dict(kept(history)).keys() == {"failed", "private"}
+    now = 6
+    history.expire()
+    assert dict(kept(history)).keys() == {"failed"}
+    now = KEEP_SECONDS + 1
+    history.expire()
+    assert (history.size, history.failed) == (0, {})
+
+
+def test_a_log_keeps_only_so_many_results_and_failed_frames():
+    log = Log([], 0, 0)
+    for seq in range(40):
+        log.append(wire.Frame(seq, Raw(bytes(MIB if seq % 2 else 1))), 0, False)
+        entry = log.settle(seq)
+        log.void(entry, "bad_frame", wire.error("bad_frame", "")) if seq % 2 else log.keep_result(
+            entry, bytes(MIB)
+        )
+    assert log.size == 8 * MIB + 20
+    log.cut([], 40, 0)
+    assert log.size == 0
