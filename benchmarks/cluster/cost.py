@@ -58,11 +58,13 @@ def speed(postgres: Postgres, args: argparse.Namespace) -> None:
         start = 37 * stream % len(frames)
         return Unchecked(frames[start:] + frames[:start], stream)
 
-    heading(f"{STREAMS} streams in a closed loop", "Handler", "Store", "Frames/s", "Of SQLite's", "p99 ms")
+    heading(
+        f"{STREAMS} streams in a closed loop", "Handler", "Store", "Frames/s", "Of that with none", "p99 ms"
+    )
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         stores = {
-            "none": [],
+            "none": ["--no-state"],
             "SQLite": [f"--state-dir={folder}"],
             "Postgres": [f"--state-db={postgres.url()}"],
         }
@@ -74,7 +76,7 @@ def speed(postgres: Postgres, args: argparse.Namespace) -> None:
                 for name, url in urls.items():
                     runs[name].append(measure(BenchTarget(url, handler, script), STREAMS, args.seconds))
             for name, each in runs.items():
-                pairs = zip(each, runs["SQLite"], strict=True)
+                pairs = zip(each, runs["none"], strict=True)
                 ratio = statistics.median(a.frames_per_second / b.frames_per_second for a, b in pairs)
                 rate, p99 = median(each, "frames_per_second"), median(each, "p99_ms")
                 row(handler, name, f"{rate:,.0f}", f"{ratio:.2f}", f"{p99:.0f}")
@@ -83,7 +85,9 @@ def speed(postgres: Postgres, args: argparse.Namespace) -> None:
 def cameras(postgres: Postgres, args: argparse.Namespace) -> None:
     """One camera at a time, so that each commit is one snapshot. Rates are per second of video."""
     title = f"{CAMERAS:,} cameras"
-    heading(title, "Each sends", "Snapshots/s", "kB each", "MB/s", "MB/s of Postgres's log")
+    heading(
+        title, "Each sends", "Snapshots/s", "kB each", "MB/s", "MB/s of Postgres's log", "Of its own bytes"
+    )
     flags = "tracking", f"--set=tracking.model={light_model()}", f"--state-db={postgres.url()}"
     with server(*flags) as url, streamproc.connect(url) as client:
 
@@ -99,7 +103,7 @@ def cameras(postgres: Postgres, args: argparse.Namespace) -> None:
                     session.submit(frame).result()
                 return totals() - before
 
-        def report(what: str, sums: np.ndarray, seconds: float) -> None:
+        def report(what: str, sums: np.ndarray, seconds: float, own_bytes: int = 0) -> None:
             commits, size, log = sums * CAMERAS / seconds
             row(
                 what,
@@ -107,6 +111,7 @@ def cameras(postgres: Postgres, args: argparse.Namespace) -> None:
                 f"{size / commits / 1e3:,.0f}",
                 f"{size / 1e6:,.0f}",
                 f"{log / 1e6:,.0f}",
+                f"{sums[1] / own_bytes:.2f}" if own_bytes else "",
             )
 
         scenes = [[{"detections": rows} for rows in frames[:: round(fps / 10)]] for fps, frames in streets()]
@@ -114,8 +119,8 @@ def cameras(postgres: Postgres, args: argparse.Namespace) -> None:
         report("boxes, 10 a second (MOT17)", sum(used(frames, fps=10) for frames in scenes), seconds)
         video = list(packets(real("MOT16-09").video))
         seconds = video[-1]["time"]
-        bits = 8 * real("MOT16-09").video.stat().st_size / seconds
-        report(f"H.264 at {bits / 1e6:.1f} Mbit/s (MOT16-09)", used(video, detect_rate=5), seconds)
+        bits = 8 * (size := real("MOT16-09").video.stat().st_size) / seconds
+        report(f"H.264 at {bits / 1e6:.1f} Mbit/s (MOT16-09)", used(video, detect_rate=5), seconds, size)
 
 
 def main() -> None:
