@@ -20,7 +20,7 @@ from streamproc._router.router import Router
 from streamproc._runtime import return_free_memory
 
 _SHORTEST_SWEEP_SECONDS = 0.01
-#: Memory is given back to the system each time that this much state has fallen asleep.
+#: Memory is given back to the system each time that this much state has gone to the store, or come from it.
 _TRIM_BYTES = 8 * 2**20
 
 
@@ -52,7 +52,7 @@ class Engine:
         self.requests: Requests = Requests(
             self.router, self.directory, storage.writer, time.monotonic, advance_soon
         )
-        self._bytes_at_trim = 0
+        self._bytes_at_trim = self._trims_due = 0
         self._tick()
         self._sweep(due=time.monotonic())
 
@@ -120,6 +120,9 @@ class Engine:
         if now - due > seconds:
             self.router.reset_idle_timers()
         self.router.sweep()
-        if self.storage.writer.asleep_bytes > self._bytes_at_trim + _TRIM_BYTES:
-            self._bytes_at_trim = self.storage.writer.asleep_bytes
+        if self.storage.writer.transient_bytes > self._bytes_at_trim + _TRIM_BYTES:
+            # More than once, since a snapshot may still be on its way to a worker.
+            self._bytes_at_trim, self._trims_due = self.storage.writer.transient_bytes, 3
+        if self._trims_due:
+            self._trims_due -= 1
             return_free_memory()

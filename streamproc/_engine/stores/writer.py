@@ -19,6 +19,7 @@ from streamproc._engine.stores.backend import (
 from streamproc._engine.stores.health import StoreHealth
 from streamproc._router.record import Record, StoreUsage, Unsaved
 from streamproc._router.router import Router
+from streamproc._router.snapshot_parts import KEPT_BYTES
 
 logger = logging.getLogger("streamproc")
 
@@ -84,8 +85,9 @@ class StoreWriter:
         self.durable, self.shared = durable, shared
         self.sure_until = math.inf
         self.usage = StoreUsage(Counter(), Counter())
-        #: Of the bytes written, `asleep_bytes` were of sessions that fell asleep.
-        self.commits = self.written_bytes = self.asleep_bytes = 0
+        self.commits = self.written_bytes = 0
+        #: Those that only passed through memory: of sessions that fell asleep, and of large snapshots.
+        self.transient_bytes = 0
         self._calls, self._clock = calls, clock
         # Each is by uid. Only a session's newest change is kept, which bounds them.
         self._waiting: dict[str, Change] = {}
@@ -120,6 +122,7 @@ class StoreWriter:
     def _loaded(self, load: _Load, parts: dict[bytes, bytes] | StoreError | None) -> None:
         if isinstance(parts, dict):
             self._health.clear("reads")
+            self.transient_bytes += sum(map(len, parts.values()))
             return self._router.loaded(load.uid, load.epoch, parts)
         self._failed_loads.append((self._clock() + _RETRY_SECONDS, load))
         if parts is None:
@@ -226,7 +229,7 @@ class StoreWriter:
                 self._set_aside(change, change.to, written.oversized[uid])
             elif isinstance(change.to, Record):
                 self.written_bytes += change.size
-                self.asleep_bytes += change.size if change.to.asleep else 0
+                self.transient_bytes += change.size if change.to.asleep or change.size > KEPT_BYTES else 0
                 self._named_as_oversized.discard(uid)
                 self._router.committed(change.to)
         if written.refused:
