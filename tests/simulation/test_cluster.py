@@ -219,7 +219,7 @@ def check_viewer(viewer, reached, adopted):
 
 def test_the_promises_hold_and_the_rare_paths_are_reached():
     first = random.randrange(2**32) if LONG else 0
-    reached = simulate(range(first, first + (1000 if LONG else 25)))
+    reached = simulate(range(first, first + (1000 if LONG else 40)))
     paths = [
         "a call landed unacknowledged",
         "a call landed late",

@@ -1,7 +1,5 @@
 """The simulation's own test: each of these bugs, planted in the real code, must make it fail."""
 
-import math
-
 import pytest
 
 from streamproc._client.core import SessionCore
@@ -17,8 +15,8 @@ from streamproc._router.persistence import Persistence
 from streamproc._router.placement import Slot, WorkerPool
 from streamproc._router.session import ServerSession
 from streamproc._router.sleep import IdleAction
-from streamproc._router.snapshot_parts import SnapshotParts
 from streamproc._worker.batcher import Batch, Call
+from streamproc._worker.snapshots import NewParts
 from streamproc._worker.task import StreamTask
 from streamproc._worker.worker import Worker
 from tests.simulation.machine import repeat
@@ -55,11 +53,11 @@ def no_duplicate_filter(real, session, frame, stopping):
 
 
 @bug(ServerSession, "place", "crash", WRONG)
-def a_snapshot_one_frame_off(real, session, slot):
+def a_snapshot_one_frame_off(real, session, *slots):
     """It is taken to hold one frame more than it does."""
     if (log := session._log).snapshot and log.position < log.settled:
         log.cut(log.snapshot, log.position + 1, log.skipped)
-    real(session, slot)
+    real(session, *slots)
 
 
 @bug(StreamTask, "_apply", "cancel", WRONG)
@@ -164,9 +162,10 @@ def a_session_wakes_without_telling_the_store(real, store, changes):
     return real(store, [change for change in changes if not isinstance(change.to, Wake)])
 
 
-@bug(SnapshotParts, "note_saved", "crash", "a part that the store lacks")
-def any_commit_is_taken_to_have_saved_all_parts(real, parts, position):
-    real(parts, math.inf)
+@bug(NewParts, "__init__", "crash", "a part that the store lacks|SessionLost")
+def a_part_that_was_collected_is_not_sent_again(real, parts, key, known, send):
+    real(parts, key, known, send)
+    parts.digests = set(known)
 
 
 @bug(WorkerPool, "may_run", "edit_the_code", WRONG)
