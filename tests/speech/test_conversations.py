@@ -84,6 +84,7 @@ def test_texts_are_joined_as_their_script_wants():
 
 
 @pytest.mark.parametrize("latency", [6, 28])
+@pytest.mark.slow
 def test_a_change_of_language_is_followed_there_and_back(client, data, latency):
     spanish = b"".join(audio(data / "other" / "fleurs-es-000.flac"))[55000:300000]
     speech = pcm(sentence(0), silence(0.6)) + spanish + pcm(silence(0.6), sentence(1))

@@ -38,6 +38,7 @@ def test_tracks_through_a_killed_worker_equal_an_undisturbed_runs(serve, tiny_de
     assert server.status()["workers"][0]["pid"] != first_pid
 
 
+@pytest.mark.slow
 def test_the_examples(serve, tmp_path):
     dark = np.zeros_like(scene(0))
     path = write_video(
@@ -57,6 +58,7 @@ def test_the_examples(serve, tmp_path):
     assert events == ["light #1 came", "light #2 came", "light #1 left", "light #2 left"]
 
 
+@pytest.mark.slow
 def test_the_default_detector_finds_the_people_in_real_footage():
     if not (data := os.environ.get("STREAMPROC_DATA")):
         pytest.skip("STREAMPROC_DATA is not set")

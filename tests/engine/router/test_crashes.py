@@ -192,6 +192,7 @@ def test_sigterm_finishes_what_was_accepted(serve, gate):
 
 
 @pytest.mark.parametrize("recoverable", [True, False])
+@pytest.mark.slow
 def test_a_state_of_200_mb_holds_up_no_neighbour(serve, stack, gate, recoverable):
     server = serve(f"large={SCRIPTED_FILE}:Large", "--set", f"large.recoverable={recoverable}")
     client = stack.enter_context(streamproc.connect(server.url))

@@ -221,6 +221,7 @@ def test_an_exception_that_cannot_be_printed_is_only_its_frames_error(unruly, co
 
 
 @pytest.mark.parametrize("where", ["loop", "background"])
+@pytest.mark.slow
 def test_a_hang_is_shown_with_its_stack_and_ends_with_no_limit_set(serve, connect, gate, where):
     hung, neighbour = connect(server := serve(UNRULY, "--hung-seconds", 0.5))
     pid = neighbour.submit({"background": ""}).result()[1]

@@ -16,7 +16,7 @@ from tests.servers import cli, eventually
 PAGES, TALKER = "pages=tests.engine.stores.large:Pages", "talker=tests.engine.stores.large:Talker"
 
 
-@pytest.fixture(params=["folder", "postgres"])
+@pytest.fixture(params=["folder", pytest.param("postgres", marks=pytest.mark.slow)])
 def store(request, tmp_path):
     if request.param == "folder":
         return ["--state-dir", tmp_path]
@@ -60,6 +60,7 @@ def test_a_temporary_store_gives_the_parts_back_after_each_sleep():
                 session.detach()
 
 
+@pytest.mark.slow
 def test_parts_are_collected_copied_exported_and_checked(serve, postgres, tmp_path):
     def in_folder(statement):
         with sqlite3.connect(tmp_path / "sessions.sqlite") as db:

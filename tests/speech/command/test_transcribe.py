@@ -31,6 +31,7 @@ def example(name, *args):
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+@pytest.mark.slow
 def test_eight_files_finish_on_batches_of_four_and_bad_ones_get_a_line_each(tmp_path):
     good = [clips.write(tmp_path / f"{n}.flac", sentence(n % 3), "flac") for n in range(8)]
     (empty := tmp_path / "empty.wav").touch()
@@ -115,6 +116,7 @@ def test_the_demo_prints_the_clips_captions(server, capsys):
     assert plain(" ".join(line.split(" s  ")[1] for line in capsys.readouterr().out.splitlines())) == TEXT
 
 
+@pytest.mark.slow
 def test_the_files_example(short):
     lines = example("transcribe_files.py", short, "gone.wav", "--model", MODEL).splitlines()
     assert plain(lines[1]).endswith(SENTENCES[2])

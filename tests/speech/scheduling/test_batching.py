@@ -95,6 +95,7 @@ def test_whisper_runs_in_the_background_only_beside_a_gpu(monkeypatch, device, b
     assert {each.background for each in (speech.encode, speech.step, speech.wait_for_row)} == {background}
 
 
+@pytest.mark.slow
 def test_in_the_background_streams_are_heard_during_a_step_and_get_the_same_text(client):
     stepping, go_on, turn = threading.Event(), threading.Event(), threading.Lock()
 

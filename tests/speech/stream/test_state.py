@@ -79,6 +79,7 @@ def test_a_snapshot_of_version_2_opens_whole_and_carries_on(handler, container):
     assert (segment["start"], segment["end"]) == pytest.approx((wanted["start"], wanted["end"]), abs=0.1)
 
 
+@pytest.mark.slow
 def test_state_does_not_grow_with_the_stream(toy):
     from streamproc_speech import Speech
 

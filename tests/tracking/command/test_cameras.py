@@ -45,6 +45,7 @@ def test_an_earlier_run_s_files_are_never_overwritten(track, camera, tmp_path):
         kept = files
 
 
+@pytest.mark.slow
 def test_counts_and_ids_outlast_a_session_and_a_kill_leaves_a_video(serve, camera, tmp_path):
     camera.up.set()
     server, results = serve(SQUARES), tmp_path / "gate.jsonl"

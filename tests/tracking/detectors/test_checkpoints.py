@@ -178,6 +178,7 @@ def test_common_cameras_get_graphs(checkpoint, camera):
     assert detr.input_size(*camera) in _plan_graphs(detr, on_gpu=True)
 
 
+@pytest.mark.slow
 def test_workers_that_start_together_export_once_and_never_import_torch(checkpoint, tmp_path, monkeypatch):
     monkeypatch.setenv("STREAMPROC_CACHE", str(tmp_path))
     code = (
@@ -240,6 +241,7 @@ def test_bad_settings(checkpoint, settings, reason):
         Tracking(**{"model": str(checkpoint("detr")[0])} | settings)
 
 
+@pytest.mark.slow
 def test_int8_is_close_and_a_neighbour_changes_nothing(checkpoint, cache):
     folder = checkpoint("detr")[0]
     export_in_process(folder)

@@ -146,6 +146,7 @@ def test_everybody_leaves_the_zones_of_a_camera_that_is_removed(track, server, c
     assert Counter(events.values())["enter"] == Counter(events.values())["leave"] > 0
 
 
+@pytest.mark.slow
 def test_counts_and_ids_carry_on_from_a_stream_that_the_server_cannot_restore(serve, camera, tmp_path):
     server, site = serve("tracking=tests.tracking.command.handlers:Unreadable"), tmp_path / "site.toml"
     site.write_text(TO_FILE + cameras(camera.url, gate=f"{LINE}\n{EVERYWHERE}"))

@@ -21,6 +21,7 @@ def test_resetting_one_cameras_tracker_leaves_anothers_ids_alone():
     assert list(map(plain, results)) == list(map(plain, run(frames)))
 
 
+@pytest.mark.slow
 def test_the_snapshots_size_is_flat_over_100_000_frames():
     # Every 100 frames two walkers and a false box come and go.
     visit = [
