@@ -153,6 +153,9 @@ class Tracking(streamproc.Handler):
             results = [state.answer_without_picture(frame, stream.uid)]
         else:
             results = await self._track(stream, await self._plan(stream, frames))
+        if results and (places := state.counter.current_corners()):
+            # A viewer may join at any frame, and the options do not tell it of later changes.
+            results[-1]["places"] = places
         if (warning := state.schedule.warning) and not warned:
             _log.warning("stream %r: %s", stream.id, warning)
         if revealed != (state.tracker.next_id, state.counter.events):

@@ -55,6 +55,9 @@ class StreamCounter:
     def places(self) -> dict[str, PlaceCounter]:
         return self.lines | self.zones
 
+    def current_corners(self) -> Places:
+        return {name: place.corners_at(self.size) for name, place in self.places().items()}
+
     def check(self, frames: list[tuple[Places | None, Places | None, Size | None, Rows | None]]) -> None:
         """Raise ValueError if the places do not fit frames with these lines, zones, sizes and bare boxes."""
         lines = {name: line.corners for name, line in self.lines.items()}

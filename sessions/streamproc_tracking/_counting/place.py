@@ -74,6 +74,13 @@ class PlaceCounter(abc.ABC):
         self.drawn_on = self.drawn_on or size
         return np.asarray(corners * size / (1 if in_fractions(self.corners) else self.drawn_on))
 
+    def corners_at(self, size: Size | None) -> list[list[float]]:
+        """A copy of the corners as they were given, but with pixels scaled to a picture of this size."""
+        if self.drawn_on in (None, size) or in_fractions(self.corners):
+            return [[*corner] for corner in self.corners]
+        scaled: list[list[float]] = self.points(size).round(2).tolist()
+        return scaled
+
     def add(self, label: str, count: str, amount: int = 1) -> None:
         self.totals[count] += amount
         if label in self.by_label or (amount > 0 and len(self.by_label) < MAX_LABELS):

@@ -117,7 +117,9 @@ class ResultWriter:
                 self._write_line(number, result)
 
     def _write_line(self, number: int, result: dict[str, Any]) -> None:
-        self._write(json.dumps(self._heading | {"frame": number} | self._times | result) + "\n")
+        line = self._heading | {"frame": number} | self._times | result
+        line.pop("places", None)  # These are the command's own input, and the same in every line.
+        self._write(json.dumps(line) + "\n")
 
     def close(self) -> None:
         with self._closed_on_failure():

@@ -62,8 +62,6 @@ class SourceRunner(Job):
         self._source: TrackSource | None = None
         self._tally: SourceTally | None = None
         self._number, self._answered_at = 0, time.monotonic()
-        #: Lines and zones that differ from those that the session was opened with.
-        self._redrawn: dict[str, Any] = {}
 
     def run(self) -> None:
         with contextlib.closing(self._writer):
@@ -155,7 +153,7 @@ class SourceRunner(Job):
             raise unreadable[0]
 
     def _open_session(self, source: TrackSource, tally: SourceTally) -> Session:
-        client, has_file, self._redrawn = self._context.client, self._context.store.path is not None, {}
+        client, has_file = self._context.client, self._context.store.path is not None
         slow = {"fps": source.fps} if source.fps < _SLOW_FPS and not source.is_camera else {}
 
         def open_as(stream_id: str, *, adopt: bool = tally.is_kept) -> Session:
@@ -206,8 +204,6 @@ class SourceRunner(Job):
             self._say(f"{error}; it keeps the lines and zones that it had")
             return True
         self._say("carrying on with its IDs and counts")
-        if any(session.options.get(kind, {}) != places[kind] for kind in _PLACES):
-            self._redrawn = places
         return True
 
     def _follow(self, session: Session, source: TrackSource, frames: Iterator[dict[str, Any]]) -> None:
@@ -240,7 +236,6 @@ class SourceRunner(Job):
                         self._origin = frame["wall_time"] if self._origin is None else self._origin
                         offset = frame["wall_time"] - self._origin - frame["time"]
                     frame["time"] += offset
-                # A viewer sees the session's first options, and learns of later lines and zones from frames.
-                yield frame | self._redrawn if frame.get("keyframe", True) else frame
+                yield frame
         except SetupError as error:
             unreadable.append(error)

@@ -28,6 +28,17 @@ def test_crossings_by_direction_and_label():
     assert last["label_counts"] == {"door": {"red": {"in": 1, "out": 1}, "blue": {"in": 1, "out": 0}}}
 
 
+def test_a_result_has_the_current_places_in_its_own_picture_s_pixels():
+    stream = opened(handler := Squares(), lines={"door": [[10, 0], [10, 50]]})
+    small, large = (np.zeros((side, side, 3), np.uint8) for side in (60, 120))
+    assert step(handler, stream, small)["places"] == {"door": [[10, 0], [10, 50]]}
+    till = [[0, 0], [0.5, 0], [0.5, 0.5]]
+    step(handler, stream, {"lines": {"door": [[20, 0], [20, 50]]}, "zones": {"till": till}})
+    first, last = step(handler, stream, [large, large])
+    assert "places" not in first and last["places"] == {"door": [[40, 0], [40, 100]], "till": till}
+    assert "places" not in step(handler, stream, {"lines": {}, "zones": {}})
+
+
 SWAY = [(200, 292), (200, 308)] * 10
 
 

@@ -90,9 +90,9 @@ def test_sighup_changes_some_cameras_and_leaves_the_rest(serve, camera, tmp_path
         assert (
             "camera moved changed, camera tuned changed, camera gone removed, camera new added" in track.log
         )
-        with connect(f"{server.url}/v1/watch/tracking/moved?_frames=1", proxy=None, max_queue=None) as viewer:
-            frames = (each["data"] for each in map(json.loads, viewer) if each["type"] == "frame")
-            assert next(each for each in frames if each.get("keyframe"))["lines"]["door"][0] == [50, 0]
+        with connect(f"{server.url}/v1/watch/tracking/moved", proxy=None, max_queue=None) as viewer:
+            result = next(each["data"] for each in map(json.loads, viewer) if each["type"] == "result")
+            assert result["places"]["door"][0] == [50, 0]
         track.terminate()
         assert track.wait(PATIENCE) == 143
     assert len(sessions("same")) == len(sessions("moved")) == 1 and "same: carrying on" not in track.log
