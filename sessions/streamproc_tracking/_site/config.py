@@ -132,6 +132,7 @@ def _camera(name: str, keys: Any, defaults: dict[str, Any], folder: Path) -> Cam
     if not isinstance(keys, dict) or "source" not in keys:
         raise ValueError(f'{where}: a camera is a table [{where}] with source = "..."')
     options = defaults | keys
+    _merge_places(options, where)
     own = {key: options.pop(key) for key in SOURCE_KEYS if key in options}
     if "start_time" in own:
         with _named(f"{where}.start_time"):
@@ -146,6 +147,23 @@ def _camera(name: str, keys: Any, defaults: dict[str, Any], folder: Path) -> Cam
             )
         camera.source = str(folder.absolute() / source)
     return camera
+
+
+def _merge_places(options: dict[str, Any], where: str) -> None:
+    """Move the `[[places]]` tables into `lines` and `zones`. A name's last entry wins.
+
+    The console copies this form, since TOML lets it be pasted any number of times, unlike a plain table.
+    """
+    try:
+        tables = msgspec.convert(options.pop("places", []), list[dict[str, list[Any]]])
+    except msgspec.ValidationError:
+        raise ValueError(f"{where}.places: write [[{where}.places]], then NAME = [[x, y], ...]") from None
+    places = {name: points for table in tables for name, points in table.items()}
+    for kind, is_line in ("lines", True), ("zones", False):
+        # The handler says what is wrong with any other type.
+        if places and isinstance(given := options.get(kind, {}), dict):
+            kept = {name: points for name, points in given.items() if name not in places}
+            options[kind] = kept | {name: each for name, each in places.items() if (len(each) < 3) == is_line}
 
 
 def _receiver(name: str, keys: Any, folder: Path) -> ReceiverConfig:

@@ -24,6 +24,17 @@ def test_the_manual_s_file_reads_however_it_is_saved(tmp_path, monkeypatch, enco
     )
 
 
+def test_places_can_be_added_again_and_again_and_the_last_of_a_name_wins(tmp_path):
+    line, moved, zone = [[0, 0], [1, 1]], [[0, 1], [1, 0]], [[0, 0], [1, 0], [1, 1]]
+    text = f"[defaults.zones]\nfloor = {zone}\n{CAMERA}[cameras.door.lines]\na = {line}\nb = {line}\n"
+    text += CAMERA.replace("door]", "yard]")
+    text += f"[[cameras.door.places]]\nb = {zone}\nc = {line}\n[[cameras.door.places]]\nc = {moved}\n"
+    (tmp_path / "site.toml").write_text(text)
+    door, yard = (camera.options for camera in read_site(tmp_path / "site.toml").cameras.values())
+    assert door == {"lines": {"a": line, "c": moved}, "zones": {"floor": zone, "b": zone}}
+    assert yard == {"zones": {"floor": zone}}
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
@@ -43,6 +54,8 @@ def test_the_manual_s_file_reads_however_it_is_saved(tmp_path, monkeypatch, enco
         (CAMERA + "detect_rat = 5", "cameras.door: unknown option 'detect_rat'; did you mean 'detect_rate'?"),
         (CAMERA + "keep_lost = 2027-01-01", "cameras.door: "),
         (CAMERA.replace("door]", '"back door"]') + "lines.a = [[1, 2]]", "cameras.\"back door\": line 'a'"),
+        (CAMERA + "places.a = [[1, 2], [3, 4]]", "cameras.door.places: write [[cameras.door.places]]"),
+        (CAMERA + "[[cameras.door.places]]\na = [[1, 2]]", "cameras.door: line 'a' has 1 points"),
         (CAMERA + "[defaults]\nclasses = ['rad']", "defaults: there is no class 'rad'"),
         (CAMERA + "[receivers.a]\nbacklog = 5", "receivers.a: give exactly one of"),
         (CAMERA + "[receivers.a]\nmqtt = 'site:hunter2@127.0.0.1'", "receivers.a.mqtt: this is not a URL"),
