@@ -1,9 +1,11 @@
 """What the fake camera and microphone play."""
 
+import io
 import wave
 
 import av
 import numpy as np
+from PIL import Image
 
 WIDTH, HEIGHT, FPS, SECONDS = 480, 270, 10, 5
 #: The square's, in pixels per second.
@@ -22,6 +24,14 @@ def write_square(path, codec, **options):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(image, "rgb24")))
         container.mux(stream.encode())
     return path
+
+
+def boxed(left):
+    """A tracking frame with a white square, and its box."""
+    image, file = Image.new("RGB", (WIDTH, HEIGHT)), io.BytesIO()
+    image.paste("white", (left, 100, left + 80, 180))
+    image.save(file, "JPEG")
+    return {"image": file.getvalue(), "detections": [[left, 100, left + 80, 180, 0.9, 0]]}
 
 
 def write_tone(path):

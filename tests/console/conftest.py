@@ -4,6 +4,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
+import streamproc
 from tests.console.handlers import TOTAL
 from tests.console.proxy import Proxy
 from tests.servers import Server
@@ -50,9 +51,16 @@ def server(browser):
 
 
 @pytest.fixture
+def client(server):
+    with streamproc.connect(server.url) as client:
+        yield client
+
+
+@pytest.fixture
 def page(browser):
     """Fails its test on an uncaught error, a dialog, a breach of the policy or a second origin."""
-    context = browser.new_context(permissions=["camera", "microphone", "clipboard-read", "clipboard-write"])
+    permissions = ["camera", "microphone", "clipboard-read", "clipboard-write"]
+    context = browser.new_context(permissions=permissions, has_touch=True)
     page, trouble, urls = context.new_page(), [], []
     page.on("pageerror", lambda error: trouble.append(error.stack or error.message))
     page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))

@@ -1,5 +1,8 @@
 """What the page's tests do and look for."""
 
+import re
+from urllib.parse import urlencode
+
 import pytest
 
 expect = pytest.importorskip("playwright.sync_api").expect
@@ -29,10 +32,41 @@ def assert_no_markup(page):
     expect(page.locator("main img")).to_have_count(0)
 
 
+def type_in(field, text, *keys):
+    """With real key presses, which Playwright's own way of filling a field skips."""
+    field.press("ControlOrMeta+a")
+    field.press_sequentially(text)
+    expect(field).to_have_value(text)
+    for key in keys:
+        field.press(key)
+
+
+def press_keys(page, *keys):
+    for key in keys:
+        page.keyboard.press(key)
+
+
 def send(page, frame):
-    field = page.get_by_label("Frame, as JSON")
-    field.fill(frame)
-    field.press("Enter")
+    type_in(page.get_by_label("Frame, as JSON"), frame, "Enter")
+
+
+def give_key(page, key):
+    type_in(page.get_by_label("Key", exact=True), key, "Enter")
+
+
+def watch(page, server, handler, name):
+    """Returns the card, once the server has the viewer."""
+    page.goto(f"{server.http}/#{urlencode({'handler': handler, 'id': name})}")
+    card = page.locator("#watch")
+    expect(card.locator(".state")).to_have_text(re.compile("^(Live|No |Failing|Recent)"))
+    return card
+
+
+def saved(page, where, name):
+    """The name and the path of the file that a button saves."""
+    with page.expect_download() as download:
+        press(where, name)
+    return download.value.suggested_filename, download.value.path()
 
 
 def clipboard(page):

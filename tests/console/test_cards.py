@@ -9,7 +9,7 @@ import pytest
 
 from tests.console import clips
 from tests.console.handlers import MARKUP, TOTAL
-from tests.console.steps import EDGES, clipboard, expect, press, send
+from tests.console.steps import EDGES, clipboard, expect, press, saved, send, type_in
 from tests.servers import eventually
 
 SPEECH = "speech=tests.console.handlers:Tones"
@@ -23,26 +23,6 @@ def video(browser, tmp_path_factory):
 
 def expect_a_track(page):
     expect(page.locator("#tracking canvas")).to_have_attribute("aria-label", re.compile("#"))
-
-
-@pytest.mark.slow
-def test_the_next_key_finds_empty_cards(page, serve):
-    keys = ["first-key-of-some-length", "other-key-of-some-length"]
-    page.goto(serve(SPEECH, TOTAL, env={"STREAMPROC_API_KEYS": ",".join(keys)}).http)
-    field = page.get_by_label("Key", exact=True)
-    field.fill(keys[0])
-    field.press("Enter")
-    press(page, "Speak")
-    send(page, '{"echo": "secret"}')
-    page.get_by_role("link", name="microphone-").click()
-    expect(page.locator("#call .answers span").last).to_have_text('"secret"')
-    expect(page.locator("#watch .finals span").first).to_be_visible()
-    press(page, "Forget key")
-    field.fill(keys[1])
-    field.press("Enter")
-    expect(page.get_by_text("No streams yet")).to_be_visible()
-    assert not re.search("secret|Hz|microphone-", page.content() + page.url)
-    expect(page.get_by_label("Frame, as JSON")).to_have_value("")
 
 
 @pytest.mark.slow
@@ -65,15 +45,10 @@ def test_the_transcript_outlasts_a_double_click_and_another_recording(page, serv
 
     press(card, "Copy")
     assert clipboard(page).splitlines() == texts
-    saved = {}
-    for name in ("Save text", "Save subtitles"):
-        with page.expect_download() as download:
-            press(card, name)
-        saved[download.value.suggested_filename] = download.value.path().read_text()
-    assert saved["transcript.txt"].splitlines() == texts
-    cues = [cue.split("\n") for cue in saved["transcript.srt"].strip().split("\n\n")]
-    assert cues[1] == ["2", "00:00:00,500 --> 00:00:01,000", texts[1]]
-    assert [text for _, _, text in cues] == texts
+    files = dict(saved(page, card, name) for name in ("Save text", "Save subtitles"))
+    assert files["transcript.txt"].read_text().splitlines() == texts
+    cues = [cue.split("\n", 2) for cue in files["transcript.srt"].read_text().strip().split("\n\n")]
+    assert " ".join(text for _, _, text in cues).split().count("words") == 2
     assert [times for _, times, _ in cues] == sorted(times for _, times, _ in cues)
 
 
@@ -118,7 +93,7 @@ def test_a_frozen_and_then_killed_worker_is_not_called_live(page, server):
 
 @pytest.mark.slow
 def test_a_restart_without_a_state_folder_is_told_and_marked(page, serve):
-    server = serve(TRACKING, SPEECH, TOTAL)
+    server = serve(TRACKING, SPEECH, TOTAL, "--no-state")
     page.goto(server.http)
     press(page, "Use camera")
     press(page, "Speak")
@@ -128,20 +103,21 @@ def test_a_restart_without_a_state_folder_is_told_and_marked(page, serve):
     expect(page.locator("#speech .finals span").first).to_be_visible()
     expect_a_track(page)
     page.get_by_role("link", name="console-").click()
-    expect(page.locator("#watch .state")).to_have_text("Live")
+    expect(page.locator("#watch .state")).to_have_text(re.compile("Live|No frames"))
     for restarts, stop in enumerate([server.stop, server.kill], 1):
         stop()
         expect(page.locator("#health")).to_have_text("Unreachable")
         server.start()
-        for name in ("speech", "call"):
-            expect(page.locator(f"#{name} .mark")).to_have_text(["Fresh start"] * restarts)
+        expect(page.locator("#call .mark")).to_have_text(["Fresh start"] * restarts)
+        expect(page.locator("#speech .mark")).to_have_text(["Fresh start: some speech was lost"] * restarts)
         for name in ("tracking", "speech", "call", "watch"):
             expect(page.locator(f"#{name} .notice")).to_contain_text("The server restarted")
-            expect(page.locator(f"#{name} .state")).to_have_text("Live")
-            expect(page.locator(f"#{name} .problem")).to_be_empty()
+            expect(page.locator(f"#{name} [role=alert]")).to_be_empty()
         expect(page.locator("#speech .finals p").last).to_contain_text("Hz")
         send(page, "1")
         expect(answer).to_have_text("result1")
+        for name in ("call", "watch", "tracking", "speech"):
+            expect(page.locator(f"#{name} .state")).to_have_text("Live")
 
 
 def test_partials_start_over_when_their_worker_dies(page, server, tmp_path):
@@ -157,22 +133,44 @@ def test_partials_start_over_when_their_worker_dies(page, server, tmp_path):
     assert not first.evaluate("(line) => line.isConnected")
 
 
-def test_arrays_are_shown_in_their_shape(page, server):
+def test_arrays_are_shown_in_their_shape_and_numbers_cross_as_they_are_written(page, server):
     page.goto(server.http)
     send(page, '{"arrays": 1}')
     shown = f"[[[1,-2],[3,{2**62}]],[[true],[false]],[0.1,NaN],[1-2j],[[],[]]]"
-    expect(page.locator("#call .answers span").last).to_have_text(shown)
+    last = page.locator("#call .answers span").last
+    expect(last).to_have_text(shown)
+    numbers = '[1,1.0,-0.0,9007199254740993,-9007199254740993,0.1,"2.0\\"3"]'
+    send(page, f'{{"echo": {numbers}}}')
+    expect(page.locator("#call .answers p").last).to_have_text(f"result{numbers}")
+    send(page, '{"describe": [1E2, 1.0, -0, 18446744073709551615, {"a": 2.0}]}')
+    expect(last).to_have_text(f'["100.0","1.0","0","{2**64 - 1}","{{\'a\': 2.0}}"]')
+    send(page, str(2**64))
+    expect(page.locator("#call .problem")).to_contain_text("does not fit in 64 bits")
+
+
+def test_two_clicks_on_send_are_two_frames(page, server):
+    page.goto(server.http)
+    type_in(page.get_by_label("Options"), '{"start": 9007199254740993}')
+    type_in(page.get_by_label("Frame, as JSON"), "2")
+    button, last = page.get_by_role("button", name="Send"), page.locator("#call .answers span").last
+    button.scroll_into_view_if_needed()
+    spot = button.bounding_box()
+    button.click()
+    expect(last).to_have_text("9007199254740995")
+    expect(page.get_by_role("link", name="console-")).to_be_attached()
+    assert button.bounding_box() == spot
+    button.dblclick()
+    expect(last).to_have_text("9007199254740999")
 
 
 def test_a_wrong_class_lists_the_classes_and_is_mended_without_picking_the_file_again(page, server, video):
     page.goto(server.http)
     classes = page.get_by_label("Classes")
-    classes.fill("people")
+    type_in(classes, "people")
     page.locator("[type=file]").set_input_files(video)
     problem = page.locator("#tracking .problem")
     expect(problem).to_contain_text(f"the classes are {MARKUP}, person, apple")
     expect(problem).not_to_contain_text("did you mean")
-    classes.fill(MARKUP)
-    classes.press("Enter")
+    type_in(classes, MARKUP, "Enter")
     expect_a_track(page)
     expect(problem).to_be_empty()

@@ -307,7 +307,7 @@ def test_a_viewer_gets_outcomes_and_counts_what_it_misses(page, proxy, server):
         sent.submit(5).result()
     assert page.evaluate("ended.then(() => seen)") == [
         [0, {"count": 2}, "counted", 0],
-        [1, None, "bad_frame", 0],
+        [1, "bad", "bad_frame", 0],
         [4, 5, 8, 2],
     ]
     facts = "[partials, viewer.options, viewer.skipped, viewer.final]"

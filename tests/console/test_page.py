@@ -7,7 +7,16 @@ import pytest
 import streamproc
 from tests.console import clips
 from tests.console.handlers import MARKUP, TOTAL
-from tests.console.steps import assert_no_markup, expect, handler_card, press
+from tests.console.steps import (
+    assert_no_markup,
+    expect,
+    give_key,
+    handler_card,
+    press,
+    press_keys,
+    type_in,
+    watch,
+)
 from tests.servers import ROOT, eventually
 
 
@@ -59,9 +68,45 @@ def test_speech_arrives_as_pcm_and_is_captioned_through_a_cut(page, proxy_to, se
     assert_no_markup(page)
 
 
+FOCUSED = """() => {
+  const node = document.activeElement;
+  const texts = [...(node.labels?.[0] ?? node).childNodes].map((child) => child.data ?? "");
+  return node.ariaLabel ?? (texts.join("").trim() || node.textContent);
+}"""
+
+
+def test_tab_reaches_every_control_and_every_field_takes_keys(page, server, client):
+    with client.session("tracking", "tabbed") as session:
+        card = watch(page, server, "tracking", "tabbed")
+        session.submit(clips.boxed(0)).result()
+        card.get_by_role("button", name="Draw line").press("Enter")
+        press_keys(page, "Space", "ArrowUp", "Space", "/")
+        stops = []
+        while "Send" not in stops:
+            assert len(stops) < 40, stops
+            stops.append(page.evaluate(FOCUSED))
+            if (field := page.locator("input:focus:not([type=checkbox])")).count():
+                type_in(field, "tab")
+                if field.get_attribute("type") == "search":
+                    expect(page.locator("tbody a")).to_have_text(["tabbed"])
+            page.keyboard.press("Tab")
+    assert stops == [
+        *["Search streams", "Streams of", "With errors", "tabbed", "Raw results", "Export", "Close"],
+        *["Name", "Reverse", "Remove", "Copy as TOML", "Draw line", "Draw zone", "For the site file"],
+        *["Classes", "Use camera", "Open video", "Language", "Speak", "Captions"],
+        *["Handler", "Options", "Frame, as JSON", "Send"],
+    ]
+
+
+def test_no_handler_can_cancel_an_event_by_what_it_returns():
+    pattern = r"\bon(click|key\w+|pointer\w+|touch\w+|mouse\w+|change|input|submit|drag\w*|drop)\s*[=:,}]"
+    scripts = list((ROOT / "streamproc/_gateway/console").glob("*.js"))
+    assert scripts and [each.name for each in scripts if re.search(pattern, each.read_text())] == []
+
+
 def test_problems_are_shown_and_leave_the_page_usable(page, server, tmp_path):
     page.goto(server.http)
-    page.get_by_label("Language").fill("xx")
+    type_in(page.get_by_label("Language"), "xx")
     press(page, "Speak")
     expect(page.locator("#speech .problem")).to_contain_text(f"no such language {MARKUP}")
 
@@ -69,7 +114,7 @@ def test_problems_are_shown_and_leave_the_page_usable(page, server, tmp_path):
     (tmp_path / "notes.mp4").write_text("no video")
     page.locator("[type=file]").set_input_files(tmp_path / "notes.mp4")
     expect(problem).to_contain_text("cannot play notes.mp4")
-    page.get_by_label("Classes").fill("unicorn")
+    type_in(page.get_by_label("Classes"), "unicorn")
     press(page, "Use camera")
     expect(problem).to_contain_text("there is no class 'unicorn'")
     page.context.clear_permissions()
@@ -93,7 +138,7 @@ def test_workers_show_their_streams_as_text_at_phone_width(page, serve):
         card = handler_card(page, "total")
         expect(card.locator(".chip")).to_have_text(names)
         page.get_by_role("link", name=names[1]).click()
-        expect(page.locator("#watch .state")).to_have_text("Live")
+        expect(page.locator("#watch .state")).to_have_text("No frames yet")
         overflowing = """[...document.querySelectorAll("body :not(bdi)")]
           .filter((node) => node.getBoundingClientRect().right > innerWidth).map((node) => node.outerHTML)"""
         assert page.evaluate(overflowing) == []
@@ -109,25 +154,21 @@ def test_a_server_with_a_key_and_only_a_handler_of_its_own(page, proxy_to, serve
     page.goto(proxy.url)
     field = page.get_by_label("Key", exact=True)
     for wrong, problem in [("wrong", "refused"), ("clé", "ASCII")]:
-        field.fill(wrong)
-        field.press("Enter")
+        give_key(page, wrong)
         expect(page.locator("#key-problem")).to_contain_text(problem)
-    field.fill(key)
-    field.press("Enter")
+    give_key(page, key)
     expect(page.locator("#health")).to_have_text("Healthy")
     page.reload()
     for name in ("tracking", "speech"):
         expect(page.get_by_text(f"streamproc serve {name}")).to_be_visible()
     expect(page.get_by_role("button", name="Use camera")).to_be_hidden()
 
-    page.get_by_label("Options").fill('{"start": 10}')
+    type_in(page.get_by_label("Options"), '{"start": 10}')
     frame, last = page.get_by_label("Frame, as JSON"), page.locator(".answers span").last
     for text, answer in [("1", "11"), ('"x"', "not a number"), (f'{{"echo": "{MARKUP}"}}', f'"{MARKUP}"')]:
-        frame.fill(text)
-        frame.press("Enter")
+        type_in(frame, text, "Enter")
         expect(last).to_have_text(answer)
-    frame.fill("{")
-    frame.press("Enter")
+    type_in(frame, "{", "Enter")
     expect(page.locator("#call .problem")).to_contain_text("not JSON")
     press(page, "Close stream")
     expect(last).to_have_text('{"total":11}')

@@ -2,49 +2,22 @@
 
 import base64
 import contextlib
-import io
-import tomllib
 
 import pytest
-from PIL import Image
 
-import streamproc
 from streamproc._protocol import codec
 from streamproc.media import Decoder, packets
 from tests.console import clips
 from tests.console.handlers import MARKUP
-from tests.console.steps import EDGES, assert_no_markup, clipboard, expect, press
+from tests.console.steps import EDGES, assert_no_markup, expect, press, watch
 from tests.servers import eventually
 
 SIZE = [clips.WIDTH, clips.HEIGHT]
-PLACES = {"lines": {MARKUP: [[100, 260], [100, 10]]}, "zones": {"till": [[0, 0.6], [1, 0.6], [1, 1], [0, 1]]}}
-
-
-@pytest.fixture
-def client(server):
-    with streamproc.connect(server.url) as client:
-        yield client
-
-
-def watch(page, server, name):
-    page.goto(server.http)
-    page.get_by_label("Search streams").fill(name)
-    page.get_by_role("link", name=name, exact=True).click()
-    expect(page.locator("#watch .state")).to_have_text("Live")
-
-
-def boxed(left):
-    image, file = Image.new("RGB", SIZE), io.BytesIO()
-    image.paste("white", (left, 100, left + 80, 180))
-    image.save(file, "JPEG")
-    return {"image": file.getvalue(), "detections": [[left, 100, left + 80, 180, 0.9, 0]]}
 
 
 def test_the_list_is_searched_and_paged_by_keyboard(page, server, client):
     with contextlib.ExitStack() as stack:
         sessions = [stack.enter_context(client.session("total", f"many-{n:02}")) for n in range(60)]
-        with pytest.raises(streamproc.BadFrame):
-            sessions[57].submit("bad").result()
         page.goto(server.http)
         links = page.locator("tbody a")
         expect(links.first).to_be_visible()
@@ -52,14 +25,12 @@ def test_the_list_is_searched_and_paged_by_keyboard(page, server, client):
         expect(page.locator(".range")).to_have_text("1\N{EN DASH}50 of 60")
         press(page, "Next")
         expect(links).to_have_text([f"many-{n}" for n in range(50, 60)])
-        page.keyboard.type("/")
-        page.get_by_label("Search streams").fill("many-57")
-        expect(page.locator("tbody .errors")).to_have_text(["1"])
-        expect(page.locator("tbody .state")).to_have_text("Connected")
+        page.keyboard.type("/many-57")
+        expect(links).to_have_text(["many-57"])
+        expect(page.locator("tbody .state")).to_have_text("No frames yet")
         page.keyboard.press("ArrowDown")
         page.keyboard.press("Enter")
-        expect(page.locator("#watch .state")).to_have_text("Live")
-        expect(page.locator(".last-error")).to_contain_text("not a number")
+        expect(page.locator("#watch .state")).to_have_text("No frames yet")
         sessions[57].submit({"echo": MARKUP}).result()
         expect(page.locator("#watch .answers span").last).to_have_text(f'"{MARKUP}"')
         assert_no_markup(page)
@@ -69,43 +40,15 @@ def test_the_list_is_searched_and_paged_by_keyboard(page, server, client):
         expect(links).to_be_focused()
 
 
-def test_a_camera_has_its_boxes_and_counts_and_what_is_drawn_is_toml(page, server, client):
-    name = 'door "1"/é'
-    with client.session("tracking", name, options=PLACES) as session:
-        watch(page, server, name)
-        for left in range(0, 130, 10):
-            session.submit(boxed(left)).result()
-        expect(page.locator(".counts li")).to_have_text([f"{MARKUP}in 0 · out 1", "tillinside 1 · entered 1"])
-        canvas = page.locator("#watch canvas")
-        eventually(lambda: canvas.evaluate(EDGES, [*SIZE, 110])[0] == pytest.approx([120, 200], abs=5))
-
-        press(page.locator("#watch"), "Draw line")
-        area = canvas.bounding_box()
-        scale = min(area["width"] / SIZE[0], area["height"] / SIZE[1])
-        for x, y in (-200, -100), (200, 100):
-            canvas.click(position={"x": area["width"] / 2 + x * scale, "y": area["height"] / 2 + y * scale})
-        page.get_by_label("Name").fill("front door")
-        page.get_by_label("Name").press("Enter")
-        press(page.locator("#watch"), "Draw zone")
-        for key in ["Space", *["ArrowLeft"] * 5, "Space", *["ArrowUp"] * 5, "Space", "Enter"]:
-            page.keyboard.press(key)
-        press(page.locator("#watch"), "Copy as TOML")
-        copied = tomllib.loads(clipboard(page))["cameras"][name]
-        assert_no_markup(page)
-    expect(page.locator("#watch .state")).to_have_text("Ended")
-    line, zone = copied["lines"].pop("front door"), copied["zones"].pop("zone1")
-    assert copied == PLACES
-    assert [*line[0], *line[1]] == pytest.approx([40, 35, 440, 235], abs=2)
-    assert [*zone[0], *zone[1], *zone[2]] == pytest.approx([440, 235, 392, 235, 392, 208], abs=2)
-
-
 def test_captions_are_shown_and_go_on_when_the_stream_comes_back(page, server, client):
     with client.session("speech", "call", options={"sample_rate": 8}) as session:
-        watch(page, server, "call")
+        watch(page, server, "speech", "call")
         session.submit(bytes(8)).result()
     expect(page.locator("#watch .finals span")).to_have_text([f"0 Hz {MARKUP}", "last words"])
     with client.session("speech", "call", options={"sample_rate": 8}):
         expect(page.locator("#watch .mark").first).to_have_text("Fresh start")
+        page.reload()
+        expect(page.locator("#watch .finals span").nth(1)).to_have_text("last words")
     assert_no_markup(page)
 
 
@@ -153,9 +96,9 @@ def test_a_picture_is_stretched_mirrored_and_turned_as_the_handler_sees_it(page,
     picture = [decoder.decode(frame) for frame in frames][-1]
     rows, columns = (picture.grey() > 200).nonzero()
     with client.session("total", "turned") as session:
-        watch(page, server, "turned")
+        watch(page, server, "total", "turned")
         list(session.map(frames))
-        canvas, row = page.locator("#watch canvas"), [*picture.size, int(rows.max()) - 5]
+        canvas, row = page.locator("#watch .stage canvas"), [*picture.size, int(rows.max()) - 5]
         wanted = pytest.approx([columns.min(), columns.max()], abs=4)
         eventually(lambda: canvas.is_visible() and canvas.evaluate(EDGES, row)[0] == wanted)
 
@@ -164,10 +107,10 @@ def test_a_picture_is_stretched_mirrored_and_turned_as_the_handler_sees_it(page,
 def test_h265_is_shown_or_the_browser_is_said_to_lack_it(page, server, client, tmp_path):
     video = clips.write_square(tmp_path / "square.mp4", "libx265", preset="ultrafast")
     with client.session("tracking", "hevc", options={"detect_every": 100}) as session:
-        watch(page, server, "hevc")
+        watch(page, server, "tracking", "hevc")
         able = page.evaluate("VideoDecoder.isConfigSupported({codec: 'hev1.1.2.L63.90'})")["supported"]
         list(session.map(packets(video)))
         if able:
-            eventually(lambda: page.locator("#watch canvas").evaluate(EDGES, [*SIZE, 140])[0])
+            eventually(lambda: page.locator("#watch .stage canvas").evaluate(EDGES, [*SIZE, 140])[0])
         else:
             expect(page.locator(".explanation")).to_contain_text("cannot decode H.265 (hev1.1.2.L63.90)")

@@ -1,8 +1,10 @@
 // The card for any other handler: frames typed as JSON share one stream, so its state shows in the results.
 
-import { setOptions } from "./dom.js";
+import { on, setOptions } from "./dom.js";
 import { Log } from "./log.js";
+import { encode } from "./msgpack.js";
 import { Panel } from "./panel.js";
+import { fromText } from "./values.js";
 
 export function callPanel(node, monitor, visit) {
   const panel = new Panel(node, monitor, visit, ["handler", "options"]);
@@ -11,30 +13,32 @@ export function callPanel(node, monitor, visit) {
 
   function parse(name) {
     try {
-      return JSON.parse(panel.control(name).value || "null");
+      const value = fromText(panel.control(name).value || "null");
+      encode(value); // throws for an int beyond 64 bits
+      return value;
     } catch (error) {
-      throw new Error(`The ${name} field is not JSON: ${error.message}`);
+      const fault = error instanceof SyntaxError ? "is not JSON" : "cannot be sent";
+      throw new Error(`The ${name} field ${fault}: ${error.message}`);
     }
   }
 
   // Resolves once the session is open. If it cannot be, the card says why.
   const open = (options) => new Promise((resolve) => panel.run(async (signal) => {
-    const stop = panel.control("stop");
     signal.addEventListener("abort", () => (opening = null));
-    stop.onclick = () => panel.abort();
     const settings = { options, onReopen: () => log.mark("Fresh start") };
     const [session] = await panel.open(signal, panel.control("handler").value, "console", settings);
-    stop.onclick = () => {
+    panel.finish = () => {
       session.close();
       panel.enter("finishing");
-      stop.onclick = () => panel.abort();
     };
     resolve(session);
     log.value("closed", await session.closed);
   }));
 
-  panel.find("form").onsubmit = async (event) => {
+  on(panel.find("form"), "submit", async (event) => {
     event.preventDefault();
+    // These are about to be disabled. The focus must not go to the stop button, where Enter would close.
+    if (panel.idle.includes(document.activeElement)) panel.control("frame").focus();
     let frame;
     try {
       frame = parse("frame");
@@ -49,7 +53,7 @@ export function callPanel(node, monitor, visit) {
       (result) => log.value("result", result, { of }),
       (error) => log.error(error, of),
     );
-  };
+  });
 
   panel.offer = (names) => {
     node.hidden = !names.length;

@@ -13,9 +13,27 @@ export function setText(node, text) {
 }
 
 /** `tone` is "good", "warn", "bad" or "". */
-export function setState(node, text, tone = "") {
+export function setState(node, { text, tone }) {
   setText(node, text);
   node.dataset.tone = tone;
+}
+
+/** Use this and never a property such as `onclick`, whose handler cancels the event by returning false. */
+export function on(node, type, listener, settings) {
+  node.addEventListener(type, listener, settings);
+  return node;
+}
+
+/** A click may put another button under the pointer, which a double click must not go on to press. */
+export function guardDoubleClicks() {
+  let first = null;
+  on(document, "click", (event) => {
+    if (event.detail < 2) first = event.target;
+    else if (event.target !== first && event.target.matches("button")) {
+      event.stopPropagation();
+      event.preventDefault();
+    }
+  }, { capture: true });
 }
 
 /** Keeps one child of `parent` for each key, in order. `make(key)` gives a view with a `node`. */
@@ -41,8 +59,8 @@ export function setOptions(select, options) {
   select.replaceChildren(...options.map(([value, text]) => new Option(text, value, false, value === chosen)));
 }
 
-export function button(name, onclick, className = "") {
-  return Object.assign(element("button", className, name), { type: "button", onclick });
+export function button(name, press, className = "") {
+  return on(Object.assign(element("button", className, name), { type: "button" }), "click", press);
 }
 
 /** A button that puts `getText()` on the clipboard. */
@@ -61,17 +79,14 @@ export function copyButton(name, getText) {
   return node;
 }
 
-export function download(name, text) {
-  const href = URL.createObjectURL(new Blob([text], { type: "text/plain" }));
-  Object.assign(element("a"), { href, download: name }).click();
+/** Saves text or a Blob, and returns the file's name. `name` may be any text, such as a stream's ID. */
+export function download(name, suffix, content) {
+  // What is left needs no quotes in a shell, is no flag or hidden file, and fits any file system's limit.
+  const stem = [...name.replace(/[^\p{L}\p{N}_.-]|^[.-]/gu, "_")].slice(0, 60).join("");
+  const href = URL.createObjectURL(new Blob([content], { type: "application/octet-stream" }));
+  Object.assign(element("a"), { href, download: `${stem}.${suffix}` }).click();
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
-}
-
-/** Runs `change`, and follows the end of `scroller` unless the reader has scrolled away from it. */
-export function following(scroller, change) {
-  const atEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 40;
-  change();
-  if (atEnd) scroller.scrollTop = scroller.scrollHeight;
+  return `${stem}.${suffix}`;
 }
 
 export const sum = (values) => values.reduce((total, value) => total + value, 0);
@@ -85,5 +100,13 @@ export function figure(value) {
 
 export function duration(seconds) {
   if (seconds === null) return "–";
-  return seconds < 1 ? `${Math.round(seconds * 1000)} ms` : `${figure(seconds)} s`;
+  if (seconds < 0.001) return `${Number((seconds * 1000).toFixed(2))} ms`;
+  return seconds < 1 ? `${figure(seconds * 1000)} ms` : `${figure(seconds)} s`;
+}
+
+/** A longer time, in whole units. */
+export function age(seconds) {
+  const units = [["days", 86_400], ["h", 3600], ["min", 60]];
+  const [name, length] = units.find(([, each]) => seconds >= 2 * each) ?? ["s", 1];
+  return `${Math.floor(seconds / length)} ${name}`;
 }

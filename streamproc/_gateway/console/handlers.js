@@ -3,6 +3,7 @@
 
 import { Chart } from "./chart.js";
 import { element, keepViews, plural, setState, setText, sum } from "./dom.js";
+import { Timing } from "./timing.js";
 
 // The number of samples that each figure spans. With fewer, a slow model's figures would flicker.
 const SPAN = 3;
@@ -35,6 +36,7 @@ class HandlerCard {
   #summary = element("p", "muted figures");
   #problem = element("p", "problem");
   #charts = CHARTS.map((chart) => new Chart(chart));
+  #timing = new Timing();
   #list = element("ul", "workers");
   #rows = new Map();
 
@@ -42,7 +44,8 @@ class HandlerCard {
     this.name = name;
     const header = element("header", "", element("h2", "mono", name), this.#summary);
     const charts = element("div", "charts", ...this.#charts.map((chart) => chart.node));
-    this.node = element("section", "card handler", header, this.#problem, charts, this.#list);
+    const parts = [header, this.#problem, charts, this.#timing.node, this.#list];
+    this.node = element("section", "card handler", ...parts);
   }
 
   update(now, before) {
@@ -59,6 +62,7 @@ class HandlerCard {
     ].filter(Boolean).join(" · "));
     this.#summary.title = Object.entries(failed).map(([code, count]) => `${code}: ${count}`).join(", ");
     setText(this.#problem, handler.start_error ? `A worker cannot start: ${handler.start_error}` : "");
+    this.#timing.update(handler.timing);
 
     keepViews(this.#list, this.#rows, workers.map((worker) => worker.id), (id) => new WorkerRow(id));
     for (const worker of workers) this.#rows.get(worker.id).update(worker);
@@ -91,7 +95,8 @@ class WorkerRow {
   }
 
   update({ state, device, node, pid, restarts, streams, stream_ids: ids }) {
-    setState(this.#state, state, { ready: "good", frozen: "bad", hung: "bad" }[state] ?? "warn");
+    const tone = { ready: "good", frozen: "bad", hung: "bad" }[state] ?? "warn";
+    setState(this.#state, { text: state, tone });
     const facts = [device, node, restarts && plural(restarts, "restart")];
     setText(this.#place, facts.filter(Boolean).join(" · "));
     this.#place.title = pid ? `pid ${pid}` : "";

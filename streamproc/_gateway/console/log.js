@@ -1,16 +1,16 @@
 // A scrolling list of frames, partials, results and errors.
 
-import { element, following } from "./dom.js";
+import { element } from "./dom.js";
 import { asText } from "./values.js";
 
 const MAX_LINES = 200;
 
 export class Log {
-  #node; #waiting = []; #request = 0;
+  #node = element("div"); #waiting = []; #request = 0;
   // For the frame that is being answered: its label, its latest partial, and the lines of its partials.
   #attempt = null;
 
-  constructor(node) { this.#node = node; }
+  constructor(node) { node.append(this.#node); }
 
   /** `of` names the frame that this is the outcome of. */
   value(name, value, { className = "", of } = {}) {
@@ -44,11 +44,11 @@ export class Log {
   #add(name, text, className) {
     const line = element("p", className, element("span", "muted", name), element("span", "", text));
     if (this.#waiting.push(line) > MAX_LINES) this.#waiting.shift();
-    this.#request ||= requestAnimationFrame(() => following(this.#node, () => {
+    this.#request ||= requestAnimationFrame(() => {
       this.#request = 0;
       this.#node.append(...this.#waiting.splice(0));
       while (this.#node.childElementCount > MAX_LINES) this.#node.firstChild.remove();
-    }));
+    });
     return line;
   }
 }

@@ -1,57 +1,69 @@
 // The console: asks for a key where one is needed, and shows the cards that the server calls for.
 
 import { callPanel } from "./call.js";
-import { plural, setState, setText, sum } from "./dom.js";
+import { saveButtons } from "./captions.js";
+import { element, guardDoubleClicks, on, plural, setState, setText } from "./dom.js";
 import { Handlers } from "./handlers.js";
+import { serverHealth } from "./health.js";
 import { Monitor } from "./monitor.js";
 import { speechPanel } from "./speech.js";
+import { load, store } from "./storage.js";
 import { StreamList } from "./streams.js";
 import { trackingPanel } from "./tracking.js";
+import { forgetTranscripts, keptTranscripts, storeTranscripts } from "./transcript.js";
 import { WatchCard } from "./watch.js";
-
-const KEY_ITEM = `streamproc.key:${location.pathname}`;
 
 const byId = (id) => document.getElementById(id);
 // Aborted when the API key changes, which ends all that was shown or run with the old key.
 let visit = new AbortController();
 
-/** A browser that blocks storage throws on any access. The key then lasts until a reload. */
-function stored(use) {
-  try {
-    return use(sessionStorage);
-  } catch {
-    return null;
-  }
-}
-
-function enter(apiKey) {
+/** `isTyped` says that the key is from the form. It is stored only once the server has accepted it. */
+function enter(apiKey, isTyped = false) {
   visit.abort();
   const { signal } = (visit = new AbortController());
-  stored((storage) => (apiKey ? storage.setItem(KEY_ITEM, apiKey) : storage.removeItem(KEY_ITEM)));
   let monitor, show;
   try {
     monitor = new Monitor(apiKey, signal);
   } catch (error) {
     return askForKey(`That is no key: ${error.message}.`);
   }
-  monitor.subscribe(signal, ({ status, error }) => {
-    if (error?.code === "unauthorized") return askForKey(apiKey ? "The server refused that key." : "");
+  monitor.subscribe(signal, ({ status, errored, error }) => {
+    if (error?.code === "unauthorized") {
+      // The address names a stream of the key that has been revoked. One from a colleague's link stays.
+      if (show || (apiKey && !isTyped)) forgetAddress();
+      const reason = error.retryAfter ? "Too many tries with wrong keys." : "The server refused that key.";
+      return askForKey(apiKey ? reason : "");
+    }
     byId("console").classList.toggle("unreachable", !status);
-    if (!status) return setState(byId("health"), "Unreachable", "bad");
-    byId("key-form").hidden = true;
-    byId("forget-key").hidden = !apiKey;
-    (show ??= mount(monitor, signal))(status);
+    setText(byId("server-problem"), status ? status.store_error ?? "" : `No status: ${error.message}.`);
+    if (!status) return setState(byId("health"), { text: "Unreachable", tone: "bad" });
+    if (!show) {
+      if (isTyped) forgetTranscripts();
+      store("key", apiKey);
+      byId("key-form").hidden = true;
+      byId("unsaved").replaceChildren();
+      byId("forget-key").hidden = !apiKey;
+      show = mount(monitor, signal);
+    }
+    show(status, errored);
   });
 }
 
+function forgetAddress() { history.replaceState(null, "", location.pathname); }
+
 function askForKey(problem) {
   visit.abort();
-  stored((storage) => storage.removeItem(KEY_ITEM));
+  store("key", null);
   byId("forget-key").hidden = true;
   byId("key-form").hidden = false;
-  setState(byId("health"), "Locked", "warn");
-  setText(byId("totals"), "");
+  setState(byId("health"), { text: "Locked", tone: "warn" });
+  for (const id of ["totals", "server-problem"]) setText(byId(id), "");
   setText(byId("key-problem"), problem);
+  byId("unsaved").replaceChildren(...keptTranscripts().map((transcript) => element(
+    "div", "controls",
+    element("p", "", element("bdi", "chip", transcript.name), " Save this transcript before you connect."),
+    ...saveButtons(transcript),
+  )));
   byId("key").focus();
 }
 
@@ -75,31 +87,34 @@ function mount(monitor, signal) {
     watch.show(stream);
     list.select(stream);
   }
-  addEventListener("hashchange", route, { signal });
+  on(window, "hashchange", route, { signal });
   route();
 
-  return (status) => {
+  return (status, errored) => {
     const names = Object.keys(status.handlers);
-    const streams = sum(Object.values(status.handlers).map((handler) => handler.streams));
-    setState(byId("health"), ...(status.healthy ? ["Healthy", "good"] : ["Not ready", "warn"]));
-    setText(byId("totals"), `${plural(status.workers.length, "worker")} · ${plural(streams, "stream")}`);
-    setText(byId("server-problem"), status.store_error ?? "");
+    setState(byId("health"), serverHealth(status, errored));
+    setText(byId("totals"), plural(status.workers.length, "worker"));
     for (const name in demos) demos[name].node.classList.toggle("absent", !names.includes(name));
     call.offer(names.filter((name) => !Object.hasOwn(demos, name)));
-    list.offer(names);
+    list.offer(names, errored.total);
     handlers.update(status, monitor.run);
   };
 }
 
-byId("key-form").onsubmit = (event) => {
+guardDoubleClicks();
+on(byId("key-form"), "submit", (event) => {
   event.preventDefault();
-  enter(byId("key").value.trim());
+  enter(byId("key").value.trim(), true);
   byId("key").value = "";
-};
-byId("forget-key").onclick = () => {
-  history.replaceState(null, "", location.pathname);
-  enter(null);
-};
+});
+on(byId("forget-key"), "click", () => {
+  forgetAddress();
+  forgetTranscripts();
+  askForKey("");
+});
+// A phone may discard a hidden tab without another event. If storage is full, the browser asks first.
+on(document, "visibilitychange", storeTranscripts);
+on(window, "beforeunload", (event) => storeTranscripts() || event.preventDefault());
 // Abort the page's streams, or the server would keep them in case of a resume.
-addEventListener("pagehide", () => visit.abort());
-addEventListener("pageshow", () => enter(stored((storage) => storage.getItem(KEY_ITEM))));
+on(window, "pagehide", () => visit.abort());
+on(window, "pageshow", () => enter(load("key")));

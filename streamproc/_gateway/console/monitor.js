@@ -1,11 +1,12 @@
-// What the console knows of its server: the status, polled for all cards, and what it means for a stream.
+// What the console knows of its server: the status and the streams with errors, polled for all cards.
 
 import { Server } from "./client/servers.js";
 import { connect } from "./streamproc.js";
 
 const POLL_MS = 1000;
-// A stream is stalled once a frame has waited this many seconds, and this many times as long as usual.
-const [STALL_SECONDS, STALL_FACTOR] = [2, 3];
+// A poll that takes longer is reported as a failure, so that a frozen server does not go on looking well.
+const LATE_MS = 3000;
+const EXPORT_SECONDS = 600;
 
 export class Monitor {
   /** The latest status. */
@@ -18,11 +19,13 @@ export class Monitor {
     const url = new URL("..", import.meta.url);
     [this.#server, this.#signal] = [new Server(url, apiKey), signal];
     // The client never gives up, since a card shows that it is reconnecting and has a button to stop.
-    this.client = connect(url, { apiKey, reconnectFor: Infinity });
+    this.client = connect(url, { apiKey, reconnectFor: Infinity, exactFloats: true });
     this.refresh();
   }
 
-  /** Calls `listener` with `{status}` or `{error}` after each poll, but never while its last call runs. */
+  /** Calls `listener` with `{status, errored}` or `{error}` after each poll, unless its last call still runs.
+   * `errored` is the first page of the streams that have had an error.
+   */
   subscribe(signal, listener) {
     let busy = false;
     const call = async (news) => {
@@ -54,16 +57,10 @@ export class Monitor {
     return null;
   }
 
-  /** Why the stream in this row gets no results just now, as `[text, tone]`; null if nothing is wrong. */
-  trouble({ state, worker, attached, lag, latency }) {
-    const workerState = this.status.workers.find(({ id }) => id === worker)?.state;
-    if (state === "asleep") return ["Asleep", ""];
-    if (workerState === "hung") return ["Worker hung", "bad"];
-    if (workerState === "frozen") return ["Worker frozen", "bad"];
-    if (state === "waiting" || workerState === "starting") return ["Waiting for a worker", "bad"];
-    if (!attached) return ["Client away", "warn"];
-    const stalled = lag > Math.max(STALL_SECONDS, STALL_FACTOR * latency);
-    return stalled ? [`No result for ${Math.round(lag)} s`, "warn"] : null;
+  /** Resolves to the stream's export, as a Blob. */
+  async export({ handler, id, space }) {
+    const path = `/v1/export/${encodeURIComponent(handler)}/${encodeURIComponent(id)}`;
+    return (await this.#server.request(path, space == null ? {} : { _space: space }, EXPORT_SECONDS)).blob();
   }
 
   /** Why a stream that was there in `run` is gone, in a user's words; null for any other error. */
@@ -78,15 +75,32 @@ export class Monitor {
 
   async #poll() {
     clearTimeout(this.#timer);
-    const news = await this.client.status().then((status) => ({ status }), (error) => ({ error }));
+    const late = setTimeout(() => this.#tell({ error: new Error("the server does not answer") }), LATE_MS);
+    const news = await this.#ask().catch((error) => ({ error }));
+    clearTimeout(late);
     if (this.#signal.aborted) return;
     const [before, now] = [this.status, news.status];
     // A restarted server may have the same pid, but counts from zero again.
     if (before && now && (before.pid !== now.pid || before.cpu_seconds > now.cpu_seconds)) this.run += 1;
     [this.status, this.#polling] = [now ?? before, null];
     this.#timer = setTimeout(() => this.refresh(), POLL_MS);
+    this.#tell(news);
+  }
+
+  // One after the other, so that a wrong key counts as one try.
+  async #ask() {
+    const status = await this.#server.get("/v1/status");
+    return { status, errored: await this.#server.get("/v1/streams", { errors: 1 }) };
+  }
+
+  #tell(news) {
     for (const listener of [...this.#listeners]) listener(news);
   }
+}
+
+/** The page's address while it watches this stream. */
+export function addressOf({ handler, id, space }) {
+  return `#${new URLSearchParams({ handler, id, ...(space != null && { space }) })}`;
 }
 
 /** Only an admin's rows have a `space`, and a stream without one is the key's own. */

@@ -25,6 +25,9 @@ export class NDArray {
   }
 }
 
+/** A number that is a float in Python even if it is whole, as 1.0 is. It works in arithmetic. */
+export class Float extends Number {}
+
 /** Bytes that are msgpack already. */
 export class Raw {
   constructor(bytes) {
@@ -84,7 +87,7 @@ class Writer {
     if (value === null || value === undefined) this.tag(0xc0);
     else if (typeof value === "boolean") this.tag(value ? 0xc3 : 0xc2);
     else if (typeof value === "bigint" || Number.isSafeInteger(value)) this.integer(value);
-    else if (typeof value === "number") this.number(0xcb, "Float64", 8, value);
+    else if (typeof value === "number" || value instanceof Float) this.number(0xcb, "Float64", 8, value);
     else if (typeof value === "string") {
       const bytes = utf8.encode(value);
       this.header(bytes.length, 0xa0, 32, 0xdb);
@@ -125,7 +128,8 @@ const NUMBERS = [
   ["Int8", 1], ["Int16", 2], ["Int32", 4], ["BigInt64", 8],
 ];
 
-export function decode(bytes) {
+/** With `exactFloats`, a float that is whole comes as a `Float`. */
+export function decode(bytes, exactFloats = false) {
   const view = new DataView(bytes.buffer, bytes.byteOffset, bytes.byteLength);
   let at = 0;
 
@@ -161,6 +165,7 @@ export function decode(bytes) {
     if (tag < 0xca) return extension(count(tag - 0xc7));
     if (tag < 0xd4) {
       const value = number(...NUMBERS[tag - 0xca]);
+      if (exactFloats && tag < 0xcc && Number.isInteger(value)) return new Float(value);
       return Number.isSafeInteger(Number(value)) ? Number(value) : value;
     }
     if (tag < 0xd9) return extension(1 << (tag - 0xd4));

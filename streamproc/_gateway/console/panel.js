@@ -1,6 +1,7 @@
 // What the cards that send a stream share: starting, stopping, and saying what went wrong.
 
 import { Card } from "./card.js";
+import { on } from "./dom.js";
 
 const DEVICE_PROBLEMS = {
   NotAllowedError: "is blocked for this page. Allow it in the browser's address bar.",
@@ -10,21 +11,22 @@ const DEVICE_PROBLEMS = {
 
 export class Panel extends Card {
   #run = null;
+  /** If a run sets this, the first press of the stop button calls it. Any other press aborts the run. */
+  finish = null;
 
   /** `idle` names the controls that the `stop` button replaces while a stream runs. */
   constructor(node, monitor, signal, idle) {
     super(node, monitor);
     this.idle = idle.map((name) => this.control(name));
     signal.addEventListener("abort", () => this.abort());
-    // Starting and stopping put other buttons under the pointer, which a double click must not press.
-    node.addEventListener("click", (event) => {
-      if (event.detail < 2 || !event.target.matches("header button, [name=stop]")) return;
-      event.stopPropagation();
-      event.preventDefault();
-    }, { capture: true });
+    on(this.control("stop"), "click", (event) => {
+      if (event.detail > 1) return; // the second half of a double click must not abort
+      const { finish } = this;
+      this.finish = null;
+      if (finish) finish();
+      else this.abort();
+    });
   }
-
-  get running() { return this.#run !== null; }
 
   /** Runs `work(signal)` until it returns, throws or is aborted. Then `signal` is aborted, to clean up. */
   async run(work) {
@@ -48,13 +50,13 @@ export class Panel extends Card {
   abort() {
     if (!this.#run) return;
     this.#run.abort();
-    this.#run = null;
+    this.#run = this.finish = null;
     this.enter("");
     this.#show(false);
   }
 
   /** A session that lasts no longer than `signal`, and its stream's ID.
-   * If the server loses it, it starts afresh, and `onReopen` is called.
+   * If the server loses it, it starts afresh, and any `onReopen` is called.
    */
   async open(signal, handler, source, { onReopen, ...settings }) {
     const suffix = crypto.getRandomValues(new Uint32Array(1))[0].toString(36).slice(-5);
@@ -65,7 +67,7 @@ export class Panel extends Card {
       onLost: "reopen",
       onState: (state) => ["open", "reconnecting"].includes(state) && !signal.aborted && this.enter(state),
       onReopen: async (cause) => {
-        if (!signal.aborted) onReopen();
+        if (!signal.aborted) onReopen?.();
         const loss = await monitor.loss(cause, serverRun);
         serverRun = monitor.run;
         if (!signal.aborted) this.notice(`${loss}, so the stream started afresh.`);

@@ -27,7 +27,8 @@ export class Pictures {
     const [isVideo, image] = [Array.isArray(frame?.packets), imageOf(frame)];
     if (isVideo) this.#video.add(frame, attachment);
     else if (image) {
-      this.#next = [image, attachment]; // replaces an older image that still waits
+      // It replaces an older image that still waits, unless that is of a failed frame, which must be seen.
+      if (attachment.failed || !this.#next?.[1].failed) this.#next = [image, attachment];
       if (!this.#busy) this.#decodeAll();
     } else if (worthShowing && !this.#hasPictures && frame?.detections) {
       this.#listener.explain("This stream sends boxes without pictures.");
@@ -46,7 +47,7 @@ export class Pictures {
         bitmap?.close();
         continue;
       }
-      this.#listener.explain(bitmap ? "" : "This browser cannot show the stream's kind of image.");
+      this.#listener.explain(bitmap ? "" : "This browser cannot decode the stream's image.");
       this.#listener.show(bitmap && still(bitmap), attachment);
     }
     this.#busy = false;

@@ -1,17 +1,28 @@
 // Lines and zones, each `{kind: "lines"|"zones", name, points}`: as options, as TOML, and on the picture.
 
 import { TAG_HEIGHT, drawTag } from "./overlay.js";
-import { NDArray } from "./streamproc.js";
-import { nested } from "./values.js";
 
 const KINDS = ["lines", "zones"];
 
-/** The lines and zones in a stream's options. */
-export function fromOptions(options) {
-  const isPoint = (point) => Array.isArray(point) && point.length === 2 && point.every(Number.isFinite);
-  return KINDS.flatMap((kind) => Object.entries(options[kind] ?? {}).map(([name, points]) => (
-    { kind, name, points: points instanceof NDArray ? nested(points) : points }
-  ))).filter(({ points }) => Array.isArray(points) && points.length > 1 && points.every(isPoint));
+/** Points that are all within 2 of 0 are in fractions of the picture, and may reach past its edges. */
+const areFractions = (points) => points.flat().every((value) => Math.abs(value) < 2);
+
+/** The lines and zones in a result's `places`. */
+export function fromResult(places) {
+  const isPoint = (point) => Array.isArray(point) && point.length === 2;
+  return Object.entries(places ?? {})
+    .filter(([, points]) => Array.isArray(points) && points.length > 1 && points.every(isPoint))
+    .map(([name, points]) => ({
+      kind: points.length === 2 ? "lines" : "zones", name, points: points.map((point) => point.map(Number)),
+    }));
+}
+
+/** Fractions suit the camera at any size, whereas `size` may be that of a sender that scales it down.
+ * A shape that reaches far beyond the picture stays in pixels, since its fractions would be read as pixels.
+ */
+export function inFractions(points, size) {
+  const scaled = points.map((point) => point.map((value, axis) => Number((value / size[axis]).toFixed(4))));
+  return areFractions(points) || !areFractions(scaled) ? points : scaled;
 }
 
 export function toOptions(places) {
@@ -19,24 +30,22 @@ export function toOptions(places) {
   return Object.fromEntries(KINDS.map((kind) => [kind, Object.fromEntries(ofKind(kind))]));
 }
 
-/** For a site file (docs/cameras.md), where a camera's name is its stream's ID. */
+/** For a site file (docs/cameras.md), where a camera's name is its stream's ID.
+ * It is an array of tables, since TOML refuses a plain table that is pasted a second time.
+ */
 export function toToml(camera, places) {
   const key = (name) => (/^[\w-]+$/.test(name) ? name : JSON.stringify(name).replaceAll("\x7f", "\\u007f"));
   const row = ({ name, points }) => `${key(name)} = [${points.map(([x, y]) => `[${x}, ${y}]`).join(", ")}]\n`;
-  return KINDS.map((kind) => [kind, places.filter((place) => place.kind === kind).map(row).join("")])
-    .filter(([, rows]) => rows)
-    .map(([kind, rows]) => `[cameras.${key(camera)}.${kind}]\n${rows}`)
-    .join("\n");
+  return `\n[[cameras.${key(camera)}.places]]\n${places.map(row).join("")}`;
 }
 
 export function countsText(counts) {
   return Object.entries(counts ?? {}).map(([name, count]) => `${name} ${count}`).join(" · ");
 }
 
-/** Points that are all within 2 of 0 are in fractions of the picture, and may reach past its edges. */
 export function onScreen(points, { scale, shown }) {
-  const inFractions = points.flat().every((value) => Math.abs(value) < 2);
-  return points.map((point) => point.map((value, axis) => value * (inFractions ? shown[axis] : scale)));
+  const factors = areFractions(points) ? shown : [scale, scale];
+  return points.map((point) => point.map((value, axis) => value * factors[axis]));
 }
 
 /** `points` are in screen coordinates. A `draft` is a shape that the server does not count yet. */

@@ -1,8 +1,9 @@
 // The speech card: sends the microphone as PCM, and shows the captions that come back.
 
 import { Captions, clock } from "./captions.js";
-import { element, setText } from "./dom.js";
+import { element, on, setText } from "./dom.js";
 import { Panel, capture, until } from "./panel.js";
+import { transcriptIn } from "./transcript.js";
 
 // Counted in chunks of a tenth of a second. A microphone cannot be paused, so its queue needs a limit.
 const MAX_PENDING = 1200;
@@ -10,31 +11,52 @@ const BARS = 60;
 
 export function speechPanel(node, monitor, visit) {
   const panel = new Panel(node, monitor, visit, ["microphone", "language"]);
-  const captions = new Captions(panel.find(".captions"), panel.find(".exports"), "transcript");
-  panel.control("microphone").onclick = () => panel.run((signal) => transcribe(panel, captions, signal));
+  const transcript = transcriptIn("speech", "transcript");
+  transcript.interrupt(""); // a reload may have cut a sentence short
+  const captions = new Captions(panel.find(".captions"), panel.find(".exports"), transcript);
+  const start = () => panel.run((signal) => transcribe(panel, transcript, captions, signal));
+  on(panel.control("microphone"), "click", start);
+  on(panel.control("language"), "keydown", (event) => {
+    if (event.key !== "Enter") return;
+    event.preventDefault(); // or the key would go on to press Stop, which gets the focus
+    start();
+  });
   return panel;
 }
 
-async function transcribe(panel, captions, signal) {
-  const [stop, footer] = [panel.control("stop"), panel.find(".facts")];
-  stop.onclick = () => panel.abort();
+async function transcribe(panel, transcript, captions, signal) {
+  const footer = panel.find(".facts");
   const [stream, gone] = await capture(signal, "microphone", { audio: true });
   // Audio is taken at the device's own rate, which every browser accepts. The handler resamples.
   const context = new AudioContext();
   until(signal, () => {
     context.close();
     footer.replaceChildren();
-    captions.add({ final: [], interim: "" });
+    transcript.interrupt("");
+    captions.render();
     drawLevels(panel, []);
   });
   await context.audioWorklet.addModule(new URL("pcm.js", import.meta.url));
   const language = panel.control("language").value.trim() || undefined;
   const options = { sample_rate: context.sampleRate, language };
-  const settings = { options, onReopen: () => captions.restart("Fresh start") };
-  const [session, id] = await panel.open(signal, "speech", "microphone", settings);
+  const [session, id] = await panel.open(signal, "speech", "microphone", { options });
   const figures = element("span", "figures");
   footer.replaceChildren(element("span", "chip", id), figures);
-  captions.restart("New recording");
+  transcript.interrupt("New recording");
+  const origin = transcript.entries.length ? transcript.heard : 0;
+  transcript.begin(session.uid, origin);
+
+  /** Takes the result for the audio between these seconds of the recording. */
+  function show(result, from, to) {
+    if (signal.aborted) return;
+    if (session.uid !== transcript.uid) {
+      // The session was lost. The new one counts time from this chunk, the first that it got.
+      transcript.interrupt("Fresh start: some speech was lost", true);
+      transcript.begin(session.uid, origin + from);
+    }
+    transcript.add(result, origin + to);
+    captions.render();
+  }
 
   const mono = { numberOfOutputs: 0, channelCount: 1, channelCountMode: "explicit" };
   const pcm = new AudioWorkletNode(context, "pcm", mono);
@@ -43,12 +65,12 @@ async function transcribe(panel, captions, signal) {
   pcm.port.onmessage = ({ data }) => {
     if (signal.aborted) return;
     if (data === null) return session.close();
+    const samples = new Int16Array(data);
+    const span = [seconds, (seconds += samples.length / context.sampleRate)];
     session.submit(data).then(
-      (result) => signal.aborted || captions.add(result),
+      (result) => show(result, ...span),
       (error) => signal.aborted || panel.frameFailed(error),
     );
-    const samples = new Int16Array(data);
-    seconds += samples.length / context.sampleRate;
     levels.shift();
     levels.push(samples.reduce((peak, sample) => Math.max(peak, Math.abs(sample)), 0) / 32768);
     drawLevels(panel, levels);
@@ -62,14 +84,14 @@ async function transcribe(panel, captions, signal) {
   function finish(problem = "") {
     panel.problem(problem);
     panel.enter("finishing");
-    stop.onclick = () => panel.abort();
+    panel.finish = null;
     stream.getTracks()[0].stop();
     pcm.port.postMessage("end");
   }
-  stop.onclick = () => finish();
+  panel.finish = finish;
   gone.catch((error) => finish(error.message));
   const last = await session.closed;
-  if (last) captions.add(last);
+  if (last) show(last, seconds, seconds);
 }
 
 function drawLevels(panel, levels) {

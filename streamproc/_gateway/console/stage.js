@@ -7,6 +7,8 @@ export class Stage {
   drawPlaces = () => {};
   /** The picture's size in the boxes' coordinates; null before the first picture. */
   size = null;
+  /** False for a stream of boxes alone, whose `size` is only as far as they have reached. */
+  hasPicture = false;
   #overlay = new Overlay(); #picture = null; #time = 0; #request = 0;
 
   static suits(result) {
@@ -33,7 +35,7 @@ export class Stage {
 
   clear() {
     this.#picture?.close();
-    this.#picture = this.size = null;
+    [this.#picture, this.size, this.hasPicture] = [null, null, false];
     this.#overlay.clear();
     this.#describe([]);
     this.repaint();
@@ -45,6 +47,7 @@ export class Stage {
     const reach = (axis) => Math.max(this.size?.[axis] ?? 1, ...tracks.map(({ box }) => box[axis + 2]));
     this.#picture?.close();
     [this.#picture, this.size, this.#time] = [picture, picture?.size ?? [reach(0), reach(1)], time];
+    this.hasPicture = Boolean(picture);
     this.#overlay.update(tracks, time);
     this.#describe(tracks);
     this.repaint();
@@ -52,7 +55,7 @@ export class Stage {
 
   /** For a video that plays behind the canvas: takes the result for a picture that has gone by. */
   catchUp({ tracks }, time, size) {
-    this.size = size;
+    [this.size, this.hasPicture] = [size, true];
     this.#overlay.update(tracks, time, this.#time);
     this.#describe(tracks);
   }

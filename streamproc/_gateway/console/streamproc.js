@@ -6,15 +6,17 @@ import { Failover } from "./client/failover.js";
 import { Servers } from "./client/servers.js";
 import { Session } from "./client/session.js";
 import { Viewer } from "./client/viewer.js";
-import { NDArray } from "./msgpack.js";
+import { Float, NDArray } from "./msgpack.js";
 
-export { NDArray, StreamprocError };
+export { Float, NDArray, StreamprocError };
 
 /** One server, or several gateways. Nothing is sent until a method is called.
  * @param {string|string[]} [url] With any proxy prefix. By default, the server that this module came from.
- * @param {{apiKey?: string, reconnectFor?: number}} [settings] `reconnectFor` is in seconds.
+ * @param {{apiKey?: string, reconnectFor?: number, exactFloats?: boolean}} [settings] `reconnectFor` is in
+ *   seconds. With `exactFloats`, a whole float in a result is a `Float`, and so can be told from an int.
  */
-export function connect(url = new URL("..", import.meta.url), { apiKey, reconnectFor = 60 } = {}) {
+export function connect(url = new URL("..", import.meta.url), settings = {}) {
+  const { apiKey, reconnectFor = 60, exactFloats = false } = settings;
   const servers = new Servers([url].flat(), apiKey);
 
   /** With `byHash`, a stream picks its first server by hash, as any client with the same URLs would. */
@@ -22,7 +24,7 @@ export function connect(url = new URL("..", import.meta.url), { apiKey, reconnec
     if ([".", ".."].includes(streamId)) throw failure("setup", `no URL can carry the ID "${streamId}"`);
     const path = `/v1/${kind}/${encodeURIComponent(handler)}/${encodeURIComponent(streamId)}${query}`;
     const failover = new Failover(servers.order(byHash ? `${handler}/${streamId}` : null), path);
-    return (listener) => new Connector(failover, reconnectFor, listener);
+    return (listener) => new Connector(failover, { reconnectFor, exactFloats }, listener);
   }
 
   return {

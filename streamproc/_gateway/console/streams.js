@@ -1,7 +1,8 @@
 // The list of streams. The server searches and pages it, so thousands cost no more than one page.
 
-import { duration, element, figure, keepViews, setOptions, setState, setText } from "./dom.js";
-import { isSame } from "./monitor.js";
+import { age, duration, element, figure, keepViews, on, setOptions, setState, setText } from "./dom.js";
+import { UNKNOWN, streamHealth } from "./health.js";
+import { addressOf, isSame } from "./monitor.js";
 
 const PAGE = 50;
 
@@ -17,20 +18,24 @@ export class StreamList {
       this.#find(".rows").scrollTop = 0;
       this.#load();
     };
-    this.#control("search").oninput = this.#control("handler").onchange = () => turn([""]);
-    this.#control("previous").onclick = () => this.#cursors.length > 1 && turn(this.#cursors.slice(0, -1));
-    this.#control("next").onclick = () => this.#next && turn([...this.#cursors, this.#next]);
-    node.onkeydown = (event) => this.#move(event);
-    addEventListener("keydown", (event) => {
-      if (event.key !== "/" || event.target.matches("input, select")) return;
+    on(this.#find("[role=search]"), "input", () => turn([""]));
+    on(this.#control("previous"), "click", () => this.#cursors[1] && turn(this.#cursors.slice(0, -1)));
+    on(this.#control("next"), "click", () => this.#next && turn([...this.#cursors, this.#next]));
+    on(node, "keydown", (event) => this.#move(event));
+    on(window, "keydown", (event) => {
+      if (event.key !== "/" || event.target.matches("input:not([type=checkbox]), select")) return;
       event.preventDefault();
+      this.#control("search").select();
       this.#control("search").focus();
     }, { signal });
     monitor.subscribe(signal, ({ status }) => status && this.#load());
+    monitor.subscribe(signal, ({ status }) => status || this.#doubt());
     this.#load();
   }
 
-  offer(handlers) {
+  /** `errored` is the number of streams that have had an error. */
+  offer(handlers, errored) {
+    setText(this.#find(".errored"), errored ? figure(errored) : "");
     setOptions(this.#control("handler"), [["", "All handlers"], ...handlers.map((name) => [name, name])]);
   }
 
@@ -56,9 +61,11 @@ export class StreamList {
 
   async #load() {
     const [q, handler] = [this.#control("search").value.trim(), this.#control("handler").value];
-    const mine = ++this.#requests;
-    const page = await this.#monitor.page({ handler, q, limit: PAGE, after: this.#cursors.at(-1) });
-    if (!page || mine !== this.#requests) return;
+    const [mine, errors] = [++this.#requests, this.#control("errors").checked && { errors: 1 }];
+    const after = this.#cursors.at(-1);
+    const page = await this.#monitor.page({ handler, q, ...errors, limit: PAGE, after });
+    if (mine !== this.#requests) return;
+    if (!page) return this.#doubt();
     if (!page.streams.length && this.#cursors.length > 1) {
       this.#cursors.pop();
       return this.#load();
@@ -68,13 +75,17 @@ export class StreamList {
     let tabStop = true;
     for (const [key, stream] of streams) {
       const row = this.#rows.get(key);
-      row.update(stream, this.#monitor.trouble(stream));
+      row.update(stream, streamHealth(stream, this.#monitor.status));
       row.mark(this.#selected);
       // Tab passes the list in one step, and the arrow keys move within it.
       [row.link.tabIndex, tabStop] = [tabStop ? 0 : -1, false];
     }
     this.#next = page.next;
-    this.#describe(page, Boolean(q || handler));
+    this.#describe(page, Boolean(q || handler || errors));
+  }
+
+  #doubt() {
+    for (const row of this.#rows.values()) row.showState(UNKNOWN);
   }
 
   #describe({ streams, total, next }, filtered) {
@@ -92,30 +103,33 @@ export class StreamList {
   }
 }
 
-function addressOf({ handler, id, space }) {
-  return `#${new URLSearchParams({ handler, id, ...(space != null && { space }) })}`;
-}
-
 class Row {
   #state = element("span", "state");
-  #figures = ["rate", "lag", "errors"].map((name) => element("td", `number ${name}`));
+  #figures = ["rate", "lag", "errors"].map((name) => element("span", name));
+  #reason = element("small", "muted");
+  #when = element("small", "muted");
 
   constructor(href, stream) {
     const { handler, id, space } = (this.stream = stream);
     this.link = Object.assign(element("a", "", element("bdi", "", id)), { href, title: id });
     const owner = element("small", "muted", space ? `${handler} · ${space.slice(0, 8)}` : handler);
     const name = Object.assign(element("th", "", this.link, owner), { scope: "row" });
-    this.node = element("tr", "", name, element("td", "", this.#state), ...this.#figures);
-    this.node.onclick = (event) => this.link.contains(event.target) || this.link.click();
+    const cells = this.#figures.map((each) => element("td", "number", each));
+    cells[2].append(this.#when);
+    this.node = element("tr", "", name, element("td", "", this.#state, this.#reason), ...cells);
+    on(this.node, "click", (event) => this.link.contains(event.target) || this.link.click());
   }
 
   mark(selected) { this.link.ariaCurrent = selected && isSame(this.stream, selected) ? "true" : null; }
 
-  update({ rate, lag, latency, errors, last_error: lastError }, trouble) {
-    setState(this.#state, ...(trouble ?? ["Connected", "good"]));
+  showState(health) { setState(this.#state, health); }
+
+  update({ rate, lag, latency, errors, last_error: error, last_error_seconds: seconds }, health) {
+    this.showState(health);
     const texts = [`${figure(rate)}/s`, duration(Math.max(lag, latency) || null), figure(errors)];
     this.#figures.forEach((cell, index) => setText(cell, texts[index]));
     this.#figures[2].classList.toggle("bad", errors > 0);
-    this.#figures[2].title = lastError ?? "";
+    setText(this.#reason, (this.#reason.title = error ?? ""));
+    setText(this.#when, seconds == null ? "" : `${age(seconds)} ago`);
   }
 }

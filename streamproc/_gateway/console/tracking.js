@@ -1,6 +1,6 @@
 // The tracking card: sends a camera or a video file, and shows what is found in it.
 
-import { element, figure, plural, setText } from "./dom.js";
+import { element, figure, on, plural, setText } from "./dom.js";
 import { Editor } from "./editor.js";
 import { Panel, until } from "./panel.js";
 import { playCamera, playFile } from "./players.js";
@@ -12,29 +12,28 @@ export function trackingPanel(node, monitor, visit) {
   const stage = new Stage(panel.find("canvas"), visit);
   // The drawn shapes and the source (a file, or "camera") are kept from one stream to the next.
   let [places, source] = [null, null];
-  const settings = { camera: "NAME", inFractions: true, onChange: (options) => (places = options) };
+  const settings = { camera: "NAME", onChange: (options) => (places = options) };
   const editor = new Editor(panel.find(".places"), stage, settings);
 
   function start(chosen) {
     source = chosen;
     panel.run((signal) => track({ panel, stage, editor, getPlaces: () => places }, source, signal));
   }
-  panel.control("camera").onclick = () => start("camera");
-  panel.control("pick").onclick = () => picker.click();
-  panel.control("stop").onclick = () => {
+  on(panel.control("camera"), "click", () => start("camera"));
+  on(panel.control("pick"), "click", () => picker.click());
+  on(panel.control("stop"), "click", () => {
     if (source === "camera") source = null; // only the camera's button may turn it on again
-    panel.abort();
-  };
-  classes.onkeydown = (event) => event.key === "Enter" && source && start(source);
-  picker.onchange = () => {
+  });
+  on(classes, "keydown", (event) => event.key === "Enter" && source && start(source));
+  on(picker, "change", () => {
     if (picker.files.length) start(picker.files[0]);
     picker.value = "";
-  };
-  well.ondragover = (event) => event.preventDefault();
-  well.ondrop = (event) => {
+  });
+  on(well, "dragover", (event) => event.preventDefault());
+  on(well, "drop", (event) => {
     event.preventDefault();
     if (event.dataTransfer.files.length) start(event.dataTransfer.files[0]);
-  };
+  });
   return panel;
 }
 
@@ -70,7 +69,7 @@ async function track({ panel, stage, editor, getPlaces }, source, signal) {
       const result = await session.submit({ image, time, ...(places !== placed && places) });
       if (signal.aborted) return null;
       placed = places;
-      editor.update(result.counts);
+      editor.update(result);
       panel.problem("");
       const roundTrip = `${figure(performance.now() - sentAt)} ms round trip`;
       setText(figures, `${plural(result.tracks.length, "track")} · ${roundTrip}`);

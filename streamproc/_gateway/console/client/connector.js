@@ -16,14 +16,15 @@ const FIRST_TRIES = 3;
  * It is asked whether it is `waiting()` for an answer, and whether it `prefersReopen()`: see `Failover.dial`.
  */
 export class Connector {
-  #failover; #reconnectFor; #listener; #ticker;
+  #failover; #reconnectFor; #exactFloats; #listener; #ticker;
   #socket = null; #search = null; #downSince = null; #pingedAt = null;
   #everConnected = false; #greeted = false; #tries = 0; #silent = 0; #buffered = 0;
   // Multiplies ANSWER. It doubles when a silent connection is replaced, which may have been only slow.
   #answerFactor = 1;
 
-  constructor(failover, reconnectFor, listener) {
-    [this.#failover, this.#reconnectFor, this.#listener] = [failover, reconnectFor, listener];
+  constructor(failover, { reconnectFor, exactFloats }, listener) {
+    [this.#failover, this.#listener] = [failover, listener];
+    [this.#reconnectFor, this.#exactFloats] = [reconnectFor, exactFloats];
     this.#seek(null);
     this.#ticker = setInterval(() => this.#watch(), TICK * 1000);
   }
@@ -122,7 +123,7 @@ export class Connector {
     this.#heard();
     let message;
     try {
-      message = decode(bytes);
+      message = decode(bytes, this.#exactFloats);
     } catch (error) {
       const invalid = failure("bad_message", `the server sent no valid message: ${error.message}`);
       return this.#listener.failed(invalid);

@@ -5,6 +5,8 @@ import { allFailed, failure, unavailable } from "./promises.js";
 // In seconds: a request's timeout, the timeout when another server can answer instead, and how long a
 // server that failed is tried last.
 const [PATIENT, HURRIED, SHUN] = [10, 2, 10];
+// The server counts wrong keys for this long.
+const WRONG_KEY_SECONDS = 60;
 const PAGE = 1000;
 
 export class Server {
@@ -37,17 +39,30 @@ export class Server {
     return socket;
   }
 
-  /** Resolves to the JSON at `path`. */
-  async get(path, query = {}, seconds = PATIENT) {
+  /** Resolves to the response at `path`, if that is a success. */
+  async request(path, query = {}, seconds = PATIENT) {
     const url = new URL(`http${this.#root}${path}`);
     url.search = new URLSearchParams(query);
     const request = { headers: this.#headers, signal: AbortSignal.timeout(seconds * 1000) };
     const response = await fetch(url, request).catch(() => null);
     if (response?.status === 401) throw failure("unauthorized", "the API key is missing or wrong");
-    const answer = response?.ok && (await response.json().catch(() => null));
+    this.note(Boolean(response?.ok));
+    if (response?.ok) return response;
+    if (!response) throw unavailable("the server cannot be reached");
+    const reason = (await response.json().catch(() => null))?.message;
+    // A proxy's own rate limit is a 429 too, and says nothing about the key.
+    if (response.status === 429 && /^the API key is wrong/.test(reason)) {
+      throw failure("unauthorized", reason, { retry_after: WRONG_KEY_SECONDS });
+    }
+    throw unavailable(`the server answered ${response.status}${reason ? `: ${reason}` : ""}`);
+  }
+
+  /** Resolves to the JSON at `path`. */
+  async get(path, query, seconds) {
+    const answer = await (await this.request(path, query, seconds)).json().catch(() => null);
     this.note(Boolean(answer));
     if (answer) return answer;
-    throw unavailable(response ? `the server answered ${response.status}` : "the server cannot be reached");
+    throw unavailable("the server's answer is not JSON");
   }
 }
 
