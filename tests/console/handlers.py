@@ -63,6 +63,12 @@ class Total(streamproc.Handler):
                     np.array([1 - 2j]),
                     np.zeros((2, 0)),
                 ]
+            case {"until stopped": _}:
+                stream.emit("going")
+                while not stream.stopping:
+                    await self.pause(0.02)
+                stream.state += 100
+                return "stopped"
             case {"generate": gate}:
                 for word in ("one", "two"):
                     stream.emit(word)

@@ -133,6 +133,18 @@ def test_partials_start_over_when_their_worker_dies(page, server, tmp_path):
     assert not first.evaluate("(line) => line.isConnected")
 
 
+def test_a_stopped_answer_is_kept(page, server):
+    page.goto(server.http)
+    send(page, '{"until stopped": 1}')
+    last = page.locator("#call .answers p").last
+    expect(last).to_have_text('partial"going"')
+    press(page, "Stop answer")
+    expect(last).to_have_text('result"stopped"')
+    expect(page.get_by_role("button", name="Stop answer")).to_be_disabled()
+    send(page, "1")
+    expect(last).to_have_text("result101")
+
+
 def test_arrays_are_shown_in_their_shape_and_numbers_cross_as_they_are_written(page, server):
     page.goto(server.http)
     send(page, '{"arrays": 1}')

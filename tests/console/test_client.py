@@ -105,9 +105,10 @@ def test_partials_cancels_and_timeouts(page, proxy):
         await outcome(session.submit({count: 1e5}, {signal: stop.signal, onPartial: () => stop.abort()})),
         await outcome(session.submit({count: 1e5}, {timeout: 0.01})),
         await send([new Uint8Array(200000), 5]),
+        await session.submit({"until stopped": 1}, {stop: AbortSignal.abort()}),
       ];
     }""")
-    assert results == ["counted", [0, 1, 2], "cancelled", "deadline", ["too_large", 5]]
+    assert results == ["counted", [0, 1, 2], "cancelled", "deadline", ["too_large", 5], "stopped"]
 
 
 def test_refusals_have_their_codes(page, proxy, server):

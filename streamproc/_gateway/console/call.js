@@ -10,6 +10,13 @@ export function callPanel(node, monitor, visit) {
   const panel = new Panel(node, monitor, visit, ["handler", "options"]);
   const log = new Log(panel.find(".answers"));
   let opening = null;
+  // One for each frame that has no outcome, oldest first.
+  const stops = new Set();
+  const interrupt = panel.control("interrupt");
+  // Unlike `disabled`, this lets the button keep the focus when the answer ends.
+  const showStops = () => interrupt.setAttribute("aria-disabled", !stops.size);
+  on(interrupt, "click", () => [...stops][0]?.abort());
+  showStops();
 
   function parse(name) {
     try {
@@ -49,10 +56,16 @@ export function callPanel(node, monitor, visit) {
     panel.problem("");
     const session = await opening;
     const of = log.value("frame", frame, { className: "muted" });
-    session.submit(frame, { onPartial: (partial) => log.partial(of, partial) }).then(
+    const stop = new AbortController();
+    stops.add(stop);
+    showStops();
+    session.submit(frame, { stop: stop.signal, onPartial: (partial) => log.partial(of, partial) }).then(
       (result) => log.value("result", result, { of }),
       (error) => log.error(error, of),
-    );
+    ).finally(() => {
+      stops.delete(stop);
+      showStops();
+    });
   });
 
   panel.offer = (names) => {

@@ -49,7 +49,7 @@ export function connect(url = new URL("..", import.meta.url), settings = {}) {
     },
 
     /** Resolves to the streams that the key may see, or those with `search` in their ID. */
-    streams: ({ handler = "", search = "" } = {}) => servers.streams(handler, search),
+    streams: ({ handler = "", search = "", errors = false } = {}) => servers.streams(handler, search, errors),
 
     /** Resolves to the JSON of /v1/status; of several servers, the first that answers. */
     status: () => servers.status(),

@@ -95,13 +95,14 @@ export class Servers {
   }
 
   /** The streams of every server that answers. One that has moved is listed where it is attached. */
-  async streams(handler, q) {
+  async streams(handler, q, withErrors) {
     const seconds = this.#all.length > 1 ? HURRIED : PATIENT;
     const answers = await Promise.allSettled(this.#all.map(async (server) => {
       const found = [];
       for (let after = ""; after !== null; ) {
-        const page = await server.get("/v1/streams", { handler, q, limit: PAGE, after }, seconds);
-        found.push(...page.streams);
+        const query = { handler, q, errors: withErrors ? 1 : 0, limit: PAGE, after };
+        const page = await server.get("/v1/streams", query, seconds);
+        found.push(...page.streams.filter(({ state }) => withErrors || state !== "failed"));
         after = page.next;
       }
       return found;

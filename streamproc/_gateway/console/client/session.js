@@ -60,10 +60,11 @@ export class Session {
 
   /** Resolves to the frame's result. `data` is copied at once. Past the window a lossless session queues
    * the frame (see `room`), and a live one drops what is stale.
-   * @param {{timeout?: number, keep?: boolean, signal?: AbortSignal,
+   * `signal` cancels the frame, and `stop` asks the handler to finish it now, keeping what it has done.
+   * @param {{timeout?: number, keep?: boolean, signal?: AbortSignal, stop?: AbortSignal,
    *   onPartial?: (partial: {index: number, attempt: number, data: any}) => void}} [settings]
    */
-  submit(data, { timeout, keep = false, signal, onPartial } = {}) {
+  submit(data, { timeout, keep = false, signal, stop, onPartial } = {}) {
     if (this.#error) return Promise.reject(this.#error);
     if (this.#ending) return Promise.reject(failure("error", "a closed session takes no more frames"));
     if (timeout != null && !(timeout >= 0)) throw new RangeError(`timeout must be 0 or more, not ${timeout}`);
@@ -75,11 +76,12 @@ export class Session {
     }
     const frame = { type: "frame", data: new Raw(bytes), timeout, keep: Boolean(keep) };
     [frame.skipped, this.#skipped] = [this.#skipped, 0];
-    const entry = { frame, size: bytes.length, onPartial, cancelled: signal?.aborted, ...deferred() };
-    if (signal) {
-      const cancel = () => this.#cancel(entry);
-      const forget = () => signal.removeEventListener("abort", cancel);
-      signal.addEventListener("abort", cancel);
+    const entry = { frame, size: bytes.length, onPartial, asked: new Set(), ...deferred() };
+    for (const [type, source] of Object.entries({ cancel: signal, stop })) {
+      const ask = () => this.#ask(entry, type);
+      const forget = () => source?.removeEventListener("abort", ask);
+      if (source?.aborted) ask();
+      source?.addEventListener("abort", ask);
       entry.promise.then(forget, forget);
     }
     this.#unsent.push(entry);
@@ -182,7 +184,7 @@ export class Session {
       this.#flying.push(entry);
       this.#flyingBytes += entry.size;
       this.#connector.send({ ...entry.frame, ack: this.#ack });
-      if (entry.cancelled) this.#cancel(entry);
+      for (const type of entry.asked) this.#ask(entry, type);
     }
     if (this.#unsent.length) return;
     this.#room?.resolve();
@@ -192,10 +194,11 @@ export class Session {
     this.#closeSent = true;
   }
 
-  #cancel(entry) {
-    entry.cancelled = true;
+  // `type` is "cancel" or "stop". The server is told again after each time that the frame is sent.
+  #ask(entry, type) {
+    entry.asked.add(type);
     if (this.state === "open" && this.#flying.includes(entry)) {
-      this.#connector.send({ type: "cancel", seq: entry.frame.seq });
+      this.#connector.send({ type, seq: entry.frame.seq });
     }
   }
 
@@ -226,7 +229,7 @@ export class Session {
     this.#loss = null;
     for (const entry of [...this.#kept, ...this.#flying]) {
       if (entry.frame.seq >= next) this.#connector.send({ ...entry.frame, ack: this.#ack });
-      if (entry.cancelled) this.#cancel(entry);
+      for (const type of entry.asked ?? []) this.#ask(entry, type);
     }
     this.#sendWhatFits();
     this.#first.resolve(this);
