@@ -1,4 +1,4 @@
-"""What one saved frame costs at a large state: the bytes written, its time, and the gateway's memory. Linux only.
+"""What saving a frame costs at a large state: bytes written, time, and the gateway's memory. Linux only.
 
 python -m benchmarks.large_state [--megabytes 150] [--postgres]
 """

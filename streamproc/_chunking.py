@@ -40,6 +40,8 @@ def _runs(size: int, shape: Sequence[int]) -> tuple[int, int]:
     An array that grows along an inner axis, as a key-value cache does, grows at the end of each such run.
     """
     row = size // math.prod(shape) if shape else 1
+    if row >= _MEAN_BYTES:  # items as large as this, such as records that hold a picture, are cut as bytes
+        return size, 1
     for length in reversed(shape):
         if row * length >= _MEAN_BYTES:
             return row * length, row

@@ -4,8 +4,8 @@ Joined, the pieces are a pickle, or else each large buffer that it refers to, th
 `_WITH_BUFFERS`. Where they are cut means nothing to a reader.
 """
 
-import copyreg
 import functools
+import importlib
 import importlib.util
 import io
 import marshal
@@ -16,7 +16,6 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-import cloudpickle
 import numpy as np
 
 from streamproc import _chunking
@@ -29,12 +28,6 @@ _WITH_BUFFERS = b"buffers1"
 _MOVED_MODULES = {"streamproc._worker.pickling": __name__}
 _OWNED = "_streamproc_owned"
 _VALUES = (str, bytes, int, float, tuple, frozenset, list, dict, set, np.generic, type, types.NoneType)
-#: What cloudpickle needs for lambdas and local classes. It would also save an open file, as its text.
-_REDUCERS = {
-    kind: reducer
-    for kind, reducer in cloudpickle.Pickler.dispatch_table.maps[0].items()
-    if kind not in (io.TextIOWrapper, types.MethodType)
-}
 
 
 class _Owned:
@@ -48,8 +41,9 @@ class _Owned:
             if torch is not None and isinstance(value, torch.nn.Module):
                 self.by_name.update(value.named_modules(prefix=name))
                 self.by_name.update(value.named_parameters(prefix=name))
-            # Arrays and tensors are copied: a state may start out as one of the handler's.
-            elif not isinstance(value, (*_VALUES, Batched, np.ndarray, torch.Tensor if torch else ())):
+            elif (isinstance(value, type) and "<" in value.__qualname__) or not isinstance(
+                value, (*_VALUES, Batched, np.ndarray, torch.Tensor if torch else ())
+            ):
                 self.by_name[name] = value
         self.names = {id(value): name for name, value in self.by_name.items()}
 
@@ -66,7 +60,7 @@ def _owned(handler: object) -> _Owned:
     return owned
 
 
-# Stored snapshots name these three functions, so they keep their names and arguments.
+# Stored snapshots name the next functions, so they keep their names and arguments.
 def _reference(owned: _Owned, name: str) -> Any:
     if name not in owned.by_name:
         raise pickle.UnpicklingError(f"the state refers to the handler's '{name}', which it no longer has")
@@ -81,13 +75,39 @@ def _tensor(owned: _Owned, data: Any, dtype: str, shape: tuple[int, ...], on_cpu
     return tensor if on_cpu else tensor.to(owned.device)
 
 
-def _code(python: bytes, data: bytes) -> Any:
+def _function(python: bytes, code: bytes, module: str, cells: Any) -> Any:
     if python != importlib.util.MAGIC_NUMBER:
         raise pickle.UnpicklingError("the state holds a lambda or a local function of another Python version")
-    return marshal.loads(data)
+    return types.FunctionType(marshal.loads(code), vars(importlib.import_module(module)), closure=cells)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+def _cell() -> Any:
+    return types.CellType()
+
+
+def _set_attributes(target: object, attributes: dict[str, Any]) -> None:
+    for name, value in attributes.items():
+        setattr(target, name, value)
+
+
+def _reduce_local_function(function: types.FunctionType) -> Any:
+    """It has no name to be found by, so its code is saved. Unlike with cloudpickle, its globals are not."""
+    module = function.__globals__.get("__name__", "")
+    if getattr(sys.modules.get(module), "__dict__", None) is not function.__globals__:
+        return NotImplemented
+    arguments = importlib.util.MAGIC_NUMBER, marshal.dumps(function.__code__), module, function.__closure__
+    defaults = {name: getattr(function, name) for name in ("__defaults__", "__kwdefaults__")}
+    return _function, arguments, vars(function) | defaults, None, None, _set_attributes
+
+
+def _reduce_cell(cell: types.CellType) -> Any:
+    try:
+        return _cell, (), {"cell_contents": cell.cell_contents}, None, None, _set_attributes
+    except ValueError:  # its variable has no value
+        return _cell, ()
+
+
+class _Pickler(pickle.Pickler):
     """Large buffers go to `put` as they are met, and the pickle itself to `stream`."""
 
     def __init__(self, owned: _Owned, put: Callable[[bytes], None]) -> None:
@@ -95,7 +115,6 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         #: By `id`: each buffer's number, and the buffer, so that nothing else takes that `id`.
         self.buffers: dict[int, tuple[int, object]] = {}
         self._names, self._put = owned.names, put
-        self.dispatch_table = _REDUCERS | copyreg.dispatch_table
 
         def write(data: bytes) -> None:
             # Frames are optional, and their headers would fall elsewhere after any change in length.
@@ -128,11 +147,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if kind is np.ndarray and value.nbytes >= BUFFER_BYTES and not value.flags.forc:
             return np.ascontiguousarray(value).__reduce_ex__(5)  # so that it is cut by its shape
-        if kind is types.CodeType:
-            return _code, (importlib.util.MAGIC_NUMBER, marshal.dumps(value))
-        if isinstance(value, types.FunctionType | type):
-            # Whatever has a name is saved by it, so that a roll can change its code.
-            return super().reducer_override(value) if "<" in value.__qualname__ else NotImplemented
+        if kind is types.FunctionType:
+            return _reduce_local_function(value) if "<" in value.__qualname__ else NotImplemented
+        if kind is types.CellType:
+            return _reduce_cell(value)
+        if kind is types.ModuleType and sys.modules.get(module := value.__name__) is value:
+            return importlib.import_module, (module,)
         torch = sys.modules.get("torch")
         if torch is None or kind is not torch.Tensor or value.layout is not torch.strided:
             return NotImplemented

@@ -67,9 +67,15 @@ def run(args: argparse.Namespace) -> int:
     except HANDLER_FAULTS as error:
         raise SetupError(f"the handler cannot start: {locate(error)}") from None
 
+    first_unanswered = next(
+        (frame for each in file.segments for frame in each.frames if frame.unanswered), None
+    )
+
     def before(frame: export.ExportedFrame) -> None:
         if frame.fault is not None and frame.fault.code == "worker_crashed":
             _say(f"frame {frame.seq} may end or hang this process, since on the server {frame.fault.message}")
+        elif frame is first_unanswered:
+            _say(f"frame {frame.seq} had no outcome yet; if it hangs here, Ctrl-C shows where")
         if frame.seq == args.break_at:
             _break_in_process(replayer.handler)
 

@@ -88,7 +88,7 @@ class Directory(Protocol):
     def streams(self, query: listing.StreamQuery, then: Callable[[list[listing.Page]], None]) -> None:
         """Each gateway's page of the streams that it has in memory."""
 
-    def export(self, query: exports.ExportQuery, then: Callable[[list[exports.Found]], None]) -> None:
+    def export(self, query: exports.ExportQuery, then: Callable[[exports.InMemory], None]) -> None:
         """What all gateways have in memory of the stream."""
 
     def answer_forwarded(self, submit: Submit) -> None:
@@ -176,8 +176,8 @@ class LocalDirectory:
     def streams(self, query: listing.StreamQuery, then: Callable[[list[listing.Page]], None]) -> None:
         then([listing.page(self._router, query)])
 
-    def export(self, query: exports.ExportQuery, then: Callable[[list[exports.Found]], None]) -> None:
-        then(exports.in_memory(self._router, query))
+    def export(self, query: exports.ExportQuery, then: Callable[[exports.InMemory], None]) -> None:
+        then(exports.InMemory(exports.in_memory(self._router, query), []))
 
     def answer_forwarded(self, submit: Submit) -> None:
         pass

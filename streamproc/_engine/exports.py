@@ -15,8 +15,10 @@ from streamproc._router.router import Router
 from streamproc._router.segment import Segment
 from streamproc._worker.faults import mask_secrets
 
-_SECRET_NAME = re.compile(
-    r"(?<![a-z])(pass(word|wd|phrase)?|secret|token|(api)?key|credentials?|auth|dsn)(?![a-z])", re.I
+#: In a name, once its words are separated by spaces. A tokenizer's special tokens are no secrets.
+_SECRET_WORD = re.compile(
+    r"\b(\w*(password|passwd|passphrase|secret|apikey|credential)\w*|pass|pwd|keys?|auth|authorization|bearer|dsn"
+    r"|(?<!\b(eos|bos|pad|unk|sep|cls|end) )(?<!\b(mask|stop) )tokens?)\b"
 )
 _PAGE = 1000
 
@@ -41,13 +43,30 @@ class Found(msgspec.Struct):
     parts: dict[bytes, bytes] = {}
 
 
+class InMemory(NamedTuple):
+    found: list[Found]
+    #: The gateways that may have more.
+    omissions: list[str]
+
+
 def in_memory(router: Router, query: ExportQuery) -> list[Found]:
     sessions = [router.registry[name] for name in router.registry.names() if query.matches(name)]
     current = [each.segment() for each in sessions if each.recoverable]
     # A session that is asleep has left its snapshot to the store.
-    return [_found(each, False) for each in router.history.segments(query.matches)] + [
-        _found(each, True) for each in current if each.snapshot
-    ]
+    found = [_found(each, False) for each in router.history.segments(query.matches)]
+    found += [_found(each, True) for each in current if each.snapshot]
+    # Most parts are in several segments, and are sent only with the first.
+    seen: set[bytes] = set()
+    for each in found:
+        each.parts = {digest: data for digest, data in each.parts.items() if digest not in seen}
+        seen.update(each.parts)
+    return found
+
+
+def size(found: list[Found]) -> int:
+    frames = [frame for each in found for frame in each.segment.frames]
+    snapshots = [data for each in found for data in (*each.segment.snapshot, *each.parts.values())]
+    return sum(map(len, snapshots)) + sum(len(frame.data) + len(frame.result or b"") for frame in frames)
 
 
 def in_store(backend: Backend, query: ExportQuery) -> list[Found]:
@@ -90,7 +109,7 @@ def in_order(query: ExportQuery, found: list[Found]) -> list[export.ExportedSegm
 
 
 def _restorable(
-    segments: list[export.ExportedSegment], parts: manifest.Parts
+    segments: list[export.ExportedSegment], parts: manifest.Parts, omissions: list[str]
 ) -> list[export.ExportedSegment]:
     """A segment whose snapshot has lost parts is joined to the one before it, or else left out."""
     kept: list[export.ExportedSegment] = []
@@ -100,9 +119,25 @@ def _restorable(
         elif kept and segment.follows(earlier := kept[-1]):
             frames = earlier.frames + segment.frames
             kept[-1] = replace(earlier, frames=frames, end=segment.end, closing=segment.closing)
+        elif segment.end or any(frame.fault for frame in segment.frames):
+            omissions.append(
+                f"a failure from frame {segment.position} on is left out, for lack of its snapshot"
+            )
     if not kept:
-        raise errors.Unavailable("the store no longer has the stream's snapshot; if it is running, try again")
+        raise errors.Unavailable(
+            "; ".join(omissions) or "the stream has moved on from its snapshot; try again"
+        )
     return kept
+
+
+def _looks_secret(name: str, value: Any) -> bool:
+    text = str(value)
+    if re.fullmatch(r"[-+.\d]{1,6}|true|false", text, re.I):
+        return False
+    # The names inside a map count too, whether it is given as one or as JSON.
+    names = " ".join([name, *re.findall(r"""["']([\w-]+)["']\s*:""", text)])
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[_.-]", " ", names).lower()
+    return bool(_SECRET_WORD.search(words)) or mask_secrets(text) != text
 
 
 def assemble(
@@ -110,13 +145,10 @@ def assemble(
     segments: list[export.ExportedSegment],
     parts: manifest.Parts,
     settings: dict[str, Any],
+    omissions: list[str],
 ) -> export.Export:
-    segments = _restorable(segments, parts)
-    withheld = [
-        name
-        for name, value in settings.items()
-        if _SECRET_NAME.search(name) or mask_secrets(str(value)) != str(value)
-    ]
+    segments = _restorable(segments, parts, omissions)
+    withheld = [name for name, value in settings.items() if _looks_secret(name, value)]
     return export.Export(
         format=export.FORMAT,
         version=export.VERSION,
@@ -127,4 +159,5 @@ def assemble(
         withheld_settings=withheld,
         segments=segments,
         parts={digest: parts[digest] for each in segments for digest in manifest.sizes(each.snapshot)},
+        omissions=omissions,
     )

@@ -45,17 +45,19 @@ class Inspector:
         admission.check_handler(self._router.pools, query.handler, stopping=False)
         if not self._router.admission.recoverable(query.handler):
             raise errors.SetupError(f"{query.handler!r} is not recoverable, so it has no snapshots to export")
-        in_memory: asyncio.Queue[list[exports.Found]] = asyncio.Queue()
+        in_memory: asyncio.Queue[exports.InMemory] = asyncio.Queue()
         self._directory.export(query, in_memory.put_nowait)
-        found = await in_memory.get()
+        found, omissions = await in_memory.get()
         stored = await self._ask_store(partial(exports.in_store, query=query), _READ_PARTS_SECONDS)
-        if stored is None and not found:
-            raise errors.Unavailable("no gateway has the stream in memory, and the store does not answer")
+        if stored is None and not any(each.is_current for each in found):
+            omissions.append("the store did not answer")
+        if omissions and not (found or stored):
+            raise errors.Unavailable("; ".join(omissions))
         segments = exports.in_order(query, found + (stored or []))
         parts = {digest: data for each in found for digest, data in each.parts.items()}
         for segment in reversed(segments):
             parts |= await self._missing_parts(segment.uid, segment.snapshot, parts)
-        return exports.assemble(query, segments, parts, settings)
+        return exports.assemble(query, segments, parts, settings, omissions)
 
     async def trial(self, pool: WorkerPool) -> list[link.Command]:
         """Commands that recover a copy of one of the handler's streams. Empty if it has none."""

@@ -77,7 +77,11 @@ async def _export(request: web.Request) -> web.Response:
         raise Refused(HTTPStatus.SERVICE_UNAVAILABLE, str(error)) from None
     except SetupError as error:
         raise Refused(HTTPStatus.BAD_REQUEST, str(error)) from None
-    logger.info("stream %r was exported to %s", query.id, request.remote, extra={"stream": query.id})
+    uids = ", ".join(dict.fromkeys(segment.uid for segment in export.segments))
+    what = "stream %r of %r (uid %s) was exported to %s, by a key of the space %r"
+    logger.info(
+        what, query.id, query.handler, uids, request.remote, request[CALLER].space, extra={"stream": query.id}
+    )
     return web.Response(body=msgspec.msgpack.encode(export), content_type="application/octet-stream")
 
 

@@ -23,11 +23,14 @@ class ExportedFrame(msgspec.Struct, omit_defaults=True):
     backlog: int = 0
     #: Why the frame is left out: "dropped", or the code of its error.
     left_out: str = ""
-    #: With neither of these, it had no outcome yet, or its result was not kept.
+    #: With none of these, its result was not kept.
     result: bytes | None = None
     fault: Fault | None = None
+    unanswered: bool = False
     #: Whether its client asked for it to finish early.
     stopped: bool = False
+    #: Whether the state had just been restored, as after a sleep or a crash.
+    restored: bool = False
 
 
 class ExportedSegment(msgspec.Struct, omit_defaults=True):
@@ -74,3 +77,5 @@ class Export(ExportHeader):
     segments: list[ExportedSegment]
     #: By digest, the parts of their snapshots.
     parts: dict[bytes, bytes]
+    #: What the server could not put in, in words.
+    omissions: list[str] = []

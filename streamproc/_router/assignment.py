@@ -28,7 +28,16 @@ def open_command(
 class Assignment:
     """Each assignment has a new key, so that late events from an earlier one are ignored."""
 
-    __slots__ = ("_parts", "_pieces", "_waits_at", "answered_before", "expected", "key", "slot")
+    __slots__ = (
+        "_parts",
+        "_pieces",
+        "_restored_before",
+        "_waits_at",
+        "answered_before",
+        "expected",
+        "key",
+        "slot",
+    )
 
     def __init__(
         self, slot: Slot, identity: Identity, log: Log, answered: int, crashes: int, write_through: bool
@@ -36,6 +45,7 @@ class Assignment:
         """Restore the snapshot and replay the log. Opening is restoring nothing."""
         self.slot, self.key = slot, slot.enter(identity.name)
         self.answered_before = answered
+        self._restored_before = answered if log.snapshot else None
         #: The step that the worker is to finish next.
         self.expected = link.OPENING
         #: Of a snapshot that is on its way.
@@ -54,8 +64,10 @@ class Assignment:
 
     def send_frame(self, entry: Entry, replay: bool) -> None:
         self.slot.send(entry.command(self.key, replay))
-        if entry.stopped:
+        if entry.stopped and not replay:
             self.stop(entry)
+        if entry.seq == self._restored_before:
+            entry.restored = True
 
     def cancel(self, entry: Entry, answered: bool = False) -> None:
         self.slot.send(link.CancelFrame(self.key, entry.seq, entry.abort, answered=answered))

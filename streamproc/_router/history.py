@@ -8,6 +8,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec.structs import replace
+
+from streamproc._protocol import manifest
 from streamproc._router.record import Identity, StreamName
 from streamproc._router.segment import Segment
 from streamproc._router.stream_stats import StreamStats
@@ -15,8 +18,10 @@ from streamproc._router.stream_stats import StreamStats
 KEEP_SECONDS = 900.0
 #: A stream's older segments go once the newer ones have this many frames, or all together this size.
 _RECENT_FRAMES, _RECENT_BYTES = 64, 4 * 2**20
-#: Streams that work get only this share of the memory, since failures are what people come to look at.
-_RECENT_SHARE = 1 / 8
+#: Of the memory, recent frames get this share, and so do the results in the logs. The rest is for failures.
+_SHARE = 1 / 8
+#: A large snapshot is read from the store for a stream's failures of one kind at most this often.
+_READ_SECONDS = 60.0
 
 #: A stream, and the code of a fault, or "" for its latest frames.
 _Key = tuple[StreamName, str]
@@ -45,21 +50,24 @@ class _RunsBySpace:
     """Past the limit, the API key that has the most loses its oldest."""
 
     def __init__(self, limit: float) -> None:
-        self.size, self._limit = 0, limit
+        self.size, self.limit = 0, limit
         self._by_space: dict[str, dict[_Key, _Run]] = {}
         self._bytes: Counter[str] = Counter()
 
     def items(self) -> Iterator[tuple[_Key, _Run]]:
         return (item for runs in self._by_space.values() for item in runs.items())
 
+    def get(self, key: _Key) -> _Run | None:
+        return self._by_space.get(key[0].space, {}).get(key)
+
     def put(self, key: _Key, run: _Run) -> None:
         self.pop(key)
-        if run.size > self._limit:
+        if run.size > self.limit:
             return
         self._by_space.setdefault(space := key[0].space, {})[key] = run
         self._bytes[space] += run.size
         self.size += run.size
-        while self.size > self._limit:
+        while self.size > self.limit:
             self.pop(next(iter(self._by_space[max(self._bytes, key=self._bytes.__getitem__)])))
 
     def pop(self, key: _Key) -> _Run | None:
@@ -92,30 +100,56 @@ class History:
     def __init__(self, limit: int, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._recent, self._failures = (
-            _RunsBySpace(limit * _RECENT_SHARE),
-            _RunsBySpace(limit * (1 - _RECENT_SHARE)),
+            _RunsBySpace(limit * _SHARE),
+            _RunsBySpace(limit * (1 - 2 * _SHARE)),
         )
         #: The streams that have a failure here.
         self.failed: dict[StreamName, FailedStream] = {}
+        self.weigh_results([])
 
     @property
     def size(self) -> int:
-        return self._recent.size + self._failures.size
+        return self._recent.size + self._failures.size + self._result_bytes
 
-    def add(self, segment: Segment, stats: StreamStats, keep_seconds: float) -> None:
+    def weigh_results(self, sizes: list[int]) -> None:
+        """Take the bytes of results in each stream's log, and set how many one may keep from now on."""
+        self._result_bytes = sum(sizes)
+        self.result_allowance = min(_RECENT_BYTES, self._recent.limit / max(1, len(sizes)))
+
+    def add(self, segment: Segment, stats: StreamStats, keep_seconds: float) -> list[bytes]:
+        """Returns the parts of its snapshot that should be read from the store, for `add_parts`."""
         name = segment.identity.name
         has_ended = (failed := self.failed.get(name)) and failed.ended and failed.stats is stats
         if has_ended or not (segment.entries or segment.end):
-            return
+            return []
         run = self._recent.pop((name, ""))
         run = run if run is not None and segment.follows(run.segments[-1]) else _Run()
         run.extend(segment)
         run.expires = self._clock() + min(KEEP_SECONDS, keep_seconds)
         self._recent.put((name, ""), run)
         # The latest of each kind is kept, so that a flood of bad frames does not displace a crash.
-        for code in segment.faults if stats.has_failed else ():
+        codes = segment.faults if stats.has_failed else set()
+        missing = manifest.missing(segment.snapshot, segment.parts) if codes else []
+        codes -= {code for code in codes if missing and self._has_lately(segment, code, run.expires)}
+        for code in codes:
             self._failures.put((name, code), _Run(run.segments.copy(), run.frames, run.size, run.expires))
             self.failed[name] = FailedStream(segment.identity, stats, ended=segment.end is not None)
+        fits = codes and run.size + sum(manifest.sizes(segment.snapshot).values()) <= self._failures.limit
+        return missing if fits else []
+
+    def _has_lately(self, segment: Segment, code: str, expires: float) -> bool:
+        kept = self._failures.get((segment.identity.name, code))
+        if kept is None or segment.end or kept.segments[-1].identity.uid != segment.identity.uid:
+            return False
+        return kept.expires > expires - _READ_SECONDS
+
+    def add_parts(self, segment: Segment, parts: dict[bytes, bytes]) -> None:
+        whole = replace(segment, parts=segment.parts | parts)
+        for key in [(segment.identity.name, code) for code in segment.faults]:
+            if (run := self._failures.get(key)) is not None and run.segments[-1] is segment:
+                self._failures.pop(key)
+                run.segments[-1], run.size = whole, run.size + sum(map(len, parts.values()))
+                self._failures.put(key, run)
 
     def end(self, identity: Identity) -> None:
         """Nothing is kept of a session that has ended, except what led to its failures."""

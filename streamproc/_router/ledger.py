@@ -6,6 +6,7 @@ from msgspec import Raw
 
 from streamproc import errors
 from streamproc._protocol import link, wire
+from streamproc._router.history import History
 from streamproc._router.log import FAULTS, Entry, Log
 from streamproc._router.outcomes import Outcomes
 from streamproc._router.placement import FrameTotals
@@ -22,13 +23,13 @@ _ABORTS = {"cancelled": "the frame was cancelled", "deadline": "the frame's time
 class Ledger:
     """It knows nothing of workers, clients or the store. Its session tells it what they did."""
 
-    def __init__(self, record: Record, totals: FrameTotals, now: float) -> None:
+    def __init__(self, record: Record, totals: FrameTotals, history: History, now: float) -> None:
         kept = [each for each in map(wire.from_server, record.outcomes) if isinstance(each, wire.Outcome)]
         self.log = Log(record.snapshot, record.position, record.skipped)
         self.outcomes = Outcomes(record.position, kept)
         self.viewers = Viewers(self.outcomes)
         self.stats = StreamStats(now)
-        self._totals = totals
+        self._totals, self._history = totals, history
         #: The `seq` from which the next frame is timed.
         self.next_sample = 0
         self._first_attempt = record.epoch * _ATTEMPTS_PER_EPOCH if record.stored else 0
@@ -105,8 +106,8 @@ class Ledger:
             if not entry.abort:
                 self._totals.count_replay()
             return not entry.abort
-        entry.succeeded(event.backlog)
-        self.log.keep_result(entry, event.data)
+        entry.succeeded(event)
+        self.log.keep_result(entry, event.data, self._history.result_allowance)
         self._totals.count_result(now - entry.received)
         self.stats.count_result(now - entry.received)
         if self.viewers.viewers:

@@ -8,15 +8,15 @@ import msgspec
 
 from streamproc._protocol import link, manifest, wire
 from streamproc._protocol.framing import LARGE_BYTES
-from streamproc._router import snapshot_parts
+from streamproc._router.snapshot_parts import SnapshotParts
 
 NO_DATA = b""
 #: How long a worker has to answer a frame that was given up, before the router does.
 GRACE_SECONDS = 0.5
 #: The errors that say something about the handler or the frame. Others only mean that it was not run.
 FAULTS = ("bad_frame", "handler_error", "too_large", "worker_crashed")
-#: For an export, a log keeps results until they reach this size, and likewise each fault's frames.
-_KEPT_BYTES = 4 * 2**20
+#: For an export, a log keeps each fault's frames until they reach this size.
+_FAILED_BYTES = 4 * 2**20
 
 
 class Entry(msgspec.Struct, eq=False, gc=False):
@@ -44,7 +44,9 @@ class Entry(msgspec.Struct, eq=False, gc=False):
     #: Whether its client has asked for it to finish early.
     stopped: bool = False
     sample: link.Sample | None = None
-    #: For an export: its result if that was kept, or its error if that is one of `FAULTS`.
+    #: For an export: whether it is the first to run on a restored state, its result if that was kept, and
+    #: its error if that is one of `FAULTS`.
+    restored: bool = False
     result: bytes | None = None
     failure: wire.Failure | None = None
 
@@ -55,8 +57,9 @@ class Entry(msgspec.Struct, eq=False, gc=False):
     def give_up(self, code: str, now: float) -> None:
         self.abort, self.deadline = code, now + GRACE_SECONDS
 
-    def succeeded(self, backlog: int) -> None:
-        self.backlog, self.abort = backlog, ""  # a cancel came too late
+    def succeeded(self, done: link.FrameDone) -> None:
+        # A cancel may have come too late. So has a stop, if no snapshot follows.
+        self.backlog, self.abort, self.stopped = done.backlog, "", self.stopped and done.checkpoint
 
     def note_partial(self) -> None:
         self.emitted = True
@@ -88,7 +91,7 @@ class Log:
     def __init__(self, snapshot: list[bytes], position: int, skipped: int) -> None:
         #: Its pieces, or the list of its parts.
         self.snapshot = snapshot
-        self.parts = snapshot_parts.SnapshotParts()
+        self.parts = SnapshotParts()
         #: The first frame that the snapshot lacks, and how many frames were dropped just before that one.
         self.position = position
         self.skipped = skipped
@@ -98,27 +101,20 @@ class Log:
         self.frame_bytes = 0
         self.unsettled_bytes = 0
         self._entries: deque[Entry] = deque()
-        self._result_bytes = 0
+        #: Of the results that are kept for an export. They count towards the history, and not towards `size`.
+        self.result_bytes = 0
         #: By the code of their fault, the bytes of the failed frames that are kept.
         self._failed_bytes: dict[str, int] = {}
 
     @property
     def size(self) -> int:
-        return self.frame_bytes + self._result_bytes + sum(map(len, self.snapshot)) + self.parts.size
+        return self.frame_bytes + sum(map(len, self.snapshot)) + self.parts.size
 
     def missing_parts(self) -> list[bytes]:
         return manifest.missing(self.snapshot, self.parts.data)
 
-    def trim_parts(self) -> None:
-        """Leave a large snapshot to the store, unless a frame has failed since, whose export needs it."""
-        if self.parts.size > snapshot_parts.KEPT_BYTES and not any(
-            each.crashes or each.fault or (each.failure and each.abort != "bad_frame")
-            for each in self._entries
-        ):
-            self.parts.trim()
-
     def drop_snapshot(self) -> None:
-        self.snapshot, self.parts = [], snapshot_parts.SnapshotParts()
+        self.snapshot, self.parts = [], SnapshotParts()
 
     def __getitem__(self, seq: int) -> Entry:
         return self._entries[seq - self.position]
@@ -163,15 +159,15 @@ class Log:
             entry.clear_suspicion()
         return entry
 
-    def keep_result(self, entry: Entry, result: bytes) -> None:
-        if self._result_bytes < _KEPT_BYTES:
+    def keep_result(self, entry: Entry, result: bytes, most_bytes: float) -> None:
+        if self.result_bytes + len(result) <= most_bytes:
             entry.result = result
-            self._result_bytes += len(result)
+            self.result_bytes += len(result)
 
     def void(self, entry: Entry, code: str, failure: wire.Failure | None = None) -> None:
         """Keep a frame's place, but leave it out of every replay. One with a `failure` is kept for export."""
         entry.abort = code
-        if failure is not None and (kept := self._failed_bytes.get(code, 0)) < _KEPT_BYTES:
+        if failure is not None and (kept := self._failed_bytes.get(code, 0)) < _FAILED_BYTES:
             entry.failure, self._failed_bytes[code] = failure, kept + len(entry.data) + len(failure.message)
             return
         self.frame_bytes -= len(entry.data)
@@ -187,7 +183,7 @@ class Log:
             entry = self._entries.popleft()
             self.frame_bytes -= len(entry.data)
             if entry.result is not None:
-                self._result_bytes -= len(entry.result)
+                self.result_bytes -= len(entry.result)
             elif entry.failure is not None:
                 self._failed_bytes[entry.failure.code] -= len(entry.data) + len(entry.failure.message)
         self.snapshot, self.position, self.skipped = snapshot, position, skipped
@@ -197,4 +193,4 @@ class Log:
         self._entries.clear()
         self._failed_bytes.clear()
         self.position = self.settled = self.next_seq = seq
-        self.frame_bytes = self.unsettled_bytes = self._result_bytes = 0
+        self.frame_bytes = self.unsettled_bytes = self.result_bytes = 0

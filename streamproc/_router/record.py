@@ -1,7 +1,7 @@
 """A session's identity, the record of it that is stored, and what the router asks of the store."""
 
 from collections import Counter
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import NamedTuple, Protocol
 
 import msgspec
@@ -136,6 +136,9 @@ class Store(Protocol):
 
     def load(self, uid: str, epoch: int, digests: list[bytes]) -> None:
         """Fetch these parts of its snapshot."""
+
+    def read_parts(self, uid: str, digests: list[bytes], then: Callable[[dict[bytes, bytes]], None]) -> None:
+        """As many as it has, before any later change collects them. After a failure there is no answer."""
 
     def release(self, uid: str, epoch: int) -> None:
         """The session has left this gateway's memory, and its time in the store counts from now."""

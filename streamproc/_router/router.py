@@ -395,7 +395,7 @@ class Router:
             session.woken(snapshot)
             self._follow(session)
 
-    def loaded(self, uid: str, epoch: int, parts: dict[bytes, bytes]) -> None:
+    def loaded(self, uid: str, epoch: int, parts: dict[bytes, bytes] | None) -> None:
         if session := self._in_epoch(uid, epoch):
             session.loaded(parts)
             self._follow(session)
@@ -472,6 +472,7 @@ class Router:
         now, sessions = self.clock(), self.registry.open_sessions()
         for session in sessions:
             session.tick(now)
+        self.history.weigh_results([each.kept_result_bytes for each in sessions if each.state is PLACED])
         for name in self.admission.logs.weigh({each.identity.name: each.log_bytes for each in sessions}):
             self.discard(self.registry[name], _LOGS_ARE_FULL)
 

@@ -25,6 +25,8 @@ class Segment(msgspec.Struct, eq=False):
     skipped: int
     entries: list[Entry]
     size: int
+    #: The frames below this had their outcome.
+    answered: int = 0
     #: Those of the snapshot's parts that are in memory.
     parts: dict[bytes, bytes] = {}
     #: The fault that ended the session after these frames, and whether its client had closed it by then.
@@ -32,12 +34,20 @@ class Segment(msgspec.Struct, eq=False):
     closing: bool = False
 
     @classmethod
-    def of(cls, identity: Identity, code: CodeVersion | None, log: Log, until: int) -> Self:
+    def of(cls, identity: Identity, code: CodeVersion | None, log: Log, until: int, answered: int) -> Self:
         entries = list(log.between(log.position, until))
         size = sum(map(len, log.snapshot)) + len(identity.options) + _ENTRY_BYTES * (len(entries) + 1)
         size += sum([entry.size for entry in entries]) + log.parts.size
         return cls(
-            identity, code, log.snapshot, log.position, log.skipped, entries, size, log.parts.data.copy()
+            identity,
+            code,
+            log.snapshot,
+            log.position,
+            log.skipped,
+            entries,
+            size,
+            answered,
+            log.parts.data.copy(),
         )
 
     @classmethod
@@ -77,7 +87,7 @@ class Segment(msgspec.Struct, eq=False):
             snapshot=self.snapshot,
             position=self.position,
             skipped=self.skipped,
-            frames=[_exported(entry) for entry in self.entries],
+            frames=[_exported(entry, self.answered) for entry in self.entries],
             end=_fault(self.end),
             closing=self.closing,
         )
@@ -87,14 +97,24 @@ def _fault(failure: wire.Failure | None) -> export.Fault | None:
     return export.Fault(failure.code, failure.message) if failure else None
 
 
-def _exported(entry: Entry) -> export.ExportedFrame:
+def _exported(entry: Entry, answered: int) -> export.ExportedFrame:
     fault = _fault(entry.failure)
     if fault is None and entry.fault:  # it was blamed, and the session ended before it had an outcome
         fault = export.Fault("worker_crashed", f"the frame {entry.fault}")
     if fault is None and entry.abort:
-        return export.ExportedFrame(entry.seq, b"", entry.skipped, left_out=entry.abort)
+        return export.ExportedFrame(
+            entry.seq, b"", entry.skipped, left_out=entry.abort, restored=entry.restored
+        )
     # A large frame stays a view, which encodes as bytes do.
     data: bytes = entry.data  # type: ignore[assignment]
     return export.ExportedFrame(
-        entry.seq, data, entry.skipped, entry.backlog, "", entry.result, fault, entry.stopped
+        seq=entry.seq,
+        data=data,
+        skipped=entry.skipped,
+        backlog=entry.backlog,
+        result=entry.result,
+        fault=fault,
+        unanswered=fault is None and entry.seq >= answered,
+        stopped=entry.stopped,
+        restored=entry.restored,
     )

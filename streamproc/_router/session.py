@@ -5,6 +5,7 @@ the frames and outcomes, `Assignment` the worker, `Attachment` the client, and `
 """
 
 import math
+from functools import partial
 from typing import Any
 
 from msgspec import Raw
@@ -50,7 +51,7 @@ class ServerSession:
         restored, last = record.stored, wire.from_server(record.last) if record.last else None
         self.identity, self._pool, self._context = record.identity, pool, context
         self.state = ENDED if last else ASLEEP if restored else WAITING
-        self._ledger = Ledger(record, pool.totals, context.clock())
+        self._ledger = Ledger(record, pool.totals, context.history, context.clock())
         self._log, self._outcomes = self._ledger.log, self._ledger.outcomes
         self._persistence = Persistence(record, context.store)
         self._attachment = Attachment(
@@ -159,6 +160,10 @@ class ServerSession:
         return self._log.size + self._outcomes.size + len(self.identity.options)
 
     @property
+    def kept_result_bytes(self) -> int:
+        return self._log.result_bytes
+
+    @property
     def held_bytes(self) -> int:
         """The memory that it takes after it has ended."""
         final = len(self._last.data) if isinstance(self._last, wire.Closed) else 0
@@ -188,7 +193,7 @@ class ServerSession:
     def segment(self, until: int | None = None) -> Segment:
         """Its snapshot, and the frames since."""
         until = self._log.next_seq if until is None else min(until, self._log.next_seq)
-        return Segment.of(self.identity, self._persistence.unsaved.code, self._log, until)
+        return Segment.of(self.identity, self._persistence.unsaved.code, self._log, until, self.answered)
 
     @property
     def quiet_seconds(self) -> float:
@@ -343,7 +348,7 @@ class ServerSession:
         )
         self.worker, self.placed_at = slot.id, self._context.clock()
         self.note_code(slot)
-        self._log.trim_parts()
+        self._log.parts.trim()
         if self._closing is not None:
             self._assignment.close(self._closing)
         if slot.draining or self._wants_a_snapshot:
@@ -431,7 +436,9 @@ class ServerSession:
         if self.recoverable:
             segment = self.segment(until)
             segment.end, segment.closing = end, end is not None and self._closing is not None
-            self._context.history.add(segment, self.stats, self._pool.keep_seconds)
+            history, store = self._context.history, self._context.store
+            if missing := history.add(segment, self.stats, self._pool.keep_seconds):
+                store.read_parts(self.identity.uid, missing, partial(history.add_parts, segment))
 
     def end(self, last: Last, keep_record: bool = False) -> None:
         """`keep_record` leaves the snapshot in the store, for a later server or for code that can read it."""
@@ -735,7 +742,7 @@ class ServerSession:
         if self._persistence.on and self._log.parts.size:
             self._log.parts.note_saved(record.position)
             if self._assignment is not None:
-                self._log.trim_parts()
+                self._log.parts.trim()
         if self._assignment is not None:
             self._assignment.proceed(record.position)
         if self.state is SAVING and self._persistence.pending is None:
@@ -761,13 +768,13 @@ class ServerSession:
         self._become(WAITING)
         self._leave_temporary_store()
 
-    def loaded(self, parts: dict[bytes, bytes]) -> None:
-        """The store's answer to `load`. It lacks those that are gone, or cannot be trusted."""
+    def loaded(self, parts: dict[bytes, bytes] | None) -> None:
+        """The store's answer to `load`: None if a part is gone, or cannot be trusted."""
         self._persistence.loaded()
         if self.state is WAITING and self._log.missing_parts():
-            self._log.parts.add(parts)
-            if self._log.missing_parts():
+            if parts is None:
                 return self.end(_DAMAGED, keep_record=True)
+            self._log.parts.add(parts)
             self._leave_temporary_store()
 
     def _leave_temporary_store(self) -> None:

@@ -40,7 +40,8 @@ class SnapshotParts:
         self._unsaved = dict.fromkeys(self.data, position)
 
     def trim(self) -> None:
-        for digest in [each for each in self.data if each not in self._unsaved]:
+        saved = [each for each in self.data if each not in self._unsaved] if self.size > KEPT_BYTES else []
+        for digest in saved:
             if self.size <= KEPT_BYTES:
                 break
             self.size -= len(self.data.pop(digest))

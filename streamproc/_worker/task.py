@@ -86,7 +86,7 @@ class StreamTask:
         self._released = self._waits_for_store = False
         self._context, self._clock = context, clock
         self._handler = context.handler
-        self._stream = Stream(command.stream_id, command.uid, self._emit, command.live)
+        self.stream = Stream(command.stream_id, command.uid, self._emit, command.live)
         self._position = self._saved_position = command.position
         self._save_at, self._write_through = command.save_at, command.write_through
         self._skipped, self._answer_replays = command.skipped, command.answer_replays
@@ -98,7 +98,7 @@ class StreamTask:
     @property
     def in_bulk(self) -> bool:
         """Whether so many frames are queued that throughput matters more than one result's delay."""
-        return self.frames.backlog >= _BULK_FRAMES and not self._stream.live
+        return self.frames.backlog >= _BULK_FRAMES and not self.stream.live
 
     @property
     def interrupted(self) -> bool:
@@ -115,7 +115,7 @@ class StreamTask:
         try:
             self.in_handler.close()
         except HANDLER_FAULTS:
-            logger.exception("an interrupted frame of stream %r failed to clean up", self._stream.id)
+            logger.exception("an interrupted frame of stream %r failed to clean up", self.stream.id)
         return Cancelled()
 
     @property
@@ -147,7 +147,7 @@ class StreamTask:
             self._cancel(command)
         elif type(command) is link.StopFrame:
             if self.current is not None and self.current.frame.seq == command.seq:
-                self._stream._stopping = True
+                self.stream._stopping = True
             elif (queued := self.frames.find(command.seq)) is not None:
                 queued.stopped = True
         elif type(command) is link.CloseStream:
@@ -155,7 +155,7 @@ class StreamTask:
         elif type(command) is link.SaveAndRelease:
             self._leave_at = command.position
         elif type(command) is link.ChangeMode:
-            self._stream.live = command.live
+            self.stream.live = command.live
             self.frames.set_live(command.live)
         elif type(command) is link.Proceed:
             self._waits_for_store = False
@@ -189,7 +189,7 @@ class StreamTask:
         if self._begin(link.OPENING, command.crashes):
             await _wait(QUARANTINE)
         try:
-            self._stream.state = self._open(command)
+            self.stream.state = self._open(command)
         except _AssignmentEnded:
             self.crashes = 0
             return self._context.outbox.append(link.Released(self.key))
@@ -206,12 +206,12 @@ class StreamTask:
         if type(self._handler).release is not Handler.release:
             self._context.flush()  # if it hangs, the router must know that nobody waits for it
         try:
-            self._handler.release(self._stream.state)
+            self._handler.release(self.stream.state)
         except HANDLER_FAULTS:
-            logger.exception("release failed for stream %r", self._stream.id)
+            logger.exception("release failed for stream %r", self.stream.id)
             self._context.check_device()
         # The stream and this task form a cycle, so the state is dropped now and not left to the collector.
-        self._stream.state, self.crashes = None, 0
+        self.stream.state, self.crashes = None, 0
         # Every assignment ends with this event, after which the router may place another stream here.
         self._context.outbox.append(link.Released(self.key))
 
@@ -251,7 +251,7 @@ class StreamTask:
                 await _wait(IDLE)
             elif self.frames.queue:
                 self.current = queued = self.frames.take()
-                self._stream._stopping = queued.stopped
+                self.stream._stopping = queued.stopped
                 if self._begin(queued.frame.seq, queued.frame.crashes):
                     await _wait(QUARANTINE)
                 await self._answer(queued)
@@ -267,7 +267,7 @@ class StreamTask:
 
     async def _answer(self, queued: QueuedFrame) -> None:
         frame, handler = queued.frame, self._handler
-        self.awaited, self.calls, self._stream._checkpoint = False, 0, False
+        self.awaited, self.calls, self.stream._checkpoint = False, 0, False
         self.stopwatch = None if queued.abort == "dropped" else queued.stopwatch
         outcome = await self._apply(queued)
         self.current = None
@@ -282,7 +282,7 @@ class StreamTask:
         else:
             self._skipped += frame.skipped + (queued.abort == "dropped")
         if handler.recoverable and (
-            self._stream._checkpoint
+            self.stream._checkpoint
             or self._write_through
             or self._position == self._save_at
             or self._position - self._saved_position >= handler.snapshot_frames
@@ -302,7 +302,7 @@ class StreamTask:
             self._context.outbox.append(stopwatch.report(self.key, outcome))
 
     async def _apply(self, queued: QueuedFrame) -> link.FrameDone | link.FrameFailed:
-        frame, stream, recoverable = queued.frame, self._stream, self._handler.recoverable
+        frame, stream, recoverable = queued.frame, self.stream, self._handler.recoverable
         started = finished = False
         try:
             if not (queued.abort or self._released):
@@ -350,7 +350,7 @@ class StreamTask:
         return self._context.start(Work(link.DECODE, self.tenant, frame.seq, timed, frame.data))
 
     async def _close(self, seq: int) -> None:
-        stream = self._stream
+        stream = self.stream
         stream.seq, stream.skipped, stream.backlog, stream._stopping = seq, self._skipped, 0, False
         try:
             self.in_handler = self._handler.close(stream)
@@ -377,10 +377,10 @@ class StreamTask:
         try:
             if on_thread:
                 context.flush()
-                arguments = self._handler, self._stream.state, parts.put
+                arguments = self._handler, self.stream.state, parts.put
                 await _wait(context.start(Work(link.SNAPSHOT, self.tenant, self.seq, save, *arguments)))
             else:
-                save(self._handler, self._stream.state, parts.put)
+                save(self._handler, self.stream.state, parts.put)
         except HANDLER_FAULTS as error:
             if not may_stay:
                 raise self._report_lost(failure, error, _UNSAVEABLE) from None

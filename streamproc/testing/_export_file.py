@@ -42,8 +42,12 @@ def summary(file: export.Export) -> str:
         parts.append(f"in {sessions} sessions")
     if failed := [str(frame.seq) for frame in frames if frame.fault]:
         parts.append(f"{len(failed)} failed ({', '.join(failed[:5])}{', ...' * (len(failed) > 5)})")
+    if left_out := sum(bool(frame.left_out) for frame in frames):
+        parts.append(f"{left_out} dropped or given up")
+    if unanswered := sum(frame.unanswered for frame in frames):
+        parts.append(f"{unanswered} unanswered")
     parts += [f"ended by {segment.end.code}" for segment in file.segments if segment.end]
-    return ", ".join(parts)
+    return "; ".join([", ".join(parts), *map(escaped, file.omissions)])
 
 
 def _count(number: int, thing: str) -> str:

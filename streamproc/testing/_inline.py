@@ -3,13 +3,14 @@
 import sys
 import time
 from collections.abc import Callable
+from typing import Any
 
 from streamproc._protocol import link
 from streamproc._worker.activity_table import ActivityTable
 from streamproc._worker.context import WorkerContext
 from streamproc._worker.work_queue import Work, WorkQueue
 from streamproc._worker.worker import Worker
-from streamproc.handler import Handler
+from streamproc.handler import Handler, Stream
 
 
 class _InlinePool:
@@ -33,12 +34,21 @@ class InlineWorker:
         self.error: BaseException | None = None
         self._events: list[link.Event] = []
         self._skipped_seconds = 0.0
+        #: As they were at that exception.
+        self._states: dict[Stream, Any] = {}
         row = ActivityTable().new_row()
         context = WorkerContext(handler, spec, self._events.extend, row, _InlinePool, self._note_error)
         self._worker = Worker(context, lambda: time.monotonic() + self._skipped_seconds, lambda: None)
 
     def _note_error(self) -> None:
         self.error = sys.exception()
+        self._states = {task.stream: task.stream.state for task in self._worker.tasks.values()}
+
+    def prepare_post_mortem(self) -> None:
+        """Give the streams that have been rolled back the states that they had at `error`, for a debugger."""
+        running = {task.stream for task in self._worker.tasks.values()}
+        for stream in self._states.keys() - running:
+            stream.state = self._states[stream]
 
     def run(self, *commands: link.Command) -> list[link.Event]:
         """Carry the commands out, and return all that came of them. No batch is waited for."""

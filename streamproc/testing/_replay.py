@@ -81,7 +81,7 @@ class Replayer:
                 self._log = []
             previous = segment
             for frame in segment.frames:
-                if lost := self._open(segment):
+                if lost := self._restore(segment, frame) or self._open(segment):
                     yield lost
                     return
                 if before is not None and not frame.left_out:
@@ -133,11 +133,23 @@ class Replayer:
             Rerun(name, base.position, None, segment.end, None, fault, self._worker.error) if fault else None
         )
 
+    def _restore(self, segment: export.ExportedSegment, frame: export.ExportedFrame) -> Rerun | None:
+        """Where the server restored the state, save ours and let it go, since the bug may be in that."""
+        if not (frame.restored and self._is_open):
+            return None
+        _, fault = self._send(link.SaveAndRelease(_KEY, frame.seq))
+        return (
+            Rerun("saving the state", frame.seq, None, None, None, fault, self._worker.error)
+            if fault
+            else None
+        )
+
     def _run_frame(self, frame: export.ExportedFrame) -> Iterator[Rerun]:
         self._log.append(frame)
         base = self._base
         log = self._log.copy() if frame.fault else []
-        result, fault = self._send(_command(frame))
+        stop = [link.StopFrame(_KEY, frame.seq)] if frame.stopped else []
+        result, fault = self._send(_command(frame), *stop)
         if frame.fault and not fault:
             # The server went on without this frame, so only then can the later ones be compared.
             self._release()
@@ -189,6 +201,8 @@ class Replayer:
                     self._base, self._pieces = replace(self._base, **saved), []
                 case link.Released():
                     self._is_open, self._pieces = False, []
+        if faults:
+            self._worker.prepare_post_mortem()
         return result, next(iter(faults), None)
 
 
@@ -213,12 +227,16 @@ def replay(
     failed on the server must now work, or be refused with `BadFrame`. `reopen` calls `open` in place of
     restoring the first snapshot. The file's pickles can run any code.
     """
-    results = {}
-    for step in Replayer(_export_file.read(file), handler, settings or {}, device).run(reopen=reopen):
+    results, read = {}, _export_file.read(file)
+    if read.omissions and not any(frame.fault for each in read.segments for frame in each.frames):
+        raise CheckFailed(f"the export is not whole, and has no failure: {'; '.join(read.omissions)}")
+    withheld = ", ".join(name for name in read.withheld_settings if name not in (settings or {}))
+    hint = f" (the export leaves out these settings, which look secret: {withheld})" if withheld else ""
+    for step in Replayer(read, handler, settings or {}, device).run(reopen=reopen):
         if step.is_broken and step.fault is not None:
-            raise CheckFailed(f"{step.name} failed: {step.fault.message}") from step.error
+            raise CheckFailed(f"{step.name} failed: {step.fault.message}{hint}") from step.error
         if compare and (found := step.difference(tolerance)):
-            raise CheckFailed(f"{step.name}'s {found} as on the server")
+            raise CheckFailed(f"{step.name}'s {found} as on the server{hint}")
         if step.result is not None:
             results[step.seq] = codec.decode(step.result)
     return results

@@ -11,6 +11,13 @@ import streamproc
 TARGET = "tests.debugging.handlers:{}"
 
 
+class Cache(dict):
+    """It comes back empty from a snapshot."""
+
+    def __reduce__(self):
+        return Cache, ()
+
+
 class Mean(streamproc.Handler):
     """Divides by the sum of its frames, which fails once that is zero."""
 
@@ -35,6 +42,19 @@ class Mean(streamproc.Handler):
         if frame == "large":
             stream.state["pages"] = [np.random.default_rng(page).random(2**17) for page in range(8)]
             return stream.checkpoint()
+        if frame == "rewrite":
+            stream.state["pages"] = [page + 1 for page in stream.state["pages"]]
+            return stream.checkpoint()
+        if frame == "cache":
+            stream.state["cache"] = Cache(filled=True)
+            return None
+        if frame == "read the cache":
+            return stream.state["cache"]["filled"]
+        if frame == "talk":
+            stream.emit("talking")
+            while not stream.stopping:
+                await self.divide(1)
+            return "stopped"
         stream.state["sum"] += frame
         return {"mean": await self.divide(stream.state["sum"]), "seed": stream.seed}
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import stat
 import urllib.request
 from pathlib import Path
@@ -11,7 +12,9 @@ import pytest
 
 import streamproc
 from streamproc import _cli
+from streamproc._engine import exports
 from streamproc.testing import CheckFailed, _export_file, replay
+from streamproc.testing._export_file import summary
 from tests.debugging.conftest import ADMIN
 from tests.debugging.handlers import TARGET, Drifting, Mean, Mended
 from tests.servers import cli, eventually
@@ -93,8 +96,14 @@ def test_the_file_is_a_regression_test(failed):
 
 
 def test_the_debugger_opens_in_the_handlers_code(failed):
-    post_mortem = cli("replay", failed, TARGET.format("Mean"), "--pdb", input="up\np 'sums', sums\nc\n")
-    assert "('sums', [0])" in post_mortem.stdout, post_mortem
+    post_mortem = cli(
+        "replay",
+        failed,
+        TARGET.format("Mean"),
+        "--pdb",
+        input="up\np 'sums', sums\nup\nup\nup\np stream.state\nc\n",
+    )
+    assert "('sums', [0])" in post_mortem.stdout and "{'sum': 0}" in post_mortem.stdout, post_mortem
     stepped = cli("replay", failed, TARGET.format("Mean"), "--break-at=5", input="p frame, stream.state\nq\n")
     assert "(-10, {'sum': 15})" in stepped.stdout and "Traceback" not in stepped.stderr, stepped
 
@@ -179,6 +188,60 @@ def test_a_large_state_is_exported_from_the_store_and_after_a_failure(client, ex
             session.submit(-1).result()
     assert 2**23 < (file := export("large")).stat().st_size < 2**23 + 2**20
     assert replay(file, Mended)[2]["mean"] is None
+
+
+@pytest.mark.parametrize("frames", [["text", "rewrite", "rewrite"], [13]])
+def test_a_large_states_snapshot_is_kept_for_a_failure_though_the_store_lets_it_go(client, export, frames):
+    with contextlib.suppress(streamproc.HandlerError), client.session("mean", str(frames)) as session:
+        session.submit("large").result()
+        list(session.outcomes(frames))
+
+    def has_the_failure():
+        file = export(str(frames))
+        return not isinstance(file, str) and re.search("1 failed|ended by", summary(_export_file.read(file)))
+
+    eventually(has_the_failure)
+
+
+def test_a_bug_in_a_snapshot_is_reproduced_and_a_stopped_frame_ends(client, export):
+    with client.session("mean", "cached") as session:
+        next((talking := session.submit("talk")).partials())
+        talking.stop()
+        assert list(session.map(["cache", "read the cache"])) == [None, True]
+        session.detach()
+    with pytest.raises(streamproc.HandlerError), client.session("mean", "cached", adopt=True) as session:
+        session.submit("read the cache").result()
+    with pytest.raises(CheckFailed, match=r"frame 3 failed: KeyError.*api_key"):
+        replay(export("cached"), Mean)
+
+
+@pytest.mark.parametrize(
+    ("settings", "secret"),
+    [
+        (
+            {
+                "accessToken": "x",
+                "api_keys": "x",
+                "db_pwd": "x",
+                "pin_secret": "1234567",
+                "authorization": "x",
+            },
+            True,
+        ),
+        (
+            {"url": "postgresql://me:word@host/db", "headers": '{"X-Api-Key": "x"}', "db": {"password": "x"}},
+            True,
+        ),
+        (
+            {"eos_token": "</s>", "max_tokens": "64", "keypoints": "nose", "model": "openai/whisper-tiny"},
+            False,
+        ),
+    ],
+)
+def test_which_settings_look_secret(settings, secret):
+    assert {name: exports._looks_secret(name, value) for name, value in settings.items()} == dict.fromkeys(
+        settings, secret
+    )
 
 
 def test_the_list_the_log_and_a_viewer_say_which_frame_failed(server, client):

@@ -19,7 +19,7 @@ def add(history, id, space="", position=0, code=None, size=MIB, keep=KEEP_SECOND
         log.void(entry, code, failure := wire.error(code, "", position))
         stats.count_failure(failure, 0)
     identity = Identity(StreamName(space, "handler", id), id, "", b"", False, b"", False)
-    history.add(Segment.of(identity, None, log, position + 1), stats, keep)
+    history.add(Segment.of(identity, None, log, position + 1, position + 1), stats, keep)
     return identity
 
 
@@ -36,7 +36,7 @@ def test_one_keys_failures_displace_only_its_own():
         assert history.size <= 8 * MIB
     assert {"quiet", "loud 19"} <= dict(kept(history)).keys()
     history.expire()
-    assert len(history.failed) == 6
+    assert len(history.failed) == 5
 
 
 def test_a_flood_of_bad_frames_does_not_displace_a_crash():
@@ -68,8 +68,15 @@ def test_a_log_keeps_only_so_many_results_and_failed_frames():
         log.append(wire.Frame(seq, Raw(bytes(MIB if seq % 2 else 1))), 0, False)
         entry = log.settle(seq)
         log.void(entry, "bad_frame", wire.error("bad_frame", "")) if seq % 2 else log.keep_result(
-            entry, bytes(MIB)
+            entry, bytes(MIB), 3 * MIB
         )
-    assert log.size == 8 * MIB + 20
+    assert (log.size, log.result_bytes) == (4 * MIB + 20, 3 * MIB)
     log.cut([], 40, 0)
-    assert log.size == 0
+    assert (log.size, log.result_bytes) == (0, 0)
+
+
+def test_streams_share_the_memory_for_results():
+    history = History(64 * MIB, lambda: 0)
+    history.weigh_results([1] * 16)
+    assert (history.result_allowance, history.size) == (MIB / 2, 16)
+    assert History(0, lambda: 0).result_allowance == 0

@@ -220,7 +220,13 @@ class Client:
                 self._skipped = value["skipped"]
             self._inherit(value["before"])
             total = self._reference.apply(
-                sent.frame, reply.seq, self._skipped, value["backlog"], value["draw"], value["code"]
+                sent.frame,
+                reply.seq,
+                self._skipped,
+                value["backlog"],
+                value["draw"],
+                value["code"],
+                value["stopped"],
             )
             self.world.seen[self._reference.uid].append((reply.seq, total))
             assert value["total"] == total, f"{self.id} has a wrong result for frame {reply.seq}"

@@ -40,8 +40,8 @@ class Reference:
         self.uid = uid
         self.total = start
 
-    def apply(self, frame, seq, skipped, backlog, draw, code):
-        """`backlog`, `draw` and `code` cannot be foreseen, so they are taken from the result."""
+    def apply(self, frame, seq, skipped, backlog, draw, code, stopped=None):
+        """The last four cannot be foreseen, so they are taken from the result."""
         stream = streamproc.Stream("", self.uid, print)
         stream.seq = seq
         total = mix(self.total, frame["number"], seq, stream.seed, skipped, backlog, draw, *code)
@@ -49,8 +49,8 @@ class Reference:
             total = mix(*[mix(total + index) for index in range(frame["number"] % 7)], total)
         elif frame["kind"] != "plain":
             total = mix(total)
-        self.total = total
-        return total
+        self.total = total if stopped is None else mix(total, stopped)
+        return self.total
 
 
 @dataclass(eq=False)
@@ -126,11 +126,19 @@ class Ledger(streamproc.Handler):
             raise
         if kind == "unsendable":
             return object()
+        # What a stopped frame has done cannot be foreseen, as with a sampled token.
+        if stream.stopping:
+            state.total = mix(state.total, run)
         if draw:
             stream.checkpoint()
         self.witness.world.parents[state.total] = before
         seen = {"before": before, "skipped": stream.skipped, "backlog": stream.backlog}
-        return seen | {"total": state.total, "draw": draw, "code": self.witness.code}
+        return seen | {
+            "total": state.total,
+            "stopped": run if stream.stopping else None,
+            "draw": draw,
+            "code": self.witness.code,
+        }
 
     async def _work(self, stream, frame, run):
         state, kind = stream.state, frame["kind"]

@@ -259,7 +259,7 @@ class Process:
 
     def _wanted_states(self):
         return self.states - {
-            task._stream.state for key, task in self.worker.tasks.items() if key in self.dropped
+            task.stream.state for key, task in self.worker.tasks.items() if key in self.dropped
         }
 
     def hangs(self, frame):

@@ -86,7 +86,8 @@ class ExportRequest(_GatewayMessage, tag="Export"):
 
 class ExportReply(_GatewayMessage, tag="Exported"):
     ticket: int
-    found: list[Found]
+    #: None if it is too large.
+    found: list[Found] | None
 
 
 class ForwardedRequest(_GatewayMessage, tag="Request"):

@@ -21,6 +21,8 @@ from streamproc._router.router import Router
 
 #: After this long, a gateway that has not answered is left out.
 _LIST_SECONDS, _EXPORT_SECONDS = 1.0, 20.0
+#: A larger message would hold up the claims and leases that share its connection.
+_MAX_MAIL_BYTES = 16 * 2**20
 
 
 @dataclass
@@ -53,10 +55,17 @@ class ClusterQueries:
         own, ticket = listing.page(self._router, query), next(self._tickets)
         self._gather(ticket, ListRequest(ticket, *query), own, _LIST_SECONDS, name_gateways)
 
-    def export(self, query: exports.ExportQuery, then: Callable[[list[exports.Found]], None]) -> None:
-        def join(parts: dict[str, list[exports.Found]]) -> None:
-            then([each for part in parts.values() for each in part])
+    def export(self, query: exports.ExportQuery, then: Callable[[exports.InMemory], None]) -> None:
+        def join(answers: dict[str, list[exports.Found] | None]) -> None:
+            urls = {each.id: each.summary["url"] for each in self._members.gateways if each.summary}
+            omissions = [
+                f"{urls.get(id, id)} has too much of it to pass on, or did not answer: export it there"
+                for id in asked
+                if answers.get(id) is None
+            ]
+            then(exports.InMemory([each for answer in answers.values() for each in answer or ()], omissions))
 
+        asked = self._living() - {self._members.id}
         own, ticket = exports.in_memory(self._router, query), next(self._tickets)
         self._gather(ticket, ExportRequest(ticket, query), own, _EXPORT_SECONDS, join)
 
@@ -84,7 +93,10 @@ class ClusterQueries:
         self._bus.send(sender, ListReply(asked.ticket, listing.page(self._router, query)))
 
     def _export(self, sender: str, asked: ExportRequest) -> None:
-        self._bus.send(sender, ExportReply(asked.ticket, exports.in_memory(self._router, asked.query)))
+        found = exports.in_memory(self._router, asked.query)
+        self._bus.send(
+            sender, ExportReply(asked.ticket, found if exports.size(found) <= _MAX_MAIL_BYTES else None)
+        )
 
     def _answered(self, sender: str, ticket: int, answer: Any) -> None:
         if (gathering := self._gatherings.get(ticket)) is not None:

@@ -119,11 +119,20 @@ class StoreWriter:
         load = _Load(uid, epoch, digests)
         self._calls.run(partial(_read_parts, load, self.shared), partial(self._loaded, load))
 
+    def read_parts(self, uid: str, digests: list[bytes], then: Callable[[dict[bytes, bytes]], None]) -> None:
+        def answered(parts: dict[bytes, bytes] | StoreError) -> None:
+            if not isinstance(parts, StoreError):
+                then(parts)
+
+        self._calls.run(lambda backend: backend.read_parts(uid, digests), answered)
+
     def _loaded(self, load: _Load, parts: dict[bytes, bytes] | StoreError | None) -> None:
         if isinstance(parts, dict):
             self._health.clear("reads")
             self.transient_bytes += sum(map(len, parts.values()))
-            return self._router.loaded(load.uid, load.epoch, parts)
+            return self._router.loaded(
+                load.uid, load.epoch, parts if len(parts) == len(load.digests) else None
+            )
         self._failed_loads.append((self._clock() + _RETRY_SECONDS, load))
         if parts is None:
             self._on_refused()

@@ -146,8 +146,7 @@ def test_too_many_connections_and_too_many_logged_bytes_give_overloaded(serve):
 
 
 def test_results_that_were_sent_are_counted_bounded_and_let_go_once_read(serve):
-    # With a snapshot after each frame, the log keeps no result for an export.
-    server = serve(SCRIPTED, "--max-unread-bytes", 2**22, "--set=scripted.snapshot_frames=1")
+    server = serve(SCRIPTED, "--max-unread-bytes", 2**22)
 
     def kept():
         return round(server.status()["log_bytes"] / 2**20)

@@ -8,7 +8,7 @@ MIB = 2**20
 
 
 class Pages(streamproc.Handler):
-    """A frame adds so many pages of 1 MiB, and changes the first in place. Its result is a checksum of all."""
+    """A frame adds so many pages of 1 MiB, and changes the first in place. It gives a checksum of all."""
 
     def open(self):
         return []

@@ -1,7 +1,7 @@
 """A snapshot's parts: which of them a change makes new, and that they restore what was saved."""
 
 import collections
-import copy
+import enum
 import functools
 import json
 import pickle
@@ -68,6 +68,10 @@ CHANGES = {
     "text": (lambda: json.dumps(random(2**18).tolist()), lambda s: f"é\udc80{s}"),
     "an array changed in place": (lambda: random(2**20), lambda s: changed(s, 123_456)),
     "a bytearray changed in place": (lambda: bytearray(random(2**20)), lambda s: changed(s, -1)),
+    "records that hold a picture": (
+        lambda: random(2**20).view([("time", "f8"), ("picture", "f8", 2**15 - 1)]),
+        lambda s: np.concatenate([s, s[:1]]),
+    ),
     "zeros changed in place": (lambda: np.zeros((1024, 1024)), lambda s: changed(s, (500, 5))),
 }
 
@@ -111,25 +115,32 @@ def test_large_buffers_keep_their_kind_their_sharing_and_their_flags():
         assert not arrays_again[1].flags.writeable
 
 
-def test_lambdas_closures_and_local_classes_are_saved_and_the_model_is_not():
-    class Model:
-        pass
+SCALE = [1]
 
+
+def test_lambdas_and_closures_are_saved_without_the_model_or_their_globals(monkeypatch):
     class Owner(streamproc.Handler):
         def __init__(self):
-            self.model = Model()
+            class Mode(enum.Enum):
+                ARMED = 1
+
+            self.model, self.Mode = object(), Mode
 
     def make(handler, step=2):
-        class Counter:
-            count = 0
+        import math
+
+        def countdown(number=3):
+            return number and countdown(number - 1) + math.floor(SCALE[0])
 
         nested = collections.defaultdict(lambda: collections.defaultdict(lambda: step))
-        return nested, functools.partial(lambda a, b: a + b, 1), lambda: handler.model, Counter()
+        return nested, functools.partial(lambda a, b: a + b, 1), lambda: handler.model, countdown
 
     old, new = Owner(), Owner()
-    nested, add, model, counter = _pickles.loads(new, _pickles.dumps(old, make(old)))
-    assert (nested["a"]["b"], add(2), copy.copy(counter).count) == (2, 3, 0)
-    assert model() is new.model
+    pieces = _pickles.dumps(old, (*make(old), old.Mode.ARMED))
+    monkeypatch.setitem(globals(), "SCALE", [10])
+    nested, add, model, countdown, mode = _pickles.loads(new, pieces)
+    assert (nested["a"]["b"], add(2), countdown()) == (2, 3, 30)
+    assert model() is new.model and mode is new.Mode.ARMED
 
 
 def test_another_pythons_lambda_and_an_open_file_are_refused(monkeypatch):
