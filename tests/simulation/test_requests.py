@@ -191,6 +191,10 @@ class TwoGateways(ClusterWorld):
             case "kill":
                 self.kill(gateway)
             case "stop":
+                for _ in range(300):  # until it has a request to answer
+                    if gateway.requests and gateway.sessions:
+                        break
+                    self.run(1)
                 self.stop(gateway, self.random.choice([5, 500]))
             case "freeze":
                 gateway.frozen = True
