@@ -28,7 +28,7 @@ def routes(meter: metrics.Metrics) -> list[Route]:
         Route("GET", "/metrics", read_meter),
         Route("GET", "/v1/status", _status),
         Route("GET", "/v1/streams", _streams),
-        Route("GET", "/v1/export/{handler}/{id:[^/]+}", _export),
+        Route("GET", "/v1/export/{handler}/{id:[^/]*}", _export),
         Route("POST", "/v1/workers/{worker}/drain", _drain),
         Route("POST", "/v1/handlers/{handler}/scale", _scale),
     ]

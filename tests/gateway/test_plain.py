@@ -65,8 +65,8 @@ def test_a_bad_url_is_explained(keyless, path, code, words):
 @pytest.mark.parametrize(
     ("text", "code", "words"),
     [
-        ("{oops", "bad_frame", "JSON or the word close"),
-        ("", "bad_frame", "JSON or the word close"),
+        ("{oops", "bad_frame", "JSON, or the word stop or close"),
+        ("", "bad_frame", "JSON, or the word stop or close"),
         ("9" * 30, "bad_frame", "JSON"),
         ("[" * 100 + "]" * 100, "bad_frame", "--max-depth"),
         (json.dumps([{}] * 2000), "bad_frame", "--max-elements"),

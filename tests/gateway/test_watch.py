@@ -53,7 +53,7 @@ def test_viewers_get_outcomes_as_json_or_msgpack(server, client):
     assert [each["type"] for each in seen] == ["result", "error", "result", "closed"]
     assert seen[0] == {"type": "result", "seq": 1, "data": "/w=="}
     assert seen[2]["data"]["grid"] == [[1, 0], [0, 1]]
-    kinds = ["options", "frame", "result", "error", "partial", "frame", "result", "closed"]
+    kinds = ["options", "frame", "result", "frame", "error", "partial", "frame", "result", "closed"]
     assert [each["type"] for each in whole] == kinds
     assert whole[0]["data"] == {"gain": 2} and whole[1] == {"type": "frame", "seq": 1, "data": b"\xff"}
 
