@@ -18,10 +18,10 @@ from streamproc._children import server_environment
 SERVE = """
 import sys
 from streamproc import _cli
-from streamproc._router import timing
+from streamproc._router import ledger, timing
 
 if sys.argv.pop() == "untimed":
-    timing.Sampler.frames_until_next = lambda *_: 2**40
+    timing.Sampler.frames_until_next = ledger.longest_gap = lambda *_: 2**40
 _cli.main()
 """
 

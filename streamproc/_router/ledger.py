@@ -12,7 +12,7 @@ from streamproc._router.outcomes import Outcomes
 from streamproc._router.placement import FrameTotals
 from streamproc._router.record import Record
 from streamproc._router.stream_stats import StreamStats
-from streamproc._router.timing import Sampler, stage_seconds
+from streamproc._router.timing import Sampler, longest_gap, stage_seconds
 from streamproc._router.viewers import Viewers
 
 #: Partials are numbered from the epoch times this, so that those after a restart void the earlier ones.
@@ -51,10 +51,15 @@ class Ledger:
         """Have the frame timed, if it is its turn or it is traced. Its handler has so many `streams`."""
         weight = 0
         if entry.seq >= self.next_sample:
-            weight = sampler.frames_until_next(self.stats.rate, streams)
+            weight = sampler.frames_until_next(self.stats.rate_so_far(entry.received), streams)
             self.next_sample = entry.seq + weight
         if weight or traceparent is not None:
             entry.sample = link.Sample(entry.received, weight, traceparent is not None, traceparent or "")
+
+    def tick(self, streams: int, now: float) -> None:
+        self.stats.tick(now)
+        # A stream that has slowed down must not wait for a frame that is far off.
+        self.next_sample = min(self.next_sample, self.log.next_seq + longest_gap(self.stats.rate, streams))
 
     def count_times(self, event: link.FrameTimed, now: float) -> dict[str, float]:
         seconds = stage_seconds(event, now)

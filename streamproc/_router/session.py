@@ -794,7 +794,7 @@ class ServerSession:
             self.dismiss(reason)
 
     def tick(self, now: float) -> None:
-        self._ledger.stats.tick(now)
+        self._ledger.tick(self._pool.placed, now)
 
     def enforce_deadlines(self, now: float) -> float:
         """Give up the frames that are overdue, answer those that the worker has not, and return when next."""

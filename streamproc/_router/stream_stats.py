@@ -19,7 +19,7 @@ class StreamStats:
 
     def __init__(self, now: float) -> None:
         self._results = self._dropped = self._errors = 0
-        self._result_seconds = 0.0
+        self._result_seconds, self._began = 0.0, now
         self.timing = StageMeans()
         #: When the latest frame arrived.
         self.frame_at: float | None = None
@@ -33,6 +33,12 @@ class StreamStats:
     @property
     def rate(self) -> float:
         return self._rate / (self._weight or 1)
+
+    def rate_so_far(self, now: float) -> float:
+        """As `rate`, but also for a stream that is too young to have had a tick."""
+        if self._weight > 0.1:
+            return self.rate
+        return (self._results + self._dropped + self._errors) / max(now - self._began, 0.1)
 
     @property
     def has_failed(self) -> bool:

@@ -56,8 +56,7 @@ class Sampler:
 
     def frames_until_next(self, rate: float, streams: int) -> int:
         """For a stream with this many frames a second. It varies, so as not to fall in step with a cycle."""
-        mean = rate * streams / _SAMPLES_PER_SECOND
-        return 1 if mean <= 1 else round(self._random.uniform(1, 2 * mean - 1))
+        return self._random.randint(1, longest_gap(rate, streams))
 
     def trace(self, space: str, traceparent: str, now: float) -> str | None:
         """None if the frame is not to be traced, and else its parent, or "" if it has no valid one."""
@@ -70,6 +69,11 @@ class Sampler:
             self._traces, self._second_ends = Counter(), now + 1
         self._traces[space] += 1
         return None if self._traces[space] > _TRACES_PER_SECOND else traceparent if parent else ""
+
+
+def longest_gap(rate: float, streams: int) -> int:
+    """In frames, between two that are timed. The mean gap is half of it."""
+    return max(1, round(2 * rate * streams / _SAMPLES_PER_SECOND) - 1)
 
 
 def stage_seconds(event: link.FrameTimed, now: float) -> dict[str, float]:
