@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Generic, TypeVar
 
 import msgspec
 
 from streamproc._calls import Batched
 from streamproc._protocol.link import BatchRan
+from streamproc._worker.batch_outputs import OutputCheck
 from streamproc._worker.fairness import CROWDED_SECONDS, fair_order
 from streamproc._worker.faults import HANDLER_FAULTS
 
@@ -46,9 +47,10 @@ class Call(msgspec.Struct, Generic[Task], eq=False):
 class Batch(Generic[Task]):
     """Items for one method. Running it touches nothing but its own calls."""
 
-    def __init__(self, method: Method, slots: list[tuple[Call[Task], int]]) -> None:
+    def __init__(self, method: Method, slots: list[tuple[Call[Task], int]], check: OutputCheck) -> None:
         self.method = method
         self.slots = slots
+        self._check = check
         self.calls = list(dict.fromkeys([call for call, _ in slots]))
         #: The task that made all the calls, or None if several did.
         self.sole_owner = self.calls[0].task if len(self.calls) == 1 else None
@@ -84,17 +86,10 @@ class Batch(Generic[Task]):
 
     def _share(self, slots: list[tuple[Call[Task], int]], outputs: Any) -> None:
         try:
-            if type(outputs) is not list and isinstance(outputs, str | bytes | Mapping):
-                raise TypeError
-            outputs = list(outputs)
-            got = f"{len(outputs)} outputs"
-        except HANDLER_FAULTS:
-            outputs, got = [], f"a {type(outputs).__name__}"
-        if len(outputs) != len(slots):
+            outputs = self._check.split(outputs, len(slots))
+        except HANDLER_FAULTS as error:
             for call, _ in slots:
-                call.error = ValueError(
-                    f"{self.method.name} returned {got} for {len(slots)} items; it must return one for each"
-                )
+                call.error = ValueError(str(error))
             return
         for (call, index), output in zip(slots, outputs, strict=True):
             call.outputs[index] = output
@@ -156,6 +151,7 @@ class Batcher(Generic[Task]):
         #: The method of each batch that has been taken and has not finished.
         self._running: list[Method] = []
         self._quick: set[Method] = set()
+        self._checks: dict[Method, OutputCheck] = {}
         self._ranked_at = 0.0
 
     def add(
@@ -210,7 +206,9 @@ class Batcher(Generic[Task]):
             due[0] if len(due) == 1 else min(due, key=lambda queue_id: queues[queue_id].parts[0][0].ticket)
         )
         method, queue = queue_id[0], queues[queue_id]
-        batch = Batch(method, queue.take(method.max_size))
+        if method not in self._checks:
+            self._checks[method] = OutputCheck(method.name)
+        batch = Batch(method, queue.take(method.max_size), self._checks[method])
         if not queue.size:
             del queues[queue_id]
         self._running.append(method)
