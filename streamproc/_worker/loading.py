@@ -13,7 +13,7 @@ from typing import Any
 from streamproc import _chain
 from streamproc._extras import needs_extra
 from streamproc._protocol.link import Spec
-from streamproc._worker import chain
+from streamproc._worker import chain, gradients
 from streamproc._worker.arguments import by_stage, unknown
 from streamproc._worker.building import TRAITS, Builder, batched_methods, check
 from streamproc._worker.pinning import WorkerCode
@@ -67,7 +67,13 @@ def _registered(name: str) -> importlib.metadata.EntryPoint:
 
 
 def load(spec: Spec, code: WorkerCode | None = None) -> Handler:
-    code = code or WorkerCode(spec)
+    with gradients.mode(False):
+        handler = _load(spec, code or WorkerCode(spec))
+        gradients.note_wanted(handler)
+    return handler
+
+
+def _load(spec: Spec, code: WorkerCode) -> Handler:
     files: dict[Path, Any] = {}
     if not (stages := _chain.stages_of(spec.target)):
         with _install_hint(spec.target):

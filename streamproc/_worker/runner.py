@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from streamproc._protocol import link
 from streamproc._runtime import return_free_memory
-from streamproc._worker import loading
+from streamproc._worker import gradients, loading
 from streamproc._worker.activity_table import ActivityTable
 from streamproc._worker.command_source import CommandSource, Message, ReadAhead
 from streamproc._worker.context import WorkerContext
@@ -57,7 +57,8 @@ class Runner:
         except HANDLER_FAULTS as error:
             return self._report([link.StartFailed(locate(error), trace(error))])
         on_loaded(handler)
-        with self._pools:
+        self._gradients = gradients.wanted_by(handler)
+        with self._pools, gradients.mode(self._gradients):
             (row := self._activity_table.new_row()).own()
             context = WorkerContext(handler, self._spec, self._send, row, self._new_pool, self._check_device)
             self._worker = Worker(context, time.monotonic, lambda: self._source.wake())
@@ -93,6 +94,7 @@ class Runner:
         elif due is None and not messages and worker.is_idle:
             self._most_tasks_since_trim = len(worker.tasks)
             return_free_memory()
+        gradients.apply_pending()
         if worker.advance() and (batch := worker.next_batch()):
             if self._read_ahead is None:
                 worker.run(batch)
@@ -120,7 +122,7 @@ class Runner:
         self._send_report(link.WorkerReport(events, time.process_time()))
 
     def _new_pool(self, name: str, queue: WorkQueue) -> ThreadPool:
-        pool = ThreadPool(self._activity_table, self._check_device, self._fail, name, queue)
+        pool = ThreadPool(self._activity_table, self._check_device, self._fail, name, queue, self._gradients)
         self._pools.callback(pool.close)
         return pool
 

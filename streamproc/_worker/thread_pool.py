@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from streamproc._worker import gradients
 from streamproc._worker.activity_table import ActivityRow, ActivityTable
 from streamproc._worker.fairness import CROWDED_SECONDS
 from streamproc._worker.work_queue import Work, WorkQueue
@@ -19,6 +20,7 @@ class ThreadPool:
         on_fatal: Callable[[BaseException], None],
         name: str,
         queue: WorkQueue,
+        with_gradients: bool = False,
     ) -> None:
         self._activity_table, self._after_failure, self._on_fatal, self._name = (
             activity_table,
@@ -26,7 +28,7 @@ class ThreadPool:
             on_fatal,
             name,
         )
-        self._queue = queue
+        self._queue, self._with_gradients = queue, with_gradients
         self._lock = threading.Lock()
         #: The lock that each idle thread sleeps on. The newest is woken first, as its caches are warm.
         self._idle: list[threading.Lock] = []
@@ -76,8 +78,9 @@ class ThreadPool:
         wakeup = threading.Lock()
         wakeup.acquire()
         try:
-            while self._run_next(row, wakeup):
-                pass
+            with gradients.mode(self._with_gradients):
+                while self._run_next(row, wakeup):
+                    pass
         except BaseException as error:
             self._on_fatal(error)
 
@@ -88,6 +91,7 @@ class ThreadPool:
                     return False
                 self._sleep(wakeup)
             self._wake_if_needed()
+        gradients.apply_pending()
         work.run(row, self._after_failure, lambda: self._finished(work))
         return True
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from streamproc._protocol import link
+from streamproc._worker import gradients
 from streamproc._worker.activity_table import ActivityTable
 from streamproc._worker.context import WorkerContext
 from streamproc._worker.work_queue import Work, WorkQueue
@@ -36,6 +37,7 @@ class InlineWorker:
         self._skipped_seconds = 0.0
         #: As they were at that exception.
         self._states: dict[Stream, Any] = {}
+        self._gradients = gradients.wanted_by(handler)
         row = ActivityTable().new_row()
         context = WorkerContext(handler, spec, self._events.extend, row, _InlinePool, self._note_error)
         self._worker = Worker(context, lambda: time.monotonic() + self._skipped_seconds, lambda: None)
@@ -54,11 +56,12 @@ class InlineWorker:
         """Carry the commands out, and return all that came of them. No batch is waited for."""
         worker = self._worker
         worker.receive([*commands])
-        while (seconds := worker.seconds_until_due()) is not None:
-            self._skipped_seconds += seconds
-            if worker.advance() and (batch := worker.next_batch()):
-                worker.run(batch)
-                worker.finish(batch)
+        with gradients.mode(self._gradients):
+            while (seconds := worker.seconds_until_due()) is not None:
+                self._skipped_seconds += seconds
+                if worker.advance() and (batch := worker.next_batch()):
+                    worker.run(batch)
+                    worker.finish(batch)
         events = self._events.copy()
         self._events.clear()
         # There is no store to wait for.
