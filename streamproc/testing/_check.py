@@ -17,7 +17,7 @@ from streamproc.handler import Handler
 from streamproc.testing._compare import difference
 from streamproc.testing._scenarios import Findings, Scenario, run_scenarios
 
-_NEIGHBOURS = 3
+_SAME_AGE = (0, 0, 0)
 
 _RANDOM = (
     "it uses randomness that is not seeded: seed a frame's from `stream.seed`, "
@@ -25,6 +25,10 @@ _RANDOM = (
 )
 _SHARED = "it keeps state outside `stream.state`, such as on the class, the handler or a module"
 _BATCH = "its results depend on what else is in the batch, such as by padding, normalising or ordering"
+_RAGGED = (
+    "its results depend on the other streams' ages, such as by padding their histories without a mask, "
+    "or by using one stream's length or position for all"
+)
 _SNAPSHOT = "its snapshot leaves something out, or it keeps state outside `stream.state`"
 
 
@@ -51,12 +55,13 @@ def check_handler(
         raise ValueError("check_handler needs at least two frames")
     spec = link.Spec("check", _target(handler), dict(settings or {}), device)
     count = len(alone.frames)
-    baseline, again, in_turns, batched = _in_fresh_process(
+    baseline, again, in_turns, batched, ragged = _in_fresh_process(
         spec,
         replace(alone, save_at=(1, count // 2, count - 1)),
         alone,
-        replace(alone, neighbours=_NEIGHBOURS),
-        replace(alone, neighbours=_NEIGHBOURS, batched=True),
+        replace(alone, neighbours=_SAME_AGE),
+        replace(alone, neighbours=_SAME_AGE, batched=True),
+        replace(alone, neighbours=(max(2, count // 2), 1, -1), batched=True),
     )
     if baseline.failure:
         raise CheckFailed(baseline.failure)
@@ -70,6 +75,7 @@ def check_handler(
     require_same(again, "run a second time", _SHARED)
     require_same(in_turns, "taking turns with other streams", _SHARED)
     require_same(batched, "batched with other streams", _BATCH)
+    require_same(ragged, "batched with older and younger streams", _RAGGED)
     restores = [replace(alone, position=at, snapshot=pieces) for at, pieces in baseline.snapshots.items()]
     for scenario, findings in zip(restores, _in_fresh_process(spec, *restores), strict=True):
         require_same(findings, f"restored in a fresh process before frame {scenario.position}", _SNAPSHOT)

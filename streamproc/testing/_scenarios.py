@@ -17,8 +17,9 @@ class Scenario:
 
     frames: list[bytes]
     options: bytes
-    #: Other streams, on the same frames in another order.
-    neighbours: int = 0
+    #: For each other stream, how many frames older than ours it is. One that is as old has its frames in
+    #: another order, so that no two streams have the same one.
+    neighbours: tuple[int, ...] = ()
     #: Whether their frames share batches with ours, or only take turns with them.
     batched: bool = False
     position: int = 0
@@ -48,8 +49,10 @@ def run_scenarios(spec: link.Spec, scenarios: list[Scenario]) -> list[Findings]:
 
 
 def _run(worker: InlineWorker, scenario: Scenario) -> Findings:
-    # The stream under test is key 0. It goes last, so that it is not row 0 of a batch.
-    keys = range(scenario.neighbours, -1, -1)
+    # The stream under test is key 0. It goes second, so that it is neither end of a batch.
+    keys = [*range(1, len(scenario.neighbours) + 1)]
+    keys.insert(1, 0)
+    head_starts = (0, *scenario.neighbours)
     frames, findings = scenario.frames, Findings()
     pieces: list[bytes] = []
 
@@ -62,12 +65,16 @@ def _run(worker: InlineWorker, scenario: Scenario) -> Findings:
     for key in keys:
         name, options, snapshot = f"check-{key}", scenario.options, scenario.snapshot if key == 0 else []
         settle([link.OpenStream(key, name, name, options, False, False, snapshot, start, 0, start, 0)])
-    for seq in range(start, len(frames)):
-        data = {key: frames[(seq + key * max(1, len(frames) // len(keys))) % len(frames)] for key in keys}
-        commands = [link.RunFrame(key, seq, memoryview(data[key]), 0, False, "", None, 0) for key in keys]
+    for step in range(start - max(head_starts), len(frames)):
+        commands = []
+        for key in keys:
+            if (seq := step + head_starts[key]) >= start:
+                shift = 0 if head_starts[key] else key * max(1, len(frames) // len(keys))
+                data = memoryview(frames[(seq + shift) % len(frames)])
+                commands.append(link.RunFrame(key, seq, data, 0, False, "", None, 0))
         for some in [commands] if scenario.batched else [[command] for command in commands]:
             settle([*some])
-    settle([link.CloseStream(key, len(frames), 0) for key in keys])
+    settle([link.CloseStream(key, len(frames) + head_starts[key], 0) for key in keys])
     return findings
 
 

@@ -71,6 +71,60 @@ class Raises(Good):
         return 1 / (frame - 2)
 
 
+class History(streamproc.Handler):
+    def open(self):
+        return []
+
+    async def process(self, stream, frame):
+        stream.state.append(frame)
+        return await self.mean(stream.state)
+
+    @streamproc.batched
+    def mean(self, histories):
+        return [sum(each) / len(each) for each in histories]
+
+
+class PadsWithoutAMask(History):
+    @streamproc.batched(max_size=2)
+    def mean(self, histories):
+        return [sum(each) / max(map(len, histories)) for each in histories]
+
+
+class CutsToTheShortest(History):
+    @streamproc.batched
+    def mean(self, histories):
+        return [sum(each[-min(map(len, histories)) :]) for each in histories]
+
+
+class TakesTheLastLength(History):
+    @streamproc.batched
+    def mean(self, histories):
+        return [sum(each) / len(histories[-1]) for each in histories]
+
+
+class PadsAtTheClose(PadsWithoutAMask):
+    async def process(self, stream, frame):
+        stream.state.append(frame)
+
+    async def close(self, stream):
+        return await self.mean(stream.state)
+
+
+@pytest.mark.filterwarnings("ignore:.*top level")
+@pytest.mark.parametrize("count", [2, 6])
+@pytest.mark.parametrize("base", [PadsWithoutAMask, CutsToTheShortest, TakesTheLastLength, PadsAtTheClose])
+def test_a_fault_that_needs_streams_of_different_ages_is_caught(base, count):
+    class Sound(History):
+        pass
+
+    class Faulty(base):
+        pass
+
+    check_handler(Sound, FRAMES[:count])
+    with pytest.raises(CheckFailed, match=r"older and younger streams, .*\n.*without a mask"):
+        check_handler(Faulty, FRAMES[:count])
+
+
 def test_a_sound_handler_passes():
     assert check_handler(Good, FRAMES, options={"start": 3.0}) is None
 
