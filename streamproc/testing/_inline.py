@@ -55,8 +55,8 @@ class InlineWorker:
     def run(self, *commands: link.Command) -> list[link.Event]:
         """Carry the commands out, and return all that came of them. No batch is waited for."""
         worker = self._worker
-        worker.receive([*commands])
         with gradients.mode(self._gradients):
+            worker.receive([*commands])
             while (seconds := worker.seconds_until_due()) is not None:
                 self._skipped_seconds += seconds
                 if worker.advance() and (batch := worker.next_batch()):

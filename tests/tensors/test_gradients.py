@@ -67,7 +67,7 @@ def test_a_check_on_the_callers_thread_has_the_handlers_mode_and_puts_the_caller
     class Strict(Modes):
         async def process(self, stream, frame):
             await super().process(stream, frame)
-            assert {self.seen[place] for place in PLACES - {"init"}} == {learns}
+            assert {mode for place, mode in self.seen.items() if place != "init"} == {learns}
 
     with torch.set_grad_enabled(callers):
         check_handler(Strict, [1, 2], settings={"learns": learns})

@@ -1,6 +1,7 @@
 import math
 import pickle
 import random
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,8 @@ import streamproc
 from streamproc._worker import snapshots
 from streamproc.errors import HandlerError, Overloaded
 from streamproc.tensors import KVCache, PageTable
+from streamproc.testing import check_handler
+from tests.servers import ROOT
 
 SHAPE = (2, 2, 1, 3)
 
@@ -171,3 +174,12 @@ def test_a_failed_frame_leaves_no_trace_and_no_page(device):
                 free = 16 - 2 * math.ceil(count / 2)
                 assert session.submit([count]).result() == [[*range(1, count + 1)], free]
         assert client.call("histories", [7]) == [[7], 14]
+
+
+@pytest.mark.filterwarnings("ignore:.*top level")
+def test_the_documented_handler_gives_means_and_passes_the_checks():
+    scope, frames = {"__name__": "documented"}, [[n, 0, 0, 1] for n in range(6)]
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/large-state.md").read_text(), re.S)[1], scope)
+    check_handler(scope["RecentMean"], frames)
+    with streamproc.local(scope["RecentMean"]) as client, client.session("mean") as session:
+        assert list(session.map(frames))[-1].tolist() == [2.5, 0, 0, 1]

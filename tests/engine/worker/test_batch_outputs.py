@@ -59,5 +59,5 @@ def test_two_streams_get_errors_and_not_each_others_values():
     with streamproc.local(TwoHeads) as client:
         sessions = [client.session("heads") for _ in range(2)]
         for future in [session.submit(1) for session in sessions]:
-            with pytest.raises(streamproc.HandlerError, match=r"tuple of 2 values .* list\(zip"):
+            with pytest.raises(streamproc.HandlerError, match=r"tuple of 2 values .*list\(zip"):
                 future.result()
