@@ -39,7 +39,6 @@ class Generate(streamproc.Handler):
 
     # Prompts of one length share a batch, and so do all the streams that are past theirs.
     @streamproc.batched(max_size=32, key=lambda item: len(item[0]))
-    @torch.no_grad()
     def step(self, items: list[tuple[list[int], torch.Tensor]]) -> list[tuple[list[int], torch.Tensor]]:
         new = torch.tensor([tokens for tokens, _ in items], device=self.model.device)
         longest = max(past.shape[3] for _, past in items)

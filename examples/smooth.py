@@ -29,7 +29,6 @@ class Smooth(streamproc.Handler):
         return {"h": stream.state}
 
     @streamproc.batched(max_size=64)
-    @torch.no_grad()
     def step(self, items: list[tuple[torch.Tensor, torch.Tensor]]) -> list[torch.Tensor]:
         frames, states = zip(*items, strict=True)
         return list(self.cell(torch.stack(frames).to(self.device), torch.stack(states)))
