@@ -126,7 +126,7 @@ class Chat(streamproc.Handler):
 
 if __name__ == "__main__":
     with streamproc.local(Chat) as client, client.session("chat") as session:
-        for message in ["My name is Ada. Tell me a long story.", "What is my name?"]:
+        for message in ["How do volcanoes form?", "Say that more simply."]:
             print(f"\n> {message}")
             future = session.submit(message)
             for partial in future.partials():
