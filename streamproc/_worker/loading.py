@@ -138,10 +138,13 @@ def _find(target: Any, files: dict[Path, Any], code: WorkerCode) -> Any:
         module = files[path]
     else:
         module = importlib.import_module(source)
-    if not hasattr(module, name):
+    try:
+        return getattr(module, name)
+    except AttributeError:
+        if name in dir(module):
+            raise  # the module loads the class lazily, and that failed
         classes = [key for key, value in vars(module).items() if isinstance(value, type)]
-        raise SetupError(f"{source}: {unknown('class', name, classes)}")
-    return getattr(module, name)
+        raise SetupError(f"{source}: {unknown('class', name, classes)}") from None
 
 
 def _import_file(path: Path, code: WorkerCode) -> Any:
