@@ -42,7 +42,9 @@ def page(router: Router, query: StreamQuery) -> Page:
     space, handler, search, start, limit = query.sleeper_query()
     registry, now = router.registry, router.clock()
     failed = {
-        name: each for name, each in router.history.failed.items() if each.stats.failing or not each.ended
+        name: each
+        for name, each in router.history.failed.items()
+        if query.errors or each.stats.failing or not each.ended
     }
     names = [
         name
@@ -90,7 +92,7 @@ def _combine(copies: list[dict[str, Any]]) -> dict[str, Any]:
     best = max(
         copies, key=lambda each: (each["attached"], each["worker"] is not None, each["state"] != "failed")
     )
-    if best["errors"] or not (failed := next((each for each in copies if each["errors"]), None)):
+    if best["last_error"] or not (failed := next((each for each in copies if each["last_error"]), None)):
         return best
     errors = {field: failed.get(field) for field in NO_ERRORS}
     return best | errors | {"failing": errors["failing"] and not best["results"]}

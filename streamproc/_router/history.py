@@ -3,7 +3,7 @@
 A stream's own log will not do, since each snapshot empties it, and one follows every failure.
 """
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +22,8 @@ _RECENT_FRAMES, _RECENT_BYTES = 64, 4 * 2**20
 _SHARE = 1 / 8
 #: A large snapshot is read from the store for a stream's failures of one kind at most this often.
 _READ_SECONDS = 60.0
+#: How many of an API key's failed streams stay in the list.
+_LISTED = 1000
 
 #: A stream, and the code of a fault, or "" for its latest frames.
 _Key = tuple[StreamName, str]
@@ -87,7 +89,8 @@ class FailedStream:
 
     identity: Identity
     stats: StreamStats
-    ended: bool = False
+    ended: bool
+    expires: float
 
     def describe(self, now: float) -> dict[str, Any]:
         away = {"state": "failed" if self.ended else "asleep", "worker": None, "attached": False}
@@ -103,13 +106,17 @@ class History:
             _RunsBySpace(limit * _SHARE),
             _RunsBySpace(limit * (1 - 2 * _SHARE)),
         )
-        #: The streams that have a failure here.
-        self.failed: dict[StreamName, FailedStream] = {}
+        #: By space, oldest first.
+        self._failed: defaultdict[str, dict[StreamName, FailedStream]] = defaultdict(dict)
         self.weigh_results([])
 
     @property
     def size(self) -> int:
         return self._recent.size + self._failures.size + self._result_bytes
+
+    @property
+    def failed(self) -> dict[StreamName, FailedStream]:
+        return {name: each for streams in self._failed.values() for name, each in streams.items()}
 
     def weigh_results(self, sizes: list[int]) -> None:
         """Take the bytes of results in each stream's log, and set how many one may keep from now on."""
@@ -119,8 +126,7 @@ class History:
     def add(self, segment: Segment, stats: StreamStats, keep_seconds: float) -> list[bytes]:
         """Returns the parts of its snapshot that should be read from the store, for `add_parts`."""
         name = segment.identity.name
-        has_ended = (failed := self.failed.get(name)) and failed.ended and failed.stats is stats
-        if has_ended or not (segment.entries or segment.end):
+        if not (segment.entries or segment.end):
             return []
         run = self._recent.pop((name, ""))
         run = run if run is not None and segment.follows(run.segments[-1]) else _Run()
@@ -133,7 +139,6 @@ class History:
         codes -= {code for code in codes if missing and self._has_lately(segment, code, run.expires)}
         for code in codes:
             self._failures.put((name, code), _Run(run.segments.copy(), run.frames, run.size, run.expires))
-            self.failed[name] = FailedStream(segment.identity, stats, ended=segment.end is not None)
         fits = codes and run.size + sum(manifest.sizes(segment.snapshot).values()) <= self._failures.limit
         return missing if fits else []
 
@@ -151,11 +156,19 @@ class History:
                 run.segments[-1], run.size = whole, run.size + sum(map(len, parts.values()))
                 self._failures.put(key, run)
 
-    def end(self, identity: Identity) -> None:
-        """Nothing is kept of a session that has ended, except what led to its failures."""
-        self._recent.pop((identity.name, ""))
-        if (failed := self.failed.get(identity.name)) and failed.identity.uid == identity.uid:
-            failed.ended = True
+    def leave(self, identity: Identity, stats: StreamStats, keep_seconds: float, ended: bool) -> None:
+        """A session has left memory. Of one that has ended, nothing is kept but its failures."""
+        name, failed = identity.name, self._failed[identity.name.space]
+        if ended:
+            self._recent.pop((name, ""))
+        if stats.has_failed:
+            failed.pop(name, None)
+            expires = self._clock() + min(KEEP_SECONDS, keep_seconds)
+            failed[name] = FailedStream(replace(identity, options=b""), stats, ended, expires)
+            if len(failed) > _LISTED:
+                del failed[next(iter(failed))]
+        elif name in failed and failed[name].identity.uid == identity.uid:
+            failed[name].ended = ended
 
     def segments(self, wanted: Callable[[StreamName], bool]) -> list[Segment]:
         """Those that led to failures come first. Each is there once."""
@@ -172,4 +185,5 @@ class History:
     def expire(self) -> None:
         self._recent.expire(now := self._clock())
         self._failures.expire(now)
-        self.failed = {name: self.failed[name] for (name, _), _ in self._failures.items()}
+        for name in [name for name, each in self.failed.items() if now > each.expires]:
+            del self._failed[name.space][name]

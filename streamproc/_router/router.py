@@ -87,8 +87,9 @@ class Router:
             self._place(session, pool, preferred)
         if session.state is ASLEEP and session.resumable and not (session.attached or session.watched):
             session.evict()
+            self.history.leave(session.identity, session.stats, pool.keep_seconds, ended=False)
         elif session.state in (ENDED, FORGOTTEN) and is_open:
-            self.history.end(session.identity)
+            self.history.leave(session.identity, session.stats, pool.keep_seconds, ended=True)
         self.registry.update(session)
         if session.state is WAITING:
             pool.wait(name)

@@ -67,6 +67,8 @@ class ServerSession:
         self._opening = Entry(link.OPENING)
         self._closing: Entry | None = None
         self._last: Last | None = last if isinstance(last, Last) else None
+        #: Its last message, if the handler or a frame was the cause.
+        self._fault: wire.Failure | None = None
         #: Whether the handler's `open` has made a state, and whether that can be saved to move or sleep.
         self._has_state, self.recoverable = restored, True
         #: Whether it is to sleep once all its frames are in a snapshot. Another frame calls that off.
@@ -428,7 +430,7 @@ class ServerSession:
     def _end_by_fault(self, fault: wire.Failure, keep_record: bool = False) -> None:
         if self._last is None:
             self.stats.count_failure(fault, self._context.clock())
-            self._remember(self._log.next_seq, fault)
+            self._fault = fault
         self.end(fault, keep_record)
 
     def _remember(self, until: int, end: wire.Failure | None = None) -> None:
@@ -451,7 +453,7 @@ class ServerSession:
 
     def _stop(self, last: Last, keep_record: bool) -> None:
         if self.stats.has_failed:
-            self._remember(self._outcomes.count)
+            self._remember(self._log.next_seq if self._fault else self._outcomes.count, self._fault)
         self._become(ENDED)
         self._last = last
         if keep_record:

@@ -58,7 +58,8 @@ class StreamStats:
             self._dropped += 1
         else:
             self._errors += 1
-            self._last_error = outcome, now, self._results
+            if outcome.code != "cancelled":  # its own client asked for that
+                self._last_error = outcome, now, self._results
 
     def tick(self, now: float) -> None:
         then, outcomes_then, results_then, seconds_then = self._then
@@ -85,7 +86,7 @@ class StreamStats:
 
     def _read_errors(self, now: float) -> dict[str, Any]:
         if self._last_error is None:
-            return NO_ERRORS
+            return NO_ERRORS | {"errors": self._errors}
         error, at, _ = self._last_error
         return {
             "errors": self._errors,

@@ -11,7 +11,7 @@ import msgspec
 
 from streamproc._calls import Batched
 from streamproc._protocol.link import BatchRan
-from streamproc._worker.batch_outputs import OutputCheck
+from streamproc._worker.batch_outputs import Ambiguous, OutputCheck
 from streamproc._worker.fairness import CROWDED_SECONDS, fair_order
 from streamproc._worker.faults import HANDLER_FAULTS
 
@@ -89,7 +89,7 @@ class Batch(Generic[Task]):
             outputs = self._check.split(outputs, len(slots))
         except HANDLER_FAULTS as error:
             for call, _ in slots:
-                call.error = ValueError(str(error))
+                call.error = error if type(error) is Ambiguous else ValueError(str(error))
             return
         for (call, index), output in zip(slots, outputs, strict=True):
             call.outputs[index] = output
@@ -144,7 +144,8 @@ _QueueId = tuple[Method, Hashable, Any]
 class Batcher(Generic[Task]):
     """Queues of items, by method and key. Given `only`, just that task's items may run."""
 
-    def __init__(self) -> None:
+    def __init__(self, can_run_again: bool = False) -> None:
+        self._can_run_again = can_run_again
         #: A queue is removed when it becomes empty.
         self._queues: dict[_QueueId, _ItemQueue[Task]] = defaultdict(_ItemQueue)
         self._tickets = itertools.count()
@@ -207,8 +208,9 @@ class Batcher(Generic[Task]):
         )
         method, queue = queue_id[0], queues[queue_id]
         if method not in self._checks:
-            self._checks[method] = OutputCheck(method.name)
-        batch = Batch(method, queue.take(method.max_size), self._checks[method])
+            self._checks[method] = OutputCheck(method.name, self._can_run_again)
+        check = self._checks[method]
+        batch = Batch(method, queue.take(1 if check.wants_one_item else method.max_size), check)
         if not queue.size:
             del queues[queue_id]
         self._running.append(method)

@@ -83,7 +83,7 @@ class StreamTask:
 
         self._close_command: link.CloseStream | None = None
         self._leave_at: int | None = None
-        self._released = self._waits_for_store = False
+        self._released = self._given_back = self._waits_for_store = False
         self._context, self._clock = context, clock
         self._handler = context.handler
         self.stream = Stream(command.stream_id, command.uid, self._emit, command.live)
@@ -108,6 +108,10 @@ class StreamTask:
         return self._released or (
             self.current is not None and bool(self.current.abort) and self._handler.recoverable
         )
+
+    def give_back(self) -> None:
+        """End the assignment with no outcome for the current step. The router then has it run again."""
+        self._released = self._given_back = True
 
     def interrupt(self) -> Exception:
         """Close the handler's coroutine, and return what to throw into the task's own."""
@@ -270,6 +274,8 @@ class StreamTask:
         self.awaited, self.calls, self.stream._checkpoint = False, 0, False
         self.stopwatch = None if queued.abort == "dropped" else queued.stopwatch
         outcome = await self._apply(queued)
+        if self._given_back:
+            raise _AssignmentEnded
         self.current = None
         self._position = frame.seq + 1
         if type(outcome) is link.FrameDone:

@@ -7,6 +7,7 @@ from typing import Any
 
 from streamproc._calls import BatchCall, ThreadCall
 from streamproc._protocol import link
+from streamproc._worker.batch_outputs import Ambiguous
 from streamproc._worker.batcher import Batch, Batcher, Call, Method
 from streamproc._worker.context import WorkerContext
 from streamproc._worker.faults import FOREIGN_AWAIT, HANDLER_FAULTS
@@ -25,10 +26,16 @@ class Worker:
     `receive` runs none of the handler's code, so it may also be called during `run`.
     """
 
-    def __init__(self, context: WorkerContext, clock: Callable[[], float], wake: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        context: WorkerContext,
+        clock: Callable[[], float],
+        wake: Callable[[], None],
+        has_router: bool = True,
+    ) -> None:
         self.tasks: dict[int, StreamTask] = {}
         self._context, self._clock, self._wake = context, clock, wake
-        self._batcher: Batcher[StreamTask] = Batcher()
+        self._batcher: Batcher[StreamTask] = Batcher(can_run_again=has_router and context.handler.recoverable)
         self._scheduler = Scheduler()
         self._quarantine = Quarantine(self.tasks, context.pools, self._schedule)
         #: One thread for each background method.
@@ -107,6 +114,8 @@ class Worker:
             task.seconds += batch.seconds
             if task.stopwatch is not None:
                 task.stopwatch.note_batch(batch.method.name, len(batch.slots), batch.started, batch.ended)
+            if type(call.error) is Ambiguous:
+                task.give_back()
             if not call.missing:
                 self._scheduler.add(task, now)
             elif call.error is not None or task.interrupted:

@@ -40,7 +40,9 @@ class InlineWorker:
         self._gradients = gradients.wanted_by(handler)
         row = ActivityTable().new_row()
         context = WorkerContext(handler, spec, self._events.extend, row, _InlinePool, self._note_error)
-        self._worker = Worker(context, lambda: time.monotonic() + self._skipped_seconds, lambda: None)
+        self._worker = Worker(
+            context, lambda: time.monotonic() + self._skipped_seconds, lambda: None, has_router=False
+        )
 
     def _note_error(self) -> None:
         self.error = sys.exception()

@@ -268,6 +268,18 @@ def test_the_list_the_log_and_a_viewer_say_which_frame_failed(server, client):
     assert asleep["errors"] == 1
 
 
+def test_a_cancel_is_no_failure_and_an_error_is_listed_after_its_stream_has_closed(server, client):
+    with client.session("mean", "chatty") as session:
+        next((talking := session.submit("talk")).partials())
+        talking.cancel()
+        with pytest.raises(streamproc.Cancelled):
+            talking.result()
+        assert "chatty" not in listed(server, "errors=1")
+        list(session.outcomes(["text", 1]))
+    assert "chatty" not in listed(server, "")
+    assert not listed(server, "errors=1")["chatty"]["failing"]
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [

@@ -20,7 +20,7 @@ def add(history, id, space="", position=0, code=None, size=MIB, keep=KEEP_SECOND
         stats.count_failure(failure, 0)
     identity = Identity(StreamName(space, "handler", id), id, "", b"", False, b"", False)
     history.add(Segment.of(identity, None, log, position + 1, position + 1), stats, keep)
-    return identity
+    return identity, stats, keep
 
 
 def kept(history):
@@ -35,8 +35,6 @@ def test_one_keys_failures_displace_only_its_own():
         add(history, f"healthy {number}", "a", size=MIB // 4)
         assert history.size <= 8 * MIB
     assert {"quiet", "loud 19"} <= dict(kept(history)).keys()
-    history.expire()
-    assert len(history.failed) == 5
 
 
 def test_a_flood_of_bad_frames_does_not_displace_a_crash():
@@ -50,8 +48,8 @@ def test_a_flood_of_bad_frames_does_not_displace_a_crash():
 def test_nothing_outlasts_its_time_and_only_failures_outlast_their_session():
     now = 0
     history = History(64 * MIB, lambda: now)
-    history.end(add(history, "closed"))
-    history.end(add(history, "failed", code="handler_error"))
+    history.leave(*add(history, "closed"), ended=True)
+    history.leave(*add(history, "failed", code="handler_error"), ended=True)
     add(history, "private", code="handler_error", keep=5)
     assert dict(kept(history)).keys() == {"failed", "private"}
     now = 6
@@ -80,3 +78,12 @@ def test_streams_share_the_memory_for_results():
     history.weigh_results([1] * 16)
     assert (history.result_allowance, history.size) == (MIB / 2, 16)
     assert History(0, lambda: 0).result_allowance == 0
+
+
+def test_failed_streams_are_listed_without_any_memory_for_exports_and_only_so_many():
+    history = History(0, lambda: 0)
+    for number in range(1100):
+        history.leave(
+            *add(history, str(number), "loud" if number else "quiet", code="bad_frame", size=1), True
+        )
+    assert len(history.failed) == 1001 and StreamName("quiet", "handler", "0") in history.failed

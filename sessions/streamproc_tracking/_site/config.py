@@ -129,6 +129,10 @@ def _camera(name: str, keys: Any, defaults: dict[str, Any], folder: Path) -> Cam
     where = key_path("cameras", name)
     if not 0 < len(name) <= _MAX_NAME:
         raise ValueError(f"{where}: a camera's name has 1 to {_MAX_NAME} characters")
+    if isinstance(keys, dict) and keys.keys() == {"places"}:
+        raise ValueError(
+            f"{where}.places: there is no such camera; use its name here, without a stream's suffix"
+        )
     if not isinstance(keys, dict) or "source" not in keys:
         raise ValueError(f'{where}: a camera is a table [{where}] with source = "..."')
     options = defaults | keys

@@ -17,7 +17,7 @@ const hasRecentError = (row) => (row.last_error_seconds ?? Infinity) < RECENT_ER
 export function streamHealth(row, status) {
   const { state, lag, idle_seconds: idle } = row;
   const workerState = status.workers.find(({ id }) => id === row.worker)?.state;
-  if (state === "failed") return verdict("Failed", "bad", true);
+  if (state === "failed") return verdict(row.failing ? "Failed" : "Ended, with errors", row.failing ? "bad" : "warn", true);
   if (["hung", "frozen"].includes(workerState)) return verdict(`Worker ${workerState}`, "bad", true);
   if (state === "waiting" || workerState === "starting") return verdict("Waiting for a worker", "bad", true);
   if (row.failing) return verdict("Failing", "bad");

@@ -75,6 +75,7 @@ export class Monitor {
 
   async #poll() {
     clearTimeout(this.#timer);
+    if (this.#signal.aborted) return;
     const late = setTimeout(() => this.#tell({ error: new Error("the server does not answer") }), LATE_MS);
     const news = await this.#ask().catch((error) => ({ error }));
     clearTimeout(late);

@@ -16,8 +16,10 @@ export class WatchCard {
   constructor(slot, monitor, signal) {
     [this.#slot, this.#monitor] = [slot, monitor];
     signal.addEventListener("abort", () => this.show(null));
-    on(slot, "keydown", (event) => {
-      if (event.key === "Escape" && !event.defaultPrevented) location.hash = "";
+    // The focus stays in the list when a stream is opened from there.
+    on(slot.closest(".operations"), "keydown", (event) => {
+      const isTaken = event.defaultPrevented || event.target.type === "search";
+      if (event.key === "Escape" && !isTaken) location.hash = "";
     });
   }
 
@@ -46,7 +48,8 @@ async function exportStream(card, stream) {
   button.ariaDisabled = "true";
   try {
     const name = download(stream.id, "export", await card.monitor.export(stream));
-    setText(line, `To run it again: streamproc replay ${name} ${stream.handler}=FILE.py:CLASS`);
+    const target = ["tracking", "speech"].includes(stream.handler) ? "" : "=FILE.py:CLASS";
+    setText(line, `To run it again: streamproc replay ${name} ${stream.handler}${target}`);
     line.classList.remove("problem");
   } catch (error) {
     setText(line, `Not exported: ${error.message}`);
