@@ -316,7 +316,7 @@ async def main(args: argparse.Namespace) -> int:
             await server.start()
             try:
                 await PARTS[name](server, faults, args)
-            except Exception:
+            except (Exception, SystemExit):
                 print(server.log.read_text()[-4000:])
                 raise
             finally:

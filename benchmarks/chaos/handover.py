@@ -108,13 +108,15 @@ async def handover(server: Server, faults: Counter[str], args: argparse.Namespac
             await stack.enter_async_context(streamproc.connect_async(urls[:: (-1) ** number], api_key=KEY))
             for number in range(CLIENTS)
         ]
+        fault = ""
         async with asyncio.TaskGroup() as group:
             for stream in streams:
                 group.create_task(stream.run(clients, args.frames // STREAMS))
             while (mark := answered() + FRAMES_BETWEEN_FAULTS) < args.frames * 19 // 20:
                 await until(lambda mark=mark: answered() > mark)
                 in_use = [relay for relay in relays if relay.joined]
-                await _break(random.choice(in_use or relays), random.choice(FAULTS), done)
+                follows_a_kill, fault = fault == "server kills", random.choice(FAULTS)
+                await _break(random.choice(in_use or relays), fault, follows_a_kill, done)
     frames, minutes = answered(), (time.perf_counter() - started) / 60
     print(
         f"{STREAMS} streams, {frames:,} frames in {minutes:.1f} minutes;",
@@ -122,7 +124,7 @@ async def handover(server: Server, faults: Counter[str], args: argparse.Namespac
     )
 
 
-async def _break(relay: Relay, fault: str, done: Counter[str]) -> None:
+async def _break(relay: Relay, fault: str, follows_a_kill: bool, done: Counter[str]) -> None:
     server = relay.server
     done[fault] += 1
     if fault == "cuts":
@@ -133,7 +135,8 @@ async def _break(relay: Relay, fault: str, done: Counter[str]) -> None:
     elif fault == "server kills":
         await server.kill()
         await server.start()
-    elif status := await server.stop():
+    # Soon after a kill, a server may rightly say that it lacks frames which clients have yet to send again.
+    elif (status := await server.stop()) and not follows_a_kill:
         raise SystemExit(f"a server that was stopped exited with {status}")
     else:
         await server.start()

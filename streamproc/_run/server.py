@@ -103,7 +103,9 @@ class ServerRun:
                 finally:
                     await engine.stop(self._hurry)
         if count := engine.router.unsaved_at_stop:
-            cause = engine.router.store_error or "they were still busy, or too large for the store"
+            cause = engine.router.store_error or (
+                "they were still busy, too large for the store, or had yet to be sent again after a crash"
+            )
             raise Unavailable(
                 f"the server stopped without saving the latest frames of {count} session{'s' * (count > 1)}: "
                 f"{cause}; a client that resumes sends them again"
