@@ -24,6 +24,8 @@ _SHARE = 1 / 8
 _READ_SECONDS = 60.0
 #: How many of an API key's failed streams stay in the list.
 _LISTED = 1000
+#: A small run takes several times the memory that it is counted for, so their number has a limit too.
+_MOST_RUNS = 1024
 
 #: A stream, and the code of a fault, or "" for its latest frames.
 _Key = tuple[StreamName, str]
@@ -52,7 +54,7 @@ class _RunsBySpace:
     """Past the limit, the API key that has the most loses its oldest."""
 
     def __init__(self, limit: float) -> None:
-        self.size, self.limit = 0, limit
+        self.size, self._count, self.limit = 0, 0, limit
         self._by_space: dict[str, dict[_Key, _Run]] = {}
         self._bytes: Counter[str] = Counter()
 
@@ -69,13 +71,14 @@ class _RunsBySpace:
         self._by_space.setdefault(space := key[0].space, {})[key] = run
         self._bytes[space] += run.size
         self.size += run.size
-        while self.size > self.limit:
+        self._count += 1
+        while self.size > self.limit or self._count > _MOST_RUNS:
             self.pop(next(iter(self._by_space[max(self._bytes, key=self._bytes.__getitem__)])))
 
     def pop(self, key: _Key) -> _Run | None:
         if (run := self._by_space.get(key[0].space, {}).pop(key, None)) is not None:
             self._bytes[key[0].space] -= run.size
-            self.size -= run.size
+            self.size, self._count = self.size - run.size, self._count - 1
         return run
 
     def expire(self, now: float) -> None:

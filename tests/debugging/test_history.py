@@ -87,3 +87,10 @@ def test_failed_streams_are_listed_without_any_memory_for_exports_and_only_so_ma
             *add(history, str(number), "loud" if number else "quiet", code="bad_frame", size=1), True
         )
     assert len(history.failed) == 1001 and StreamName("quiet", "handler", "0") in history.failed
+
+
+def test_many_small_streams_are_bounded_by_their_number():
+    history = History(2**40, lambda: 0)
+    for number in range(2000):
+        add(history, str(number), size=1)
+    assert len(kept(history)) == 1024
