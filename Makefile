@@ -19,7 +19,7 @@ test: .venv/dev.installed
 
 # Installs on other Pythons, and whatever else is too slow for `make test`.
 test-slow: .venv/dev.installed
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
+	$(BIN)/pytest --numprocesses 3 --dist loadfile -m slow
 
 # The simulation's long profile.
 simulate: .venv/dev.installed

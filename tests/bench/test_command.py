@@ -14,6 +14,8 @@ from streamproc._cli import main
 from streamproc._client.remote import _DirectChannel
 from tests.servers import ROOT, Server, cli, eventually
 
+pytestmark = pytest.mark.slow
+
 # Long enough for a result even on a crowded machine.
 BRIEF = ("--seconds", "1", "--warm-up", "0.05")
 

@@ -105,7 +105,7 @@ def test_a_gateway_that_alone_is_cut_off_sends_its_clients_to_the_others(start, 
 @pytest.mark.slow
 def test_a_session_too_large_for_the_database_fails_alone(start, postgres, database):
     server = start(handler=f"large={SCRIPTED_FILE}:Large")
-    postgres.sql(FULL.format("streamproc_pieces"), url=database)
+    postgres.sql(FULL.format("streamproc_parts"), url=database)
     refusal = Raw(server.url, "big", handler="large").ask("open", options={"megabytes": 2})
     assert "cannot be saved" in refusal["message"]
     assert Raw(server.url, "small", handler="large").ask("open", options={"megabytes": 0})["type"] == "opened"

@@ -12,6 +12,8 @@ from streamproc._protocol.shedding import Shedder
 from tests.console.handlers import TOTAL
 from tests.servers import eventually
 
+pytestmark = pytest.mark.slow
+
 SETUP = """async () => {
   Object.assign(window, await import("./console/streamproc.js"), {states: [], mostFlying: 0});
   window.client = connect();
@@ -192,7 +194,6 @@ def takes_over(client, name):
         return False
 
 
-@pytest.mark.slow
 def test_a_session_survives_a_killed_server_with_a_state_directory(page, proxy_to, serve, tmp_path):
     server = serve(TOTAL, "--state-dir", tmp_path)
     load(page, proxy_to(server))
@@ -206,7 +207,6 @@ def test_a_session_survives_a_killed_server_with_a_state_directory(page, proxy_t
     assert server.status()["handlers"]["total"]["replayed_frames"] > 0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("stop", ["stop", "kill"])
 def test_a_session_that_may_reopen_does_so_after_a_restart(page, proxy_to, serve, stop):
     server = serve(TOTAL)
@@ -315,7 +315,6 @@ def test_a_viewer_gets_outcomes_and_counts_what_it_misses(page, proxy, server):
     assert page.evaluate(facts) == [[[0, 0], [0, 1]], {"start": 1}, 2, {"total": 8}]
 
 
-@pytest.mark.slow
 def test_a_viewer_that_does_not_read_keeps_only_the_newest(page, proxy, server):
     with streamproc.connect(server.url) as other, other.session("total", "flood") as sent:
         page.evaluate("client.watch('total', 'flood', {frames: true}).then((each) => (viewer = each, 0))")

@@ -10,6 +10,8 @@ import pytest
 import streamproc
 from tests.servers import eventually
 
+pytestmark = pytest.mark.slow
+
 HANDLER = """
 import dataclasses, os, streamproc, beside, installed
 

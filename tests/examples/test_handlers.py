@@ -3,6 +3,7 @@ import runpy
 import sqlite3
 
 import numpy as np
+import pytest
 from fastapi.testclient import TestClient
 
 import streamproc
@@ -31,6 +32,7 @@ def test_follow_click_keeps_the_click(capsys):
     assert output.endswith("the red square ends at [204, 25]\n")
 
 
+@pytest.mark.slow
 def test_generate_gives_what_transformers_gives_each_prompt_alone(capsys):
     names, output = run("generate.py", capsys)
     model = names["AutoModelForCausalLM"].from_pretrained("distilbert/distilgpt2")

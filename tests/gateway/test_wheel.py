@@ -12,6 +12,8 @@ import pytest
 
 from tests.servers import ROOT
 
+pytestmark = pytest.mark.slow
+
 HANDLER = """
 import streamproc
 

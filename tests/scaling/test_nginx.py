@@ -19,7 +19,7 @@ from tests.speech.api.clients import encoded, seconds
 from tests.speech.api.handlers import STAND_IN
 
 NGINX = shutil.which("nginx", path=f"{os.environ.get('PATH', '')}:/usr/sbin")
-pytestmark = pytest.mark.skipif(NGINX is None, reason="nginx is not installed")
+pytestmark = [pytest.mark.skipif(NGINX is None, reason="nginx is not installed"), pytest.mark.slow]
 
 
 @pytest.fixture

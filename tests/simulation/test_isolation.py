@@ -57,6 +57,7 @@ def test_a_slow_neighbour_does_not_keep_a_killer_from_its_trial(seed, killer_fir
         assert killer.outcomes[-1] == "worker_crashed" and world.now - since < 10
 
 
+@pytest.mark.slow
 def test_streams_that_wait_for_the_store_at_every_checkpoint_keep_every_promise(monkeypatch):
     monkeypatch.setattr("streamproc._worker.task._CHECKPOINTED_BYTES", 0)
     wait_at, waits = Assignment.wait_at, []

@@ -12,6 +12,8 @@ import streamproc
 from tests.engine.router.test_crashes import alive
 from tests.servers import Server, cli, eventually
 
+pytestmark = pytest.mark.slow
+
 UNRULY = f"unruly={Path(__file__).parents[1] / 'unruly.py'}:Unruly"
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -91,7 +93,6 @@ def test_a_thread_past_its_limit_fails_its_frame_and_the_worker_is_replaced_late
     assert "died" not in server.log
 
 
-@pytest.mark.slow
 def test_a_frame_that_holds_the_loop_after_its_deadline_costs_the_worker(serve, connect, gate):
     hung, neighbour = connect(server := serve(UNRULY, "--abandoned-seconds", 1))
     hung.submit({"loop": gate.path}, timeout=1)
@@ -130,7 +131,6 @@ def test_a_drain_has_a_deadline(serve, connect, gate):
     gate.open()
 
 
-@pytest.mark.slow
 def test_a_worker_that_dies_just_after_starting_backs_off(serve):
     server = serve(UNRULY, "--set", "unruly.lifetime=0.5")
     eventually(lambda: "keeps dying just after it starts, next try in 0.5 s" in server.log)
@@ -221,7 +221,6 @@ def test_an_exception_that_cannot_be_printed_is_only_its_frames_error(unruly, co
 
 
 @pytest.mark.parametrize("where", ["loop", "background"])
-@pytest.mark.slow
 def test_a_hang_is_shown_with_its_stack_and_ends_with_no_limit_set(serve, connect, gate, where):
     hung, neighbour = connect(server := serve(UNRULY, "--hung-seconds", 0.5))
     pid = neighbour.submit({"background": ""}).result()[1]

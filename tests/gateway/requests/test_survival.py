@@ -17,6 +17,8 @@ from tests.gateway.clients import dial, replies, reply
 from tests.gateway.requests.clients import HttpStream, Sent, unless_stalled
 from tests.servers import PATIENCE, eventually
 
+pytestmark = pytest.mark.slow
+
 
 def restart(server):
     server.kill()
@@ -258,7 +260,6 @@ def test_a_gateway_that_is_stopping_waits_for_the_requests_that_it_has_forwarded
     unless_stalled(stop)
 
 
-@pytest.mark.slow
 def test_retries_through_the_loss_of_gateways_apply_each_frame_once(pair):
     def stop():
         assert pair[1].stop() == 0

@@ -11,6 +11,8 @@ from streamproc_speech import _handler
 from tests.speech import by_hand, clips
 from tests.speech.clips import SENTENCES, pcm, said, sentence, silence, transcribe
 
+pytestmark = pytest.mark.slow
+
 
 async def speak(handler, speech):
     stream = by_hand.open_stream(handler, interim=False)
@@ -95,7 +97,6 @@ def test_whisper_runs_in_the_background_only_beside_a_gpu(monkeypatch, device, b
     assert {each.background for each in (speech.encode, speech.step, speech.wait_for_row)} == {background}
 
 
-@pytest.mark.slow
 def test_in_the_background_streams_are_heard_during_a_step_and_get_the_same_text(client):
     stepping, go_on, turn = threading.Event(), threading.Event(), threading.Lock()
 

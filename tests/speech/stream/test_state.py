@@ -14,6 +14,7 @@ VERSION_1 = Path(__file__).with_name("snapshot_v1.msgpack")
 VERSION_2 = Path(__file__).with_name("snapshots_v2.msgpack.zz")
 
 
+@pytest.mark.slow
 def test_a_killed_worker_loses_and_repeats_no_word_of_a_browsers_recording(server, client, tmp_path):
     data = clips.write(tmp_path / "a.webm", clips.samples(), "libopus", 48000).read_bytes()
     frames = chunks(data, len(data) // 43)

@@ -12,6 +12,8 @@ import pytest
 from tests.tracking.models import save_yolo
 from tests.tracking.scenes import clip, encode, scene, write_video
 
+pytestmark = pytest.mark.slow
+
 TRACK = [sys.executable, "-m", "streamproc", "track"]
 
 

@@ -27,6 +27,7 @@ def detect(detector, *images, bgr=False):
 
 @pytest.mark.parametrize("runtime", ["onnx", "torch"])
 @pytest.mark.parametrize("kind", ["detr", "yolos", "rt_detr", "d_fine"])
+@pytest.mark.slow
 def test_boxes_are_those_of_transformers(checkpoint, cache, kind, runtime):
     folder, model, processor = checkpoint(kind)
     if runtime == "onnx":
