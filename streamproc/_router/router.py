@@ -199,8 +199,8 @@ class Router:
             self._follow(session)
 
     def begin_detach(self, session: ServerSession, ack: int) -> None:
-        # A server that is stopping has ignored frames, unless the client has all its answers.
-        if not self.stopping or ack == session.answered:
+        # A server that is stopping may have ignored new frames, or those sent again after a crash.
+        if not self.stopping or ack == session.answered == session.next_seq:
             session.begin_detach(ack)
             self.deliver(session)
 

@@ -102,6 +102,10 @@ class ServerSession:
         return self._outcomes.count
 
     @property
+    def next_seq(self) -> int:
+        return self._log.next_seq
+
+    @property
     def shown(self) -> int:
         """How many frames have an outcome that may be sent."""
         return self._outcomes.visible_count

@@ -179,3 +179,21 @@ def test_a_viewer_sees_no_checkpointed_result_before_its_commit():
         assert not viewer.messages
         world.store.stalled = False
         world.run_until(lambda: viewer.messages)
+
+
+def test_a_server_that_stops_before_frames_are_sent_again_does_not_refuse_the_detach_behind_them():
+    with World(Setup(snapshot_frames=50)) as world:
+        client = world.open()
+        client.send("plain", "plain")
+        world.run_until(lambda: len(client.outcomes) == 2)
+        world.restart(lands=True)
+        world.clients.remove(client)
+        world.run_until(lambda: world.server.pool.healthy)
+        peer = Peer()
+        connection = world.server.port.connect(peer, Caller(), "ledger", client.id)
+        connection.open(wire.Open(token=client.core.opened.token, ack=2))
+        world.run_until(lambda: peer.messages)
+        assert peer.messages[0].next_seq == 0
+        world.server.router.stopping = True
+        connection.begin_detach(2)
+        assert not peer.closed
