@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
-from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 from streamproc import _pickles
@@ -19,6 +20,8 @@ class Handler:
     window: int = 64
     #: Streams per worker; None leaves it to the server's limit.
     max_streams: int | None = None
+    #: The share of a worker that is reserved for a new real-time stream, until its own has been measured.
+    expected_load: float = 0.0
     #: A snapshot is taken once the log has grown by this many frames, bytes or seconds of model time.
     #: Lower means shorter replays and more time spent saving.
     snapshot_frames: int = 256
@@ -53,6 +56,10 @@ class Handler:
     async def close(self, stream: Stream) -> Any:
         """Return the stream's final result."""
 
+    def is_real_time(self, stream: Stream) -> bool:
+        """Whether the stream has to keep up with a clock. Asked after `open`, and after each frame."""
+        return stream.live
+
     def release(self, state: Any) -> None:
         """Free what a state holds. Runs once for each state that was opened or restored."""
 
@@ -71,6 +78,7 @@ class Stream:
     __slots__ = (
         "_checkpoint",
         "_emit",
+        "_optional",
         "_stopping",
         "backlog",
         "id",
@@ -98,7 +106,7 @@ class Stream:
         #: Frames waiting behind this one.
         self.backlog = 0
         self._emit, self._stopping = emit, False
-        self._checkpoint = False
+        self._checkpoint = self._optional = False
 
     @property
     def stopping(self) -> bool:
@@ -118,6 +126,15 @@ class Stream:
     def checkpoint(self) -> None:
         """Save a snapshot together with this frame's result."""
         self._checkpoint = True
+
+    @contextlib.contextmanager
+    def optional(self) -> Iterator[None]:
+        """Mark batched calls that the handler leaves out when it is busy, so that they refuse no stream."""
+        before, self._optional = self._optional, True
+        try:
+            yield
+        finally:
+            self._optional = before
 
     def run_in_thread(self, fn: Callable[..., Output], *args: Any) -> Awaitable[Output]:
         """Run slow work that is not a model call, without holding up the other streams."""

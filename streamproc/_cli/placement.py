@@ -5,7 +5,8 @@ import contextlib
 import math
 from collections.abc import Iterator
 
-from streamproc._engine.devices import cores, parse_devices
+from streamproc._engine.devices import parse_devices
+from streamproc._engine.machine import cores
 from streamproc._links import Placement, process
 from streamproc._links.ray import join
 from streamproc.errors import SetupError
@@ -16,7 +17,12 @@ _RANGES = {"cpus_per_worker": (0.001, 4096), "gpus_per_worker": (0, 1), "silence
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--workers", type=int, metavar="N", help="per handler (default: one per device)")
+    parser.add_argument(
+        "--workers",
+        type=_workers,
+        metavar="N",
+        help="per handler, or auto: one per device, and more while that helps (default)",
+    )
     parser.add_argument("--device", default="auto", help="auto, cpu, or a list such as cuda:1,cuda:2")
     ray = parser.add_argument_group("on a Ray cluster")
     ray.add_argument("--ray", metavar="ADDRESS", help="run the workers on this cluster: HOST:PORT or auto")
@@ -33,6 +39,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"how long a node may be silent before its streams move (default: {_SILENCE_SECONDS:g})",
     )
+
+
+def _workers(text: str) -> int | None:
+    if text == "auto":
+        return None
+    try:
+        return int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"give a number or auto, not {text!r}") from None
 
 
 @contextlib.contextmanager

@@ -127,7 +127,7 @@ def run(args: argparse.Namespace) -> int:
         os.environ.pop(variable, None)
     logs.configure(args.log_level, as_json=args.log_format == "json")
     with placement.placement(args) as where:
-        services = _services(args.handlers, args.workers or len(where.devices), pairs("--set", args.set))
+        services = _services(args.handlers, args.workers, pairs("--set", args.set))
         serve(
             Config(
                 services,
@@ -147,7 +147,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _services(handlers: list[str], workers: int, given: dict[str, str]) -> list[Service]:
+def _services(handlers: list[str], workers: int | None, given: dict[str, str]) -> list[Service]:
     services: dict[str, Service] = {}
     for name, target in map(split_target, handlers):
         if name in services:

@@ -96,7 +96,7 @@ def _gateways(gateways: list[dict[str, Any]]) -> list[str]:
 
 def table(status: dict[str, Any]) -> str:
     rows: list[list[object]] = [
-        ["WORKER", "STATE", "PID", "DEVICE", "STREAMS", "MEAN BATCH", "RESTARTS", "VERSION"]
+        ["WORKER", "STATE", "PID", "DEVICE", "STREAMS", "LOAD", "MEAN BATCH", "RESTARTS", "VERSION"]
     ]
     for worker in status["workers"]:
         mean = f"{worker['items'] / worker['batches']:.1f}" if worker["batches"] else "-"
@@ -107,6 +107,7 @@ def table(status: dict[str, Any]) -> str:
             worker["pid"] or "-",
             device,
             worker["streams"],
+            f"{worker['load']:.0%}",
             mean,
             worker["restarts"],
             worker["version"] or "-",
@@ -117,6 +118,10 @@ def table(status: dict[str, Any]) -> str:
         f"{each['asleep']} of {name}" for name, each in status["handlers"].items() if each["asleep"]
     ]:
         lines.append(f"asleep: {', '.join(asleep)}")
+    if refused := [
+        f"{each['refused']} of {name}" for name, each in status["handlers"].items() if each["refused"]
+    ]:
+        lines.append(f"refused for load: {', '.join(refused)}")
     if gateways := status.get("gateways"):
         lines += ["", *_gateways(gateways)]
     problems = [

@@ -36,10 +36,6 @@ print("\\n{_ANSWER}" + json.dumps([f"torch {{torch.__version__}} (CUDA {{torch.v
 """
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def parse_devices(text: str) -> list[str]:
     if text == "auto":
         return [f"cuda:{index}" for index in _working_gpus(os.environ.get("CUDA_VISIBLE_DEVICES"))] or ["cpu"]

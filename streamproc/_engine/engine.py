@@ -6,9 +6,11 @@ import time
 from typing import Any
 
 from streamproc._engine import exports
+from streamproc._engine.autoscaler import LOOK_SECONDS, Autoscaler
 from streamproc._engine.coalesced import Coalesced
 from streamproc._engine.fleet import Fleet, Service
 from streamproc._engine.inspector import Inspector
+from streamproc._engine.machine import Machine
 from streamproc._engine.port import Port
 from streamproc._engine.requests.queues import Requests
 from streamproc._engine.status import describe, describe_store, summarise
@@ -45,6 +47,7 @@ class Engine:
         self._armed_for = math.inf
         self._deadline_timer: asyncio.TimerHandle | None = None
         self.fleet = Fleet(self.router, services, placement, flush_soon)
+        self._autoscaler = Autoscaler(self.router, self.fleet, placement.devices, Machine())
         self.directory = storage.attach(self.router, lambda: summarise(self.router, self.healthy, url))
         self.port = Port(self.router, self.directory)
         self.inspector = Inspector(self.router, self.directory)
@@ -54,6 +57,7 @@ class Engine:
         )
         self._bytes_at_trim = self._trims_due = 0
         self._tick()
+        self._looker = self._loop.call_later(LOOK_SECONDS, self._look)
         self._sweep(due=time.monotonic())
 
     @property
@@ -87,6 +91,7 @@ class Engine:
                 break
             await asyncio.sleep(0.01)
         self._sweeper.cancel()
+        self._looker.cancel()
         if not self._ticker.cancelled():  # `stop` may be called twice
             self._ticker.cancel()
             await self.storage.close()
@@ -96,6 +101,10 @@ class Engine:
         self._ticker = self._loop.call_later(TICK_SECONDS, self._tick)
         self.storage.tick()
         self.requests.tick()
+
+    def _look(self) -> None:
+        self._looker = self._loop.call_later(LOOK_SECONDS, self._look)
+        self._autoscaler.look()
 
     def _flush(self) -> None:
         """Whatever one turn of the loop has read goes to each worker as one message."""

@@ -12,7 +12,7 @@ from typing import Any
 from streamproc._engine.supervisor import Supervisor
 from streamproc._links import Link, LinkListener, Placement
 from streamproc._protocol import link
-from streamproc._router.placement import Slot
+from streamproc._router.placement import Slot, WorkerPool
 from streamproc._router.router import Router
 from streamproc._text import one_line
 from streamproc.errors import SetupError
@@ -28,7 +28,8 @@ class Service:
 
     name: str
     target: Any
-    workers: int = 1
+    #: None starts one for each device, and more as the load calls for them.
+    workers: int | None = 1
     settings: dict[str, Any] = field(default_factory=dict)
 
 
@@ -45,7 +46,12 @@ class Fleet:
         self._services = {service.name: service for service in services}
         self._numbers = {service.name: itertools.count() for service in services}
         #: How many workers each handler is meant to have.
-        self._wanted = {service.name: service.workers for service in services}
+        self._wanted = {service.name: service.workers or len(placement.devices) for service in services}
+        #: The handlers whose number of workers follows their load, and the IDs of the workers added for that.
+        self._auto = {service.name for service in services if service.workers is None and placement.cores}
+        self._added: set[str] = set()
+        #: Told of such a worker that could not start, and why.
+        self.on_growth_failed: Callable[[Slot, str], None] = lambda slot, reason: None
         #: Added by `scale`, and yet to be given their share of the streams.
         self._unbalanced: set[Slot] = set()
         #: For each worker that is being replaced, its successor, which has the same ID and is still starting.
@@ -54,9 +60,10 @@ class Fleet:
         self._handovers: dict[Slot, link.Handover] = {}
         #: By worker ID, why its latest drain was called off.
         self.drain_errors: dict[str, str] = {}
-        for service in services:
-            for _ in range(service.workers):
-                self._add_worker(service.name)
+        for name, workers in self._wanted.items():
+            self._want(name, workers)
+            for _ in range(workers):
+                self._add_worker(name)
 
     def __iter__(self) -> Iterator[Supervisor]:
         """Without the successors that are still starting. A worker comes before its successor."""
@@ -119,7 +126,9 @@ class Fleet:
                 f"so it needs {math.ceil(streams / pool.max_streams)} workers, not {workers}"
             )
         logger.info("handler %s is scaling to %d workers, by request", handler, workers)
-        self._wanted[handler] = workers
+        self._want(handler, workers)
+        self._auto.discard(handler)
+        self._added -= {slot.id for slot in pool.slots}
         for _ in range(workers - len(staying)):
             self._unbalanced.add(self._add_worker(handler))
         if workers == len(staying):
@@ -128,6 +137,41 @@ class Fleet:
             self._retire(_most_dispensable(staying))
             staying = self._staying(handler)
         self._wake()
+
+    def _want(self, handler: str, workers: int) -> None:
+        self._wanted[handler], cores = workers, self._placement.cores
+        self._router.cores_per_worker = cores and cores / sum(self._wanted.values())
+
+    # For the autoscaler
+
+    def is_auto(self, handler: str) -> bool:
+        return handler in self._auto
+
+    def may_grow(self, handler: str) -> bool:
+        """The streams of a handler that is not recoverable could not leave a worker that has to go again."""
+        return self.running and handler in self._auto and self._router.admission.recoverable(handler)
+
+    @property
+    def has_core_for_another(self) -> bool:
+        return sum(self._wanted.values()) < (self._placement.cores or 0)
+
+    def added(self, pool: WorkerPool) -> list[Slot]:
+        return [each.slot for each in self._staying(pool.name) if each.slot.id in self._added]
+
+    def grow(self, handler: str, device: str) -> None:
+        self._want(handler, self._wanted[handler] + 1)
+        slot = self._add_worker(handler, device)
+        slot.tentative = True
+        self._added.add(slot.id)
+        self._unbalanced.add(slot)
+
+    def shrink(self, slot: Slot) -> None:
+        self._forget_added(slot)
+        self._retire(self._supervisors[slot])
+
+    def _forget_added(self, slot: Slot) -> None:
+        self._added.remove(slot.id)
+        self._want(slot.pool.name, self._wanted[slot.pool.name] - 1)
 
     async def stop(self) -> None:
         supervisors = list(self._supervisors.values())
@@ -153,9 +197,9 @@ class Fleet:
         self._unbalanced.discard(slot)
         slot.pool.remove_slot(slot)
 
-    def _add_worker(self, handler: str) -> Slot:
+    def _add_worker(self, handler: str, device: str | None = None) -> Slot:
         in_use = Counter(each.slot.device for each in self._staying(handler))
-        device = min(self._placement.devices, key=lambda device: in_use[device])
+        device = device or min(self._placement.devices, key=lambda device: in_use[device])
         slot = self._router.add_slot(handler, f"{handler}-{next(self._numbers[handler])}", device)
         slot.deployment = slot.pool.deployments.latest
         self._supervisors[slot] = Supervisor(self._router, slot, self, self._wake)
@@ -228,6 +272,11 @@ class Fleet:
             self.drain_errors[slot.id] = failure.message
             what = "worker %s stays as it is, because its successor cannot start: %s"
             logger.error(what, slot.id, one_line(failure.message), extra={"worker": slot.id})
+            return False
+        if slot.id in self._added and not slot.draining:
+            self._forget_added(slot)
+            self._remove(slot)
+            self.on_growth_failed(slot, f"it cannot start: {one_line(failure.message)}")
             return False
         self._router.worker_failed_to_start(slot, failure.message)
         if not self.started.done():

@@ -28,7 +28,7 @@ def describe(router: Router, fleet: Fleet, healthy: bool, space: str | None) -> 
         "store_error": router.store_error or None,
         "log_bytes": router.admission.logs.total,
         "history_bytes": router.history.size,
-        "handlers": {name: _handler(router, pool) for name, pool in router.pools.items()},
+        "handlers": {name: _handler(router, fleet, pool) for name, pool in router.pools.items()},
         "workers": [_worker(router, fleet, supervisor, space) for supervisor in fleet],
     }
 
@@ -74,11 +74,13 @@ def _gateway(gateway: Gateway) -> dict[str, Any]:
     return {"id": gateway.id, "silence_seconds": round(gateway.silence, 1)} | said | silent
 
 
-def _handler(router: Router, pool: WorkerPool) -> dict[str, Any]:
+def _handler(router: Router, fleet: Fleet, pool: WorkerPool) -> dict[str, Any]:
     return {
         "streams": len(router.registry.awake[pool.name]),
         "asleep": router.store.usage.asleep_by_handler[pool.name],
         "waiting": len(pool.waiting),
+        "auto_workers": fleet.is_auto(pool.name),
+        "refused": pool.refused,
         "outcomes": dict(pool.totals.outcomes),
         "result_seconds": pool.totals.result_seconds,
         "timing": pool.totals.timing.read(),
@@ -102,6 +104,8 @@ def _worker(router: Router, fleet: Fleet, supervisor: Supervisor, space: str | N
         "hang": slot.hang or None,
         "drain_error": fleet.drain_errors.get(slot.id),
         "streams": len(slot.streams),
+        "load": round(slot.load.shown, 3),
+        "real_time_load": round(min(slot.load.needed, 1.0), 3),
         "leaving": router.count_leaving(slot),
         "stream_ids": list(itertools.islice(ids, _LISTED_STREAMS)),
         "restarts": slot.restarts,

@@ -31,6 +31,7 @@ _HISTOGRAMS = {
 _COUNTERS: dict[str, tuple[str, Callable[[WorkerPool], float]]] = {
     "result_seconds": ("Time from a frame's receipt to its result.", lambda pool: pool.totals.result_seconds),
     "worker_restarts": ("Workers restarted after a crash or a drain.", lambda pool: pool.restarts),
+    "refused_streams": ("Real-time streams that were refused for load.", lambda pool: pool.refused),
     "replayed_frames": ("Frames run again to rebuild a state.", lambda pool: pool.totals.replayed),
 }
 
@@ -87,6 +88,7 @@ class Metrics:
         yield from self._by_method()
         yield self._by_stage()
         yield from self._by_handler()
+        yield from self._by_worker()
         yield from self._of_the_store()
         router = self._engine.router
         for name, meaning, value in [
@@ -131,6 +133,17 @@ class Metrics:
             for labels, histograms in self._batches.items():
                 family.add_metric(labels, histograms[index].buckets(), histograms[index].total)
             yield family
+
+    def _by_worker(self) -> Iterator[Metric]:
+        labels = ["handler", "worker"]
+        load = GaugeMetricFamily("streamproc_worker_load", "How busy it is, from 0 to 1.", labels=labels)
+        meaning = "The share of it that real-time streams need."
+        needed = GaugeMetricFamily("streamproc_worker_real_time_load", meaning, labels=labels)
+        # While a worker drains, its successor has the same ID.
+        for slot in {each.slot.id: each.slot for each in self._engine.fleet}.values():
+            load.add_metric([slot.pool.name, slot.id], slot.load.shown)
+            needed.add_metric([slot.pool.name, slot.id], min(slot.load.needed, 1.0))
+        yield from (load, needed)
 
     def _by_stage(self) -> Metric:
         meaning = "Where a frame's time goes, estimated from a sample of the frames."

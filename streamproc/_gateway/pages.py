@@ -38,6 +38,8 @@ async def _health(request: web.Request) -> web.Response:
     engine = request.app[ENGINE]
     why = {"store_error": engine.router.store_error} if engine.router.store_error else {}
     hung = {slot.id: slot.hang for pool in engine.router.pools.values() for slot in pool.slots if slot.hang}
+    if overloaded := [name for name, pool in engine.router.pools.items() if pool.is_overloaded]:
+        why["overloaded"] = f"the real-time streams of {', '.join(overloaded)} are far behind"
     status = HTTPStatus.OK if engine.healthy else HTTPStatus.SERVICE_UNAVAILABLE
     return json_response({"healthy": engine.healthy} | why | ({"hung": hung} if hung else {}), status)
 

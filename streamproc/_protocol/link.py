@@ -91,6 +91,7 @@ class Traits(msgspec.Struct, frozen=True):
     keep_seconds: float | None = None
     kserve_inputs: Signature | None = None
     kserve_outputs: Signature | None = None
+    expected_load: float = 0.0
 
 
 class Step(msgspec.Struct, frozen=True):
@@ -237,6 +238,13 @@ class Proceed(_LinkMessage):
     key: int
 
 
+class LimitFiles(_LinkMessage):
+    """Streams that are not real-time and have a backlog get this many seconds of work a second, together."""
+
+    #: None lifts the limit.
+    rate: float | None
+
+
 class CodeDigests(msgspec.Struct, frozen=True):
     #: Of the modules that importing the handler brought in. Those that come later are compared one by one.
     imported: str = ""
@@ -264,6 +272,7 @@ class StartFailed(_LinkMessage):
 
 class StreamOpened(_LinkMessage):
     key: int
+    real_time: bool = False
 
 
 class FramePartial(_LinkMessage):
@@ -370,6 +379,37 @@ class BatchRan(_LinkMessage):
     waited: float
 
 
+class StreamUsage(msgspec.Struct, array_like=True, gc=False):
+    key: int
+    real_time: bool
+    #: For how long it was measured, and the seconds of work done for it, of which some were optional.
+    seconds: float
+    work: float
+    optional: float
+
+
+class Usage(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """Where a worker's time went, in seconds for each second."""
+
+    #: The loop's time outside model calls and waits.
+    python: float = 0.0
+    #: Model calls on the loop, and on threads.
+    foreground: float = 0.0
+    background: float = 0.0
+    #: Whether those calls kept the processor busy. Otherwise they waited for a device.
+    model_on_cpu: bool = False
+    #: The share of their time that the same items would have taken in full batches.
+    in_full_batches: float = 1.0
+    #: Processor time of decoding, snapshots and `run_in_thread`, and of the whole process.
+    threads: float = 0.0
+    cpu: float = 0.0
+
+
+class UsageMeasured(_LinkMessage):
+    usage: Usage
+    streams: list[StreamUsage]
+
+
 Command = (
     OpenStream
     | RunFrame
@@ -380,6 +420,7 @@ Command = (
     | Release
     | Proceed
     | ChangeMode
+    | LimitFiles
 )
 StreamEvent = (
     StreamOpened
@@ -395,7 +436,7 @@ StreamEvent = (
     | Released
     | StateInUse
 )
-Event = StreamEvent | WorkerReady | ModulesImported | StartFailed | BatchRan
+Event = StreamEvent | WorkerReady | ModulesImported | StartFailed | BatchRan | UsageMeasured
 
 
 class WorkerReport(msgspec.Struct, array_like=True, gc=False):

@@ -1,5 +1,7 @@
-"""The reasons to refuse an `open`. Each check raises its refusal, and changes nothing."""
+"""The reasons to refuse an `open`. Each check raises its refusal, and changes no session."""
 
+import logging
+import math
 import secrets
 from collections.abc import Callable
 
@@ -12,9 +14,14 @@ from streamproc._router.record import Caller, Identity, Store, StreamName
 from streamproc._router.registry import Registry
 from streamproc._router.sleep import IdleSearch
 
+logger = logging.getLogger("streamproc")
+
 MAX_ID_LENGTH = 256
 _MAX_NONCE_BYTES = 256
 _MAX_OPTIONS_BYTES = 2**20
+#: Load changes more slowly than places come free, and each try of a refused stream costs a little.
+_RETRY_FOR_LOAD_SECONDS = 5.0
+_WARN_EVERY_SECONDS = 60.0
 NO_SESSION = "the server has no session for this token: it ended, expired or was replaced"
 
 
@@ -77,12 +84,14 @@ class Admission:
         registry: Registry,
         store: Store,
         idle: IdleSearch,
+        clock: Callable[[], float],
         is_stopping: Callable[[], bool],
         new_uid: Callable[[], str],
     ) -> None:
         self.logs = LogQuota(limits)
         self._limits, self._pools, self._registry = limits, pools, registry
-        self._store, self._idle = store, idle
+        self._store, self._idle, self._clock = store, idle, clock
+        self._warned_at: dict[str, float] = {}
         self._is_stopping, self._new_uid = is_stopping, new_uid
 
     def check_caller(self, caller: Caller, name: StreamName) -> None:
@@ -97,6 +106,11 @@ class Admission:
         _, traits = check_pool(self._pools, name.handler, self._is_stopping())
         check_request(name, request, traits)
         self.check_room(caller, name)
+        present = self._registry.named(name)
+        if request.mode == "live" and not (
+            present in self._registry.awake[name.handler] and present.load.real_time
+        ):
+            self.check_load(self._pools[name.handler])
         return Identity(
             name=name,
             uid=self._new_uid(),
@@ -142,6 +156,31 @@ class Admission:
         else:
             return
         raise retry_after(1.0, errors.Overloaded(full))
+
+    def check_load(self, pool: WorkerPool) -> None:
+        """Refuse one more real-time stream, if it would leave the others too little time."""
+        expected, limit, loads = pool.expected_load, self._limits.max_load, [slot.load for slot in pool.slots]
+        if limit == math.inf:
+            return
+        # Those without a worker, as after a crash, will need theirs again.
+        waiting = [load for name in pool.waiting if (load := self._registry[name].load).real_time]
+        streams = sum(load.totals.real_time for load in loads) + len(waiting)
+        total = sum(load.needed for load in loads) + sum(load.reserved(expected) for load in waiting)
+        least = min((slot.load.needed for slot in pool.slots if slot.serving), default=0.0)
+        needed = max(least, total / pool.workers)
+        if streams < pool.workers or needed + expected <= limit:
+            return
+        state = "are behind" if any(load.is_behind for load in loads) else f"a new one about {expected:.0%}"
+        reason = (
+            f"{pool.name!r} has no time for another real-time stream: its {streams} need {needed:.0%} of "
+            f"a worker and {state}, where the limit is {limit:.0%} (--max-load); try again when one has "
+            "ended, or give the server a lighter model, more cores or a GPU"
+        )
+        pool.refused += 1
+        if (now := self._clock()) >= self._warned_at.get(pool.name, -math.inf) + _WARN_EVERY_SECONDS:
+            self._warned_at[pool.name] = now
+            logger.warning("refusing streams, %d so far: %s", pool.refused, reason)
+        raise retry_after(_RETRY_FOR_LOAD_SECONDS, errors.Overloaded(reason))
 
     @property
     def _most_connected(self) -> int:

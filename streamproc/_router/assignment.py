@@ -40,10 +40,17 @@ class Assignment:
     )
 
     def __init__(
-        self, slot: Slot, identity: Identity, log: Log, answered: int, crashes: int, write_through: bool
+        self,
+        slot: Slot,
+        key: int,
+        identity: Identity,
+        log: Log,
+        answered: int,
+        crashes: int,
+        write_through: bool,
     ) -> None:
         """Restore the snapshot and replay the log. Opening is restoring nothing."""
-        self.slot, self.key = slot, slot.enter(identity.name)
+        self.slot, self.key = slot, key
         self.answered_before = answered
         self._restored_before = answered if log.snapshot else None
         #: The step that the worker is to finish next.

@@ -131,7 +131,10 @@ class Ledger:
         self.outcomes.add(outcome := wire.FrameDropped(entry.seq) if code == "dropped" else error, hold)
         self.stats.count_failure(outcome, now)
 
+    def lag(self, now: float) -> float:
+        """How long its oldest frame without an outcome has waited."""
+        seq = max(self.log.settled, self.outcomes.count)
+        return now - self.log[seq].received if seq < self.log.next_seq else 0.0
+
     def describe(self, now: float) -> dict[str, Any]:
-        oldest = next(self.log.since(max(self.log.settled, self.outcomes.count)), None)
-        lag = round(now - oldest.received, 3) if oldest else 0.0
-        return {"lag": lag, "viewers": len(self.viewers.viewers)} | self.stats.read(now)
+        return {"lag": round(self.lag(now), 3), "viewers": len(self.viewers.viewers)} | self.stats.read(now)

@@ -15,6 +15,7 @@ def _limit(default: float | None, meaning: str) -> Any:
 @dataclass(frozen=True)
 class Limits:
     max_streams: int = _limit(4096, "streams per worker, for a handler that sets no limit of its own")
+    max_load: float = _limit(0.75, "the share of a worker that real-time streams may need; inf refuses none")
     max_connections: int = _limit(16384, "sockets open at once")
     max_message_bytes: int = _limit(32 * MIB, "the size of one message from a client")
     max_body_bytes: int = _limit(2048 * MIB, "the size of an HTTP request's body")

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from streamproc._protocol import link
 from streamproc._router.deployments import Deployment, Deployments, Modules
 from streamproc._router.limits import Limits
+from streamproc._router.load import StreamLoad, WorkerLoad
 from streamproc._router.record import CodeVersion, StreamName
 from streamproc._router.timing import StageMeans
 
@@ -23,6 +24,10 @@ logger = logging.getLogger("streamproc")
 MAX_FAILED_STARTS = 3
 #: A worker that has stood still for this long gets no new streams, and does not count as healthy.
 _FROZEN_SECONDS = 1.5
+#: Workers whose loads differ by less than this count as equally loaded.
+_SIMILAR_LOAD = 0.15
+#: A worker is not healthy while its real-time streams hold each other up by this much.
+_UNHEALTHY_LAG_SECONDS = 5.0
 
 
 @dataclass
@@ -72,12 +77,16 @@ class Slot:
         self.recoverable = True
         #: By the key of their assignment.
         self.streams: dict[int, StreamName] = {}
+        self.load = WorkerLoad()
+        #: It was added without being asked for and has yet to start, so no stream may count on it.
+        self.tentative = False
         self.restarts = 0
         self.cpu_seconds = 0.0
         self.methods: dict[str, MethodTotals] = {}
         #: The keys of ended sessions whose states the worker has yet to release. Each still takes a place.
         self._vacating: set[int] = set()
         self._last_key = 0
+        self._file_rate: float | None = None
         self._outbox: list[link.Command] = []
         self._on_commands = on_commands
 
@@ -93,20 +102,27 @@ class Slot:
         return self.deployment is not None and self.deployment.version.is_same_code(code)
 
     @property
-    def load(self) -> int:
+    def places_taken(self) -> int:
         return len(self.streams) + len(self._vacating)
+
+    @property
+    def is_overloaded(self) -> bool:
+        lagging = (each.behind > _UNHEALTHY_LAG_SECONDS for each in self.load.streams.values())
+        return self.load.is_behind and sum(lagging) > 1
 
     # Streams
 
-    def enter(self, name: StreamName) -> int:
+    def enter(self, name: StreamName, load: StreamLoad) -> int:
         """Begin an assignment, and return its key."""
         self._last_key += 1
         self.streams[self._last_key] = name
+        self.load.add(self._last_key, load)
         return self._last_key
 
     def exit(self, key: int) -> None:
         """End an assignment that the worker has already ended."""
         del self.streams[key]
+        self.load.remove(key)
 
     def evict(self, key: int) -> None:
         """End an assignment that the worker still has. Its place stays taken until `vacated`."""
@@ -130,10 +146,12 @@ class Slot:
 
     def started(self, ready: link.WorkerReady) -> None:
         self.ready, self.pid, self.recoverable = True, ready.pid, ready.traits.recoverable
+        self.tentative = False
         expected = self.deployment
         is_latest = expected is None or expected is self.pool.deployments.latest
         self._identify(ready.digests, ready.modules)
         self.pool.worker_started(ready.traits, self.deployment if is_latest else None)
+        self.load.expect(self.pool.expected_load)
 
     def note_imports(self, modules: Modules) -> None:
         if (known := self.deployment) is not None and known.changed(modules):
@@ -152,6 +170,13 @@ class Slot:
 
     def note_report(self, report: link.WorkerReport) -> None:
         self.cpu_seconds = report.cpu_seconds
+
+    def note_usage(self, measured: link.UsageMeasured, cores: float | None) -> None:
+        self.load.note(measured, cores)
+        self.load.expect(self.pool.expected_load)
+        if (rate := self.load.file_rate) != self._file_rate:
+            self._file_rate = rate
+            self.send(link.LimitFiles(rate))
 
     def note_activity(self, activity: link.Activity) -> None:
         self.frozen = activity.frozen_seconds >= _FROZEN_SECONDS
@@ -176,7 +201,7 @@ class Slot:
     def emptied(self) -> None:
         """Its process has ended."""
         self.ready, self.frozen, self.hang, self.pid = False, False, "", None
-        self._outbox = []
+        self._outbox, self._file_rate = [], None
         self._vacating.clear()
 
     def count_restart(self) -> None:
@@ -202,6 +227,8 @@ class WorkerPool:
         self.failed_starts = 0
         self.start_error = ""
         self.restarts = 0
+        #: How many real-time streams were refused for its load.
+        self.refused = 0
         self.totals = FrameTotals()
         self.deployments = Deployments()
         self._limits = limits
@@ -221,9 +248,32 @@ class WorkerPool:
         return self._limits.detached_seconds if own is None else own
 
     @property
-    def capacity(self) -> int:
+    def workers(self) -> int:
         """A worker and the one that is to replace it have one ID, and count once."""
-        return self.max_streams * len({slot.id for slot in self.slots})
+        return len({slot.id for slot in self.slots if not slot.tentative})
+
+    @property
+    def capacity(self) -> int:
+        return self.max_streams * self.workers
+
+    @property
+    def expected_load(self) -> float:
+        """What a new real-time stream will need: as much as the others, or as its handler says if more."""
+        totals = [slot.load.totals for slot in self.slots]
+        usual = sum(each.needed_usually for each in totals) / (sum(e.measured_real_time for e in totals) or 1)
+        return max(usual, self.traits.expected_load if self.traits else 0.0)
+
+    @property
+    def typical_load(self) -> float:
+        totals = [slot.load.totals for slot in self.slots]
+        return sum(each.busy for each in totals) / (sum(each.measured for each in totals) or 1)
+
+    @property
+    def is_overloaded(self) -> bool:
+        serving = [slot for slot in self.slots if slot.serving]
+        return (
+            self._limits.max_load < math.inf and bool(serving) and all(each.is_overloaded for each in serving)
+        )
 
     @property
     def placed(self) -> int:
@@ -232,7 +282,8 @@ class WorkerPool:
     @property
     def healthy(self) -> bool:
         slots = self.slots
-        return any(slot.ready and not slot.frozen for slot in slots) and not any(slot.hang for slot in slots)
+        runs = any(slot.ready and not slot.frozen for slot in slots)
+        return runs and not any(slot.hang for slot in slots) and not self.is_overloaded
 
     @property
     def broken(self) -> bool:
@@ -265,10 +316,19 @@ class WorkerPool:
     def stop_waiting(self, name: StreamName) -> None:
         self.waiting.pop(name, None)
 
-    def choose(self, preferred: Slot | None = None, code: CodeVersion | None = None) -> Slot | None:
+    def with_room(self, code: CodeVersion | None = None) -> list[Slot]:
+        return [slot for slot in self.candidates(code) if slot.places_taken < self.max_streams]
+
+    def choose(self, preferred: Slot | None, code: CodeVersion | None, real_time: bool) -> Slot | None:
         """The preferred worker if it can take a stream, else the least loaded that can."""
-        able = [slot for slot in self.candidates(code) if slot.load < self.max_streams]
-        return preferred if preferred in able else min(able, key=lambda slot: slot.load, default=None)
+        able = self.with_room(code)
+        if preferred in able or len(able) < 2:
+            return preferred if preferred in able else next(iter(able), None)
+        typical = self.typical_load
+        loads = {slot: slot.load.needed if real_time else slot.load.busy(typical) for slot in able}
+        # Admission counts on the least loaded worker for a real-time stream, so no other is as good.
+        enough = min(loads.values()) + (0.01 if real_time else _SIMILAR_LOAD)
+        return min((slot for slot in able if loads[slot] <= enough), key=lambda slot: slot.places_taken)
 
     def candidates(self, code: CodeVersion | None) -> list[Slot]:
         """The serving workers, or those that run `code`. If those are all draining, they count too."""
@@ -294,10 +354,3 @@ class WorkerPool:
         """The next serving worker in a ring of them all."""
         serving = [each for each in self.slots if each.serving or each is slot]
         return serving[(serving.index(slot) + 1) % len(serving)] if slot in serving else None
-
-    def surplus(self, is_staying: Callable[[StreamName], bool]) -> list[StreamName]:
-        """The fewest streams that have to move for the serving workers to be even."""
-        staying = [list(filter(is_staying, slot.streams.values())) for slot in self.slots if slot.serving]
-        share, extra = divmod(sum(map(len, staying)), len(staying) or 1)
-        fullest_first = enumerate(sorted(staying, key=len, reverse=True))
-        return [name for rank, names in fullest_first for name in names[share + (rank < extra) :]]

@@ -1,6 +1,7 @@
 """Moves sessions along, on what clients, workers and the store say, and with time."""
 
 import math
+import re
 import uuid
 from collections.abc import Callable, Iterator
 
@@ -10,6 +11,7 @@ from streamproc import errors
 from streamproc._protocol import link, wire
 from streamproc._router import admission
 from streamproc._router.attachment import AttachedClient
+from streamproc._router.balance import Placed, Weights, plan_moves
 from streamproc._router.context import SessionContext
 from streamproc._router.hangs import BusyStream, HangDetector, oldest_blocking
 from streamproc._router.history import History
@@ -31,6 +33,15 @@ _LOGS_ARE_FULL = wire.error(
     "too_large", "the logs are far past --max-log-bytes, and this stream's is too large"
 )
 
+#: As Python, torch, CUDA's libraries and ONNX Runtime say it.
+_OUT_OF_MEMORY = re.compile(
+    r"\w*MemoryError|(RuntimeE\w+|AcceleratorError|Fail): .*(out of memory|ALLOC_FAILED|to allocate memory)"
+)
+
+
+def _ran_out_of_memory(event: link.StreamEvent) -> bool:
+    return isinstance(event, link.FrameFailed | link.StreamLost) and bool(_OUT_OF_MEMORY.match(event.message))
+
 
 class Router:
     """`wake` is called when `take_commands` has something, or `next_deadline` has moved closer."""
@@ -50,11 +61,15 @@ class Router:
         self.store = store
         self._idle = IdleSearch(clock)
         self.admission = admission.Admission(
-            limits, self.pools, self.registry, store, self._idle, lambda: self.stopping, new_uid
+            limits, self.pools, self.registry, store, self._idle, clock, lambda: self.stopping, new_uid
         )
         self.next_deadline = math.inf
         self.store_error = ""
         self.stopping = False
+        #: Each worker's share of the machine's cores, if that is known.
+        self.cores_per_worker: float | None = None
+        #: Told of a worker that ran out of memory. Returns whether some will be freed, so that a retry helps.
+        self.on_out_of_memory: Callable[[Slot], bool] = lambda slot: False
         #: The sessions whose answered frames a shutdown could not save.
         self.unsaved_at_stop = 0
         self.history, self.sampler = History(limits.max_history_bytes, clock), Sampler()
@@ -110,7 +125,8 @@ class Router:
         if (code := session.code_to_replay) is not None and not pool.may_run(code):
             session.lose_unsaved_frames()
         preferred = preferred or session.preferred
-        if session.state is WAITING and (slot := pool.choose(preferred, session.code_to_replay)):
+        real_time = session.load.real_time
+        if session.state is WAITING and (slot := pool.choose(preferred, session.code_to_replay, real_time)):
             session.place(slot, preferred)
 
     def _make_room(self, pool: WorkerPool) -> None:
@@ -249,7 +265,8 @@ class Router:
             if type(event) is link.FrameDone or isinstance(event, link.StreamEvent):
                 if (name := slot.streams.get(event.key)) is not None:
                     session = self.registry[name]
-                    session.hear(event, now)
+                    if type(event) is link.FrameDone or self._lets_through(slot, session, event):
+                        session.hear(event, now)
                     if type(event) is link.Released:  # it was asked to leave, so those that wait come first
                         self._place_waiting(slot.pool)
                         self._follow(session)
@@ -262,6 +279,8 @@ class Router:
                 slot.note_batch(event)
                 for observer in self._batch_observers:
                     observer(slot, event)
+            elif type(event) is link.UsageMeasured:
+                slot.note_usage(event, self.cores_per_worker)
             elif type(event) is link.WorkerReady:
                 self._worker_ready(slot, event)
             elif type(event) is link.ModulesImported:
@@ -270,6 +289,22 @@ class Router:
                     session.note_code(slot)
         if slot.pool.waiting:
             self._make_room(slot.pool)
+
+    def _lets_through(self, slot: Slot, session: ServerSession, event: link.StreamEvent) -> bool:
+        """Acts on an event that concerns the other streams too. False if the session is not to hear it."""
+        if type(event) is link.StreamOpened:
+            # Only now is it known that a stream in lossless mode, such as a talker, is real-time.
+            if event.real_time and session.is_opening and not session.load.real_time:
+                try:
+                    self.admission.check_load(slot.pool)
+                except errors.Overloaded as refusal:
+                    session.end(wire.error(refusal.code, str(refusal), retry_after=refusal.retry_after))
+                    return False
+            slot.load.set_real_time(event.key, event.real_time)
+        elif _ran_out_of_memory(event) and self.on_out_of_memory(slot) and session.recoverable:
+            session.try_elsewhere()
+            return False
+        return True
 
     def _worker_ready(self, slot: Slot, ready: link.WorkerReady) -> None:
         slot.started(ready)
@@ -305,7 +340,7 @@ class Router:
         # In a shared batch any of the streams may be the cause, and would hang the next worker too.
         if hang and hang.step.key != link.SEVERAL:
             for key, session in sessions.items():
-                if key != hang.step.key and slot.pool.choose(code=session.code_to_replay) not in (None, slot):
+                if key != hang.step.key and set(slot.pool.with_room(session.code_to_replay)) - {slot}:
                     session.leave()
                     session.leave_now()
                     self._follow(session)
@@ -349,8 +384,21 @@ class Router:
             self._follow(session)
 
     def balance(self, pool: WorkerPool) -> None:
-        for name in pool.surplus(lambda name: self.registry[name].state is PLACED):
-            self.registry[name].leave()
+        """Move streams until the serving workers are even."""
+        expected, typical = pool.expected_load, pool.typical_load
+
+        def placed(session: ServerSession) -> Placed:
+            load = session.load
+            weights = Weights(load.reserved(expected), load.busy if load.is_measured else typical, 1)
+            return Placed(session.identity.name, weights, session.recoverable)
+
+        workers = {
+            slot: [placed(each) for each in self._on(slot) if each.state is PLACED]
+            for slot in pool.slots
+            if slot.serving
+        }
+        for name, slot in plan_moves(workers).items():
+            self.registry[name].leave(to=slot)
 
     def count_leaving(self, slot: Slot) -> int:
         return sum(session.state is LEAVING for session in self._on(slot))
@@ -367,10 +415,10 @@ class Router:
         yield from (each.segment(each.answered) for each in awake)
 
     def _place_waiting(self, pool: WorkerPool) -> None:
-        for name in list(pool.waiting) if pool.waiting and pool.choose() else ():
+        for name in list(pool.waiting) if pool.waiting and pool.with_room() else ():
             if name in pool.waiting:
                 self._follow(self.registry[name])
-            if not pool.choose():
+            if not pool.with_room():
                 break
 
     def _refuse_waiting(self, pool: WorkerPool) -> None:

@@ -18,6 +18,7 @@ from streamproc._router.assignment import Assignment
 from streamproc._router.attachment import AttachedClient, Attachment, Last
 from streamproc._router.context import SessionContext
 from streamproc._router.ledger import Ledger
+from streamproc._router.load import StreamLoad
 from streamproc._router.log import GRACE_SECONDS, Entry
 from streamproc._router.persistence import MAX_UNSAVED_FRAMES, Persistence
 from streamproc._router.placement import Slot, WorkerPool
@@ -80,8 +81,9 @@ class ServerSession:
         self._blame = blame.Blame(context.limits)
         #: The worker that had no room to restore it. It waits for `retry`.
         self.refused_by: Slot | None = None
-        #: The worker that it is to go to once the parts of its snapshot have come from the store.
+        #: The worker that it is to go to, once it has left its own or its snapshot has come from the store.
         self.preferred: Slot | None = None
+        self.load = StreamLoad(record.identity.live)
 
     @property
     def attached(self) -> bool:
@@ -181,6 +183,10 @@ class ServerSession:
         return self.attached or (self._attachment.has_token and not self._persistence.record_is_kept)
 
     @property
+    def is_opening(self) -> bool:
+        return not self._has_state
+
+    @property
     def adoptable(self) -> bool:
         return self._has_state and self._closing is None
 
@@ -246,6 +252,8 @@ class ServerSession:
             self._before_adoption = self._before_adoption or self.identity
         taken = {field: getattr(new, field) for field in ("token", "nonce", "live", "write_through")}
         self.identity = replace(self.identity, adopted=True, **taken)
+        if self._assignment is None and new.live:
+            self.load = StreamLoad(real_time=True)
         self._note_frames_owed()
         self._outcomes.rewind(self._log.next_seq)
         self._attachment.adopt(client)
@@ -350,7 +358,13 @@ class ServerSession:
         self.recoverable = slot.recoverable
         self._persistence.set_recoverable(slot.recoverable)
         self._assignment = Assignment(
-            slot, self.identity, self._log, self._outcomes.count, self._opening.crashes, self._writes_through
+            slot,
+            slot.enter(self.identity.name, self.load),
+            self.identity,
+            self._log,
+            self._outcomes.count,
+            self._opening.crashes,
+            self._writes_through,
         )
         self.worker, self.placed_at = slot.id, self._context.clock()
         self.note_code(slot)
@@ -365,10 +379,11 @@ class ServerSession:
         if self._persistence.note_code(slot.version) and self._has_state:
             self._write_record()
 
-    def leave(self) -> None:
+    def leave(self, to: Slot | None = None) -> None:
         """Move off its worker, if it is on one and can, with all its answered frames in a snapshot."""
         if self.state is PLACED and self._assignment is not None and self.recoverable:
             self._become(LEAVING)
+            self.preferred = to
             self._assignment.leave(min(self._outcomes.count, self._log.next_seq))
 
     def _stay(self, assignment: Assignment, cause: link.StreamLost) -> None:
@@ -391,6 +406,12 @@ class ServerSession:
     def leave_now(self) -> None:
         if self.state is LEAVING and self._assignment is not None:
             self._unplace(self._assignment, worker_has_let_go=False)
+
+    def try_elsewhere(self) -> None:
+        """Its step failed through no fault of its own. It waits for `retry`, and then runs that again."""
+        assert self._assignment is not None
+        self.refused_by = self._assignment.slot
+        self._unplace(self._assignment, worker_has_let_go=False)
 
     def retry(self) -> None:
         self.refused_by = None
@@ -801,6 +822,7 @@ class ServerSession:
 
     def tick(self, now: float) -> None:
         self._ledger.tick(self._pool.placed, now)
+        self.load.note_lag(self._ledger.lag(now), now)
 
     def enforce_deadlines(self, now: float) -> float:
         """Give up the frames that are overdue, answer those that the worker has not, and return when next."""

@@ -9,11 +9,12 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from streamproc._children import ADMIN_KEYS, API_KEYS
-from streamproc._engine.devices import cores, parse_devices
+from streamproc._engine.devices import parse_devices
 from streamproc._engine.fleet import Service
+from streamproc._engine.machine import cores
 from streamproc._gateway import access
 from streamproc._gateway.tls import Certificate
 from streamproc._links import process
@@ -96,7 +97,7 @@ def serve(
     grpc_port: int | None = None,
     otlp_endpoint: str | None = None,
     trace_ratio: float = DEFAULT_TRACE_RATIO,
-    workers: int | None = None,
+    workers: int | Literal["auto"] | None = "auto",
     device: str = "auto",
     settings: Mapping[str, Mapping[str, Any]] | None = None,
     state_dir: _PathLike | None = None,
@@ -139,7 +140,7 @@ def serve(
         allow_no_keys=allow_no_keys,
     )
     config = Config(
-        services=_services(handlers, len(devices) if workers is None else workers, settings or {}),
+        services=_services(handlers, None if workers == "auto" else workers, settings or {}),
         placement=process.placement(devices, cores()),
         host=host,
         port=port,
@@ -163,12 +164,14 @@ def _texts(name: str, values: Sequence[str]) -> Sequence[str]:
 
 
 def _services(
-    handlers: Mapping[str, type[Handler] | str], workers: int, settings: Mapping[str, Mapping[str, Any]]
+    handlers: Mapping[str, type[Handler] | str],
+    workers: int | None,
+    settings: Mapping[str, Mapping[str, Any]],
 ) -> list[Service]:
     if not isinstance(handlers, Mapping) or not handlers:
         raise SetupError('serve() takes the handlers by name, as in {"tracking": "tracking", "mine": Mine}')
-    if workers < 1:
-        raise SetupError(f"workers must be 1 or more, not {workers}")
+    if workers is not None and not (isinstance(workers, int) and workers >= 1):
+        raise SetupError(f"workers must be 1 or more, or 'auto', not {workers!r}")
     for name, values in settings.items():
         if name not in handlers:
             raise SetupError(f"settings are by handler name: {unknown('handler', name, handlers)}")

@@ -48,11 +48,11 @@ class _Local:
         if self._loop is not asyncio.get_running_loop():
             raise SetupError(_ELSEWHERE)
         if self._engine is None:
-            # A notebook may sit for hours between two frames.
+            # A notebook may sit for hours between two frames, and has no other clients to protect.
             self._engine = Engine(
                 [self._service],
                 self._placement,
-                Limits(idle_seconds=math.inf),
+                Limits(idle_seconds=math.inf, max_load=math.inf),
                 SqliteStorage(SqliteTable(TEMPORARY)),
             )
         await asyncio.shield(self._engine.fleet.started)

@@ -19,6 +19,7 @@ _Seconds = Annotated[float, Meta(ge=0)]
 TRAITS: dict[str, Any] = {
     "window": _Positive,
     "max_streams": _Positive | None,
+    "expected_load": Annotated[float, Meta(ge=0)],
     "snapshot_frames": _Positive,
     "snapshot_bytes": _Positive,
     "snapshot_seconds": _Seconds,
@@ -37,7 +38,8 @@ def check(cls: Any) -> type[Handler]:
         raise SetupError(f"{cls.__name__} needs `async def process(self, stream, frame)`")
     if not inspect.iscoroutinefunction(cls.close):
         raise SetupError(f"{cls.__name__}.close must be `async def`")
-    plain = {name: getattr(cls, name) for name in ("open", "decode", "release", "snapshot", "restore")}
+    names = "open", "decode", "is_real_time", "release", "snapshot", "restore"
+    plain = {name: getattr(cls, name) for name in names}
     for name, fn in (plain | {name: method.fn for name, method in batched_methods(cls).items()}).items():
         if inspect.iscoroutinefunction(fn):
             raise SetupError(f"{cls.__name__}.{name} must be a plain `def`, not `async def`")

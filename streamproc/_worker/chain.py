@@ -34,13 +34,18 @@ class _StageStream(Stream):
 
     __slots__ = ("_whole",)
 
-    def __init__(self, whole: Stream) -> None:
+    def __init__(self, whole: Stream, index: int) -> None:
         self._whole = whole
         super().__init__(whole.id, whole.uid, whole.emit, whole.live)
+        self.seq, self.skipped, self.backlog = whole.seq, whole.skipped, whole.backlog
+        self.state = whole.state[index]
 
     @property
     def stopping(self) -> bool:
         return self._whole.stopping
+
+    def optional(self) -> Any:
+        return self._whole.optional()
 
 
 class Chain(Handler):
@@ -52,6 +57,7 @@ class Chain(Handler):
         for trait in ("window", "snapshot_frames", "snapshot_bytes", "snapshot_seconds", "sleep_seconds"):
             setattr(self, trait, min(getattr(each, trait) for each in handlers))
         self.max_streams = min((each.max_streams for each in handlers if each.max_streams), default=None)
+        self.expected_load = sum(each.expected_load for each in handlers)
         keeps = [each.keep_seconds for each in handlers if each.keep_seconds is not None]
         self.keep_seconds = min(keeps, default=None)
         self.kserve_inputs, self.kserve_outputs = handlers[0].kserve_inputs, handlers[-1].kserve_outputs
@@ -97,6 +103,9 @@ class Chain(Handler):
             outputs = [output for output in outputs if output is not None]
         return outputs if len(outputs) > 1 else next(iter(outputs), None)
 
+    def is_real_time(self, stream: Stream) -> bool:
+        return any(each.is_real_time(_StageStream(stream, at)) for at, each in enumerate(self._handlers))
+
     def release(self, state: States) -> None:
         # Every stage is released, even if one raises.
         with contextlib.ExitStack() as releases:
@@ -135,9 +144,8 @@ class Chain(Handler):
         self, index: int, stream: Stream, input: Any, method: Callable[..., Any], *frame: Any
     ) -> Any:
         """Call a stage's `process` or `close` with a view of the stream that has that stage's state."""
-        view = _StageStream(stream)
-        view.seq, view.skipped, view.backlog = stream.seq, stream.skipped, stream.backlog
-        view.state, view.input = stream.state[index], input
+        view = _StageStream(stream, index)
+        view.input = input
         try:
             return await method(view, *frame)
         finally:

@@ -40,6 +40,7 @@ class WorkerContext:
         self.row = row
         self.check_device = check_device
         self.decodes = type(handler).decode is not Handler.decode
+        self.asks_if_real_time = type(handler).is_real_time is not Handler.is_real_time
         #: The size of the latest snapshot, as a guess at a new stream's.
         self.snapshot_size: int | None = None
         self.pools: list[Executor] = []

@@ -83,8 +83,12 @@ class Runner:
         return failure
 
     def _step(self, worker: Worker) -> None:
-        due = worker.seconds_until_due()
+        due, began = worker.seconds_until_due(), time.monotonic()
         messages = self._source.receive(_HEARTBEAT_SECONDS if due is None else min(due, _HEARTBEAT_SECONDS))
+        if due != 0:
+            worker.meter.waited += time.monotonic() - began
+        if began >= worker.meter.due_at:
+            self._report_usage(worker)
         for message in messages:
             self._apply(message)
         if self._fatal is not None:
@@ -102,6 +106,11 @@ class Runner:
                 with self._read_ahead:
                     worker.run(batch)
             worker.finish(batch)
+
+    def _report_usage(self, worker: Worker) -> None:
+        measured = worker.meter.report(time.monotonic(), time.process_time(), self._spec.device)
+        if measured.streams and self._trial_events is None:
+            self._report([measured])
 
     def _apply(self, message: Message) -> None:
         if message is None:

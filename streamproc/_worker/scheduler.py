@@ -63,6 +63,7 @@ class Scheduler:
         self._crowded |= now > self._ends
         self._overruns.note(task.space, seconds - task.cost, now)
         task.seconds += seconds
+        task.work += seconds
         task.cost = next_cost(task.cost, seconds)
 
     def _delays_lighter(self, latest: StreamTask, cost: float) -> bool:

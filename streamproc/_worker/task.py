@@ -72,6 +72,11 @@ class StreamTask:
         self.calls = 0
         #: Model time since the last snapshot.
         self.seconds = 0.0
+        #: The loop's time and its share of batches so far, and how much of that was optional.
+        self.work = self.optional_work = 0.0
+        self.real_time = command.live
+        #: Whether it has had a frame here. Its open and first frame may do one-off work, such as compiling.
+        self.is_warm = False
         #: Of the current frame, if it is timed.
         self.stopwatch: Stopwatch | None = None
 
@@ -159,7 +164,7 @@ class StreamTask:
         elif type(command) is link.SaveAndRelease:
             self._leave_at = command.position
         elif type(command) is link.ChangeMode:
-            self.stream.live = command.live
+            self.stream.live = self.real_time = command.live
             self.frames.set_live(command.live)
         elif type(command) is link.Proceed:
             self._waits_for_store = False
@@ -202,7 +207,8 @@ class StreamTask:
         try:
             if self._handler.recoverable and not restored:
                 await self._save(None, "handler_error")
-            self._context.outbox.append(link.StreamOpened(self.key))
+            self._ask_if_real_time()
+            self._context.outbox.append(link.StreamOpened(self.key, self.real_time))
             await self._serve()
         except _AssignmentEnded:
             pass
@@ -241,6 +247,12 @@ class StreamTask:
                 "bad_options" if isinstance(error, BadOptions) else "handler_error", error
             ) from None
 
+    def _ask_if_real_time(self) -> None:
+        try:
+            self.real_time = bool(self._handler.is_real_time(self.stream))
+        except HANDLER_FAULTS as error:
+            raise self._report_lost("handler_error", error, "is_real_time failed: {}") from None
+
     async def _serve(self) -> None:
         while not self._released:
             if self.crashes:
@@ -260,6 +272,9 @@ class StreamTask:
                     await _wait(QUARANTINE)
                 await self._answer(queued)
                 del queued  # an idle stream must not hold a decoded frame
+                self.is_warm = True
+                if self._context.asks_if_real_time:
+                    self._ask_if_real_time()
                 if self.frames.queue and not self.awaited:
                     await _wait(SLICE)
             elif (close := self._close_command) is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -29,6 +30,8 @@ class Tenant:
     space: str
     #: By kind of work, the seconds that the next piece is expected to take.
     costs: dict[int, float] = field(default_factory=dict)
+    #: Processor time so far. Time spent waiting, as for a database, is no load.
+    cpu_seconds: float = 0.0
 
 
 class Work(Future[Any]):
@@ -48,11 +51,14 @@ class Work(Future[Any]):
         if self.method:
             row.name_method(self.method)
         row.show(self.kind, self.tenant.key, self.seq)
+        began = time.thread_time()
         try:
             outcome, settle = fn(*args), self.set_result
         except HANDLER_FAULTS as error:
             after_failure()
             outcome, settle = error, self.set_exception  # type: ignore[assignment]
+        if not self.method:
+            self.tenant.cpu_seconds += time.thread_time() - began
         row.clear()
         on_end()
         settle(outcome)

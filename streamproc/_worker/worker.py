@@ -14,6 +14,8 @@ from streamproc._worker.faults import FOREIGN_AWAIT, HANDLER_FAULTS
 from streamproc._worker.quarantine import Quarantine
 from streamproc._worker.scheduler import Scheduler
 from streamproc._worker.task import IDLE, QUARANTINE, SLICE, StreamTask
+from streamproc._worker.throttle import FileThrottle
+from streamproc._worker.usage import UsageMeter
 from streamproc._worker.work_queue import Executor, Tenant, Work
 
 #: Handler code runs for about this long before results leave and commands are read.
@@ -38,6 +40,8 @@ class Worker:
         self._batcher: Batcher[StreamTask] = Batcher(can_run_again=has_router and context.handler.recoverable)
         self._scheduler = Scheduler()
         self._quarantine = Quarantine(self.tasks, context.pools, self._schedule)
+        self._throttle = FileThrottle(self._schedule)
+        self.meter = UsageMeter(self.tasks, clock())
         #: One thread for each background method.
         self._background_pools: dict[Method, Executor] = {}
         #: Appended to by other threads.
@@ -53,23 +57,30 @@ class Worker:
             if type(command) is link.OpenStream:
                 self.tasks[command.key] = StreamTask(self._context, command, self._clock)
                 self._schedule(self.tasks[command.key])
+            elif isinstance(command, link.LimitFiles):
+                self._throttle.set_rate(command.rate, self._now)
             elif (task := self.tasks.get(command.key)) is not None and task.receive(command):
                 self._scheduler.add(task, self._now)
 
     def advance(self) -> bool:
         """Resume the streams that can go on. Returns False if the time slice ended first."""
         scheduler, quarantine, row = self._scheduler, self._quarantine, self._context.row
+        throttle = self._throttle
         self._now = self._clock()
         if self._work_done or self._batches_done:
             self._collect_from_threads()
         if quarantine.isolated or quarantine.waiting:
             quarantine.update(self._now)
+        if throttle.rate is not None:
+            throttle.update(self._now)
         if not scheduler.round:
             scheduler.begin_round(self._now)
         now = self._now = self._clock()
         self._slice_ends = now + SLICE_SECONDS
         while scheduler.round and (task := scheduler.take(now)):
             if quarantine.isolated and quarantine.holds_back(task):
+                continue
+            if throttle.rate is not None and throttle.holds_back(task):
                 continue
             if task.cost > SLICE_SECONDS:
                 self._context.flush()  # so that finished results do not wait for this long turn
@@ -108,7 +119,12 @@ class Worker:
     def finish(self, batch: Batch[StreamTask]) -> None:
         self._batcher.finished(batch)
         self._context.outbox += batch.ran
-        now = self._clock()
+        self.meter.note_batch(batch)
+        now, share = self._clock(), batch.seconds / len(batch.slots)
+        for call, _ in batch.slots:
+            call.task.work += share
+            if call.task.stream._optional:
+                call.task.optional_work += share
         for call in batch.calls:
             task = call.task
             task.seconds += batch.seconds
@@ -131,6 +147,8 @@ class Worker:
         times = [self._context.flush_at]
         if self._waiting_for_batch:
             times.append(self._batcher.due_at(self._everyone_waits, only=quarantine.isolated))
+        if self._throttle.held:
+            times.append(self._throttle.due_at())
         if quarantine.isolated or quarantine.waiting:
             times.append(quarantine.due_at(now))
         return min([max(0.0, due - now) for due in times if due is not None], default=None)
@@ -204,6 +222,7 @@ class Worker:
                 awaited = task.coroutine.send(value) if error is None else task.coroutine.throw(error)
             except StopIteration:
                 del self.tasks[task.key]
+                self.meter.note_ended(task)
                 return
             value, error = None, None
             if awaited is SLICE and self._clock() < self._slice_ends:

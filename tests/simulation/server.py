@@ -209,7 +209,7 @@ class Server:
         assert not (self.sessions or router.registry._ended or self.pool.waiting), "a session is left"
         assert not self.requests._queues, "a request is left"
         for slot, process in self.processes.items():
-            assert slot.serving and not (slot.load or slot._outbox), "a slot is not idle"
+            assert slot.serving and not (slot.places_taken or slot._outbox), "a slot is not idle"
             assert not (process.worker.tasks or process.host.outbox), "a worker has a stream left"
             assert process.worker.seconds_until_due() is None, "a batch has an item left"
             assert not process.states, "a state was never released"
