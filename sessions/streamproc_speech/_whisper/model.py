@@ -15,6 +15,7 @@ from streamproc_speech._whisper.encoder import WhisperEncoder
 from streamproc_speech._whisper.graphed import GraphedDecoder
 from streamproc_speech._whisper.layers import WhisperWeights
 from streamproc_speech._whisper.step import CHOICES, SAMPLES_PER_POSITION, DecoderStep, Predictions
+from streamproc_speech._whisper.talker_load import talker_load
 from streamproc_speech._whisper.vocabulary import Vocabulary
 
 _CPU_CACHE_BYTES = 480 * 2**20
@@ -40,6 +41,9 @@ class Whisper:
         self.positions, self.slots = self._decoder.positions, self._decoder.slots
         self.longest_s = self._encoder.size * SAMPLES_PER_POSITION / RATE
         self._warm_up()
+        #: The share of the worker's time that a live talker's final text takes. An accelerator is timed at
+        #: the full batches that it has when it is busy.
+        self.talker_load = talker_load(self, 1 if weights.device.type == "cpu" else self.rows)
 
     @torch.no_grad()
     def encode(self, windows: Sequence[Samples], rows: Sequence[int]) -> None:
@@ -54,6 +58,9 @@ class Whisper:
     def step(self, steps: Sequence[DecoderStep]) -> list[Predictions]:
         with sdpa_kernel(_ATTENTION):
             return self._step(steps)
+
+    def encoded_positions(self, window: Samples) -> int:
+        return self._encoder.positions(window)
 
     def _passes(self, windows: Sequence[Samples]) -> list[list[int]]:
         """Groups windows into passes. One long window fills a CPU, so only short, equal ones share there."""
