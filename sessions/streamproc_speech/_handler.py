@@ -65,6 +65,7 @@ class Speech(streamproc.Handler):
         self._vad = SileroVad()
         self._whisper = Whisper(str(model), device, rows, reuse_padding, graphs)
         self._vocabulary = self._whisper.vocabulary
+        self.expected_load = self._whisper.talker_load
         self._rows = CacheRows(self._whisper.rows)
         self._load = WhisperLoad()
         self._threads = ThreadBudget(FreeCores())
@@ -128,6 +129,9 @@ class Speech(streamproc.Handler):
     async def close(self, stream: Stream) -> dict[str, Any]:
         return await self._take(stream, b"", flush=True)
 
+    def is_real_time(self, stream: Stream) -> bool:
+        return bool(stream.state.is_talker)
+
     def snapshot(self, state: SpeechState) -> dict[str, Any]:
         return to_plain_data(state)
 
@@ -188,8 +192,9 @@ class Speech(streamproc.Handler):
         if flush or not stream.backlog or not options.standalone:
             finals += await self._finalise(stream, flush)
         if options.interim and not (flush or stream.backlog or finals):
-            for channel in state.channels:
-                await self._guess(options, channel)
+            with stream.optional():
+                for channel in state.channels:
+                    await self._guess(options, channel)
         return result(state, finals, lost)
 
     async def _hear(self, state: SpeechState, least_s: float) -> None:

@@ -14,7 +14,8 @@ logger = logging.getLogger("streamproc")
 
 LOOK_SECONDS = 1.0
 #: For how many looks in a row something must hold before it is acted on.
-_LOOKS_TO_MOVE, _LOOKS_TO_ADD, _LOOKS_TO_REMOVE = 3, 3, 300
+_LOOKS_TO_MOVE, _LOOKS_TO_ADD, _LOOKS_TO_REMOVE = 8, 3, 300
+_LOOKS_TO_MOVE_REAL_TIME = 2
 #: A worker is saturated from this load on. Its streams move to one that has this much less.
 _SATURATED, _UNEVEN = 0.75, 0.3
 #: Another worker helps only if the loop computes for this share of the time, and the device has room.
@@ -58,19 +59,17 @@ class Autoscaler:
                 trend.refused_before, trend.refused_at = pool.refused, self._router.clock()
             # Loads mean little while workers change or streams are on their way.
             settled = all(slot.serving for slot in pool.slots) and not self._router.stopping
-            trend.uneven = trend.uneven + 1 if settled and self._is_uneven(pool) else 0
-            if trend.uneven >= _LOOKS_TO_MOVE:
+            urgent = _is_uneven([slot.load.needed for slot in pool.slots])
+            uneven = urgent or _is_uneven([slot.load.busy() for slot in pool.slots])
+            trend.uneven = trend.uneven + 1 if settled and uneven else 0
+            if trend.uneven >= (_LOOKS_TO_MOVE_REAL_TIME if urgent else _LOOKS_TO_MOVE):
                 trend.uneven = trend.saturated = 0
                 self._router.balance(pool)
             elif settled and self._fleet.may_grow(name):
-                self._consider_adding(pool, trend, slots, free_cores)
                 self._consider_removing(pool, trend)
+                self._consider_adding(pool, trend, slots, free_cores)
             else:
                 trend.saturated = trend.quiet = 0
-
-    def _is_uneven(self, pool: WorkerPool) -> bool:
-        needed, busy = [slot.load.needed for slot in pool.slots], [slot.load.busy() for slot in pool.slots]
-        return any(max(each) > _SATURATED and max(each) - min(each) > _UNEVEN for each in (needed, busy))
 
     def _consider_adding(self, pool: WorkerPool, trend: _Trend, slots: list[Slot], free_cores: float) -> None:
         now, count = self._router.clock(), len(pool.slots)
@@ -128,6 +127,10 @@ class Autoscaler:
         self._trends[slot.pool.name].paused_at = self._router.clock()
         what = "worker %s is removed, and for an hour no other is added: %s"
         logger.warning(what, slot.id, reason, extra={"worker": slot.id})
+
+
+def _is_uneven(loads: list[float]) -> bool:
+    return len(loads) > 1 and max(loads) > _SATURATED and max(loads) - min(loads) > _UNEVEN
 
 
 def _loop_use(usage: link.Usage) -> float:

@@ -239,7 +239,7 @@ class Proceed(_LinkMessage):
 
 
 class LimitFiles(_LinkMessage):
-    """Streams that are not real-time and have a backlog get this many seconds of work a second, together."""
+    """Files get this many seconds of work a second, all together."""
 
     #: None lifts the limit.
     rate: float | None

@@ -1,56 +1,100 @@
 """Makes files give way to real-time streams, with a token bucket whose rate the router sets."""
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
-from streamproc._worker.task import StreamTask
+from streamproc._worker.task import IDLE, StreamTask
 
 #: Unused time is saved up for this long, which bounds the burst that follows.
-_BURST_SECONDS = 0.1
+_BURST_SECONDS = 0.05
+#: A stream that rests between frames is no file, until one frame has taken this much work.
+_LONG_FRAME_SECONDS = 0.5
+#: A rest is a pause that is longer than this, plus so many times the work before it.
+_REST_SECONDS, _REST_RATIO = 0.01, 4
+
+
+@dataclass
+class _FileAccount:
+    #: Its work up to its latest turn, and up to its latest rest.
+    work: float
+    work_at_rest: float
+    turn_at: float = -math.inf
+    has_rested: bool = True
+    #: Its virtual finish time, as in fair queueing: the file with the lowest goes next.
+    finish: float = 0.0
+    #: What its previous turn cost, with the calls that it made. The next is charged as much in advance,
+    #: or all files would start theirs at once.
+    cost: float = 0.0
+    may_run: bool = False
 
 
 class FileThrottle:
-    """A file is a stream with a backlog that is not real-time. `resume` gives a task back to the worker."""
+    """A file is a stream that is not real-time, and that sends as fast as it is served.
+
+    `resume` gives a task back to the worker.
+    """
 
     def __init__(self, resume: Callable[[StreamTask], None]) -> None:
         self.rate: float | None = None
-        self.held: dict[StreamTask, None] = {}
+        self.held: dict[StreamTask, _FileAccount] = {}
         self._resume = resume
-        self._credit = self._updated_at = 0.0
-        #: By key, each file's work at its latest turn.
-        self._charged: dict[int, float] = {}
+        self._credit = self._updated_at = self._virtual_time = 0.0
+        self._accounts: WeakKeyDictionary[StreamTask, _FileAccount] = WeakKeyDictionary()
 
     def set_rate(self, rate: float | None, now: float) -> None:
         if self.rate is None:
             self._credit, self._updated_at = 0.0, now
         self.rate = rate
         if rate is None:
-            self._charged.clear()
-            self._release()
+            for task in self.held:
+                self._resume(task)
+            self.held.clear()
+            self._accounts.clear()
 
     def update(self, now: float) -> None:
         assert self.rate is not None
         self._credit = min(self._credit + (now - self._updated_at) * self.rate, _BURST_SECONDS * self.rate)
         self._updated_at = now
-        if self._credit > 0:
-            self._release()
+        while self.held and self._credit > 0:
+            account = self.held.pop(task := min(self.held, key=lambda each: self.held[each].finish))
+            self._virtual_time = account.finish
+            self._credit -= account.cost
+            account.may_run = True
+            self._resume(task)
 
-    def holds_back(self, task: StreamTask) -> bool:
+    def holds_back(self, task: StreamTask, now: float) -> bool:
         """Whether the task must wait for its turn. If so, it is resumed then."""
-        self.held.pop(task, None)
-        work = task.work + task.tenant.cpu_seconds
-        self._credit -= work - self._charged.pop(task.key, work)
-        if task.real_time or not task.frames.backlog or task.interrupted or task.crashes:
+        if task.real_time or task.interrupted or task.crashes or not (task.current or task.frames.backlog):
+            self.held.pop(task, None)
+            if task.real_time:
+                self._accounts.pop(task, None)
             return False
-        self._charged[task.key] = work
-        if self._credit <= 0:
-            self.held[task] = None
-        return self._credit <= 0
+        if task in self.held:
+            return True
+        work = task.work + task.tenant.cpu_seconds
+        if (account := self._accounts.get(task)) is None:
+            account = self._accounts[task] = _FileAccount(work, work)
+        if account.may_run:
+            account.may_run, account.turn_at = False, now
+            return False
+        if task.waits_for is IDLE:
+            least = _REST_SECONDS + _REST_RATIO * (work - account.work_at_rest)
+            account.has_rested = now - account.turn_at > least
+            account.work_at_rest = work
+        spent, account.work, account.turn_at = work - account.work, work, now
+        if (
+            account.has_rested
+            and task.frames.backlog <= 1
+            and work - account.work_at_rest < _LONG_FRAME_SECONDS
+        ):
+            return False
+        self._credit -= spent - account.cost
+        account.finish = max(account.finish, self._virtual_time) + spent
+        account.cost, self.held[task] = spent, account
+        return True
 
     def due_at(self) -> float:
         assert self.rate is not None
-        return self._updated_at - self._credit / self.rate + 0.001
-
-    def _release(self) -> None:
-        held, self.held = self.held, {}
-        for task in held:
-            self._resume(task)
+        return self._updated_at + (0.001 - self._credit / self.rate if self._credit <= 0 else 0.0)

@@ -80,7 +80,7 @@ class Worker:
         while scheduler.round and (task := scheduler.take(now)):
             if quarantine.isolated and quarantine.holds_back(task):
                 continue
-            if throttle.rate is not None and throttle.holds_back(task):
+            if throttle.rate is not None and throttle.holds_back(task, now):
                 continue
             if task.cost > SLICE_SECONDS:
                 self._context.flush()  # so that finished results do not wait for this long turn

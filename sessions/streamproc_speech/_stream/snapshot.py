@@ -10,10 +10,13 @@ from streamproc_speech._segmenting.windows import THRESHOLD, default_pause_s
 from streamproc_speech._stream.state import SpeechState
 
 _VERSION = 2
+# A talker that is restored may have this much audio waiting, which does not make it a recording.
+_CATCH_UP_S = 20.0
 
 
 def to_plain_data(state: SpeechState) -> dict[str, Any]:
     saved: dict[str, Any] = msgspec.msgpack.decode(msgspec.msgpack.encode(state))
+    del saved["began"]
     return saved | {"version": _VERSION}
 
 
@@ -22,7 +25,9 @@ def from_plain_data(saved: dict[str, Any]) -> SpeechState:
         saved = _from_version_1(saved)
     elif saved["version"] != _VERSION:
         raise ValueError(f"this speech snapshot has version {saved['version']}; the newest is {_VERSION}")
-    return msgspec.convert(saved, SpeechState)
+    state = msgspec.convert(saved, SpeechState)
+    state.began -= state.seconds + _CATCH_UP_S
+    return state
 
 
 def _from_version_1(old: dict[str, Any]) -> dict[str, Any]:

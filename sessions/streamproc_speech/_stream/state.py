@@ -1,5 +1,6 @@
 """What one stream remembers."""
 
+import time
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,6 +16,9 @@ from streamproc_speech._whisper.search import BeamSearch, LeftContext
 
 # Left context is the last window, and as many before it as fit in this. A new window must fit beside it.
 _CONTEXT_S = 8.0
+# Audio is a recording, whatever its options say, once it has come this much faster than speech and is this
+# far ahead even of that. A talker's first frames may hold what was buffered while connecting.
+_FASTER, _AHEAD_S = 1.5, 3.0
 
 
 @dataclass(slots=True)
@@ -103,10 +107,17 @@ class SpeechState:
     #: The number of frames that were accepted.
     frames: int = 0
     crosstalk: CrosstalkGate = field(default_factory=CrosstalkGate)
+    #: When its first sample would have been spoken, by this worker's clock. It is not saved.
+    began: float = field(default_factory=time.monotonic, compare=False)
 
     @property
     def seconds(self) -> float:
         return self.channels[0].seconds if self.channels else 0.0
+
+    @property
+    def is_talker(self) -> bool:
+        ahead = self.seconds > _FASTER * (time.monotonic() - self.began) + _AHEAD_S
+        return not (self.options.standalone or ahead)
 
     def listen(self, least_s: float) -> list[VadInput]:
         """Each channel's whole blocks that are unheard, if they last `least_s`, with crosstalk muted."""

@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import random
 
 import numpy as np
@@ -8,7 +9,7 @@ import streamproc
 from tests.engine.tools import SCRIPTED, open_all
 
 
-def test_64_streams_with_random_decode_delays_stay_in_order_on_one_worker(pair):
+def test_64_streams_with_random_decode_delays_stay_in_order_and_on_their_workers(pair):
     async def stream(client, number):
         delays = random.Random(number)
         frames = [{"decode_seconds": delays.choice([0] * 15 + [0.001])} for _ in range(200)]
@@ -22,7 +23,8 @@ def test_64_streams_with_random_decode_delays_stay_in_order_on_one_worker(pair):
     streams = asyncio.run(main())
     for results in streams:
         assert results[-1]["seen"] == list(range(200))
-        assert len({result["pid"] for result in results}) == 1
+        # A worker that has finished its own streams may be given some of the other's.
+        assert len(list(itertools.groupby(result["pid"] for result in results))) <= 3
     assert len({results[0]["pid"] for results in streams}) == 2
 
 
