@@ -1,5 +1,6 @@
 """The `speech` handler: audio bytes in, final segments and an interim guess out."""
 
+import math
 import threading
 import time
 from collections.abc import Sequence
@@ -183,23 +184,33 @@ class Speech(streamproc.Handler):
                 # Silent slices would otherwise never await, and a large frame may hold any number of them.
                 await self.wait_for_row(None)
             state.add(samples)
-            await self._hear(state, _CATCH_UP_S if stream.backlog and not flush else 0.0)
+            if not (unheard := state.listen(0.0 if flush else self._may_wait_s(stream))):
+                continue
+            for channel, heard in zip(state.channels, await self.listen.map(unheard), strict=True):
+                channel.cut(heard)
             if sum(len(channel.windows) for channel in state.channels) >= _WINDOWS_AT_ONCE:
                 finals += await self._finalise(stream, flush=False)
         for channel in state.channels if flush else []:
             channel.windows += channel.cutter.flush(channel.tail)
         # While more of a file is on its way, its windows are held back to be decoded in one batch.
-        if flush or not stream.backlog or not options.standalone:
+        held_back = options.standalone and stream.backlog and not flush
+        if not held_back and any(channel.windows for channel in state.channels):
             finals += await self._finalise(stream, flush)
+        for channel in state.channels:
+            channel.trim_interim()
         if options.interim and not (flush or stream.backlog or finals):
             with stream.optional():
                 for channel in state.channels:
                     await self._guess(options, channel)
         return result(state, finals, lost)
 
-    async def _hear(self, state: SpeechState, least_s: float) -> None:
-        for channel, heard in zip(state.channels, await self.listen.map(state.listen(least_s)), strict=False):
-            channel.cut(heard)
+    def _may_wait_s(self, stream: Stream) -> float:
+        """A call to the voice detector costs far more than a block does, so it is put off while it can be."""
+        if stream.backlog:
+            return _CATCH_UP_S
+        state: SpeechState = stream.state
+        interval_s = self._load.interim_interval_s() if state.options.interim else math.inf
+        return min((channel.may_wait_s(interval_s) for channel in state.channels), default=0.0)
 
     async def _finalise(self, stream: Stream, flush: bool) -> list[Final]:
         """Decodes all finished windows: a file's side by side, and a live channel's one after another."""
@@ -222,18 +233,14 @@ class Speech(streamproc.Handler):
                 finals += [(number, part) for part in parts]
             # A replay could round differently, and these words must not change.
             stream.checkpoint()
-        for channel in state.channels:
-            channel.trim_interim()
         return finals
 
     async def _guess(self, options: SpeechOptions, channel: AudioChannel) -> None:
         cutter = channel.cutter
-        since = max(channel.interim_at, cutter.start)
-        due = (cutter.end - since) * BLOCK_S >= self._load.interim_interval_s()
+        due = channel.new_speech and channel.since_interim * BLOCK_S >= self._load.interim_interval_s()
         if not due or self._rows.contended or self._load.urgent:
             return
-        window = cutter.peek(channel.tail)
-        if window is not None and 1 in window.voiced[since - cutter.start :]:
+        if window := cutter.peek(channel.tail):
             transcriber = WindowTranscriber(
                 self._whisper, options, partial(self._decode, options, interim=True)
             )

@@ -9,7 +9,7 @@ import numpy as np
 from streamproc import BadFrame
 from streamproc.media._audio.codec import decode, open_decoder
 from streamproc.media._audio.reader import AudioFormat, AudioGap
-from streamproc_speech._audio.pcm import Floats
+from streamproc_speech._audio.pcm import Floats, Samples
 
 # Enough for a fresh decoder to converge: Opus needs 80 ms, and MP3 the 511 bytes of its bit reservoir.
 _PRIMING_PACKETS = 24
@@ -32,20 +32,26 @@ class AudioDecoder(msgspec.Struct, dict=True):
     #: The length of the latest frame, which a packet that cannot be decoded is taken to have too.
     frame_s: float = 0.0
 
-    def decode(self, packet: bytes) -> list[tuple[Floats, int] | AudioGap]:
+    def decode(self, packet: bytes) -> list[tuple[Floats | Samples, int] | AudioGap]:
         """Each frame's samples, as [samples, channels] on the scale of int16, and its rate."""
+        format = self.format
+        # Most live streams are in this format, where FFmpeg would only copy the samples.
+        if format.codec == "pcm_s16le" and packet and len(packet) % (2 * format.channels) == 0:
+            samples = np.frombuffer(packet, "<i2").reshape(-1, format.channels)
+            self.frame_s = len(samples) / format.sample_rate
+            return [(samples, format.sample_rate)]
         if len(self.packets) >= _MOST_PACKETS:
             self.packets = self.packets[-_PRIMING_PACKETS:]
             vars(self).clear()
         frames = decode(self._context, packet)
-        if self.format.codec != "flac" and not self.format.codec.startswith("pcm_"):
+        if format.codec != "flac" and not format.codec.startswith("pcm_"):
             self.packets.append(packet)
         if frames is None:
             return [AudioGap(self.frame_s)] if self.frame_s else []
-        decoded: list[tuple[Floats, int] | AudioGap] = []
+        decoded: list[tuple[Floats | Samples, int] | AudioGap] = []
         for frame in frames:
             self.frame_s = frame.samples / frame.rate
-            early = min(frame.samples, self.format.delay - self.dropped)
+            early = min(frame.samples, format.delay - self.dropped)
             self.dropped += early
             decoded.append((_samples(frame)[early:], frame.rate))
         return decoded

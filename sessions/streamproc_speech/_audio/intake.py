@@ -51,7 +51,7 @@ class AudioIntake(msgspec.Struct):
 
     def decode(self, pieces: Sequence[Piece]) -> Iterator[list[Samples] | AudioGap]:
         """Yield slices of 16 kHz samples: the mix, or each channel. A gap comes just before its silence."""
-        held: list[Floats] = []
+        held: list[Floats | Samples] = []
         held_s, packets = 0.0, 0
         for piece in pieces:
             if isinstance(piece, AudioFormat):
@@ -89,11 +89,11 @@ class AudioIntake(msgspec.Struct):
         for left in range(round(gap.seconds * rate), 0, -_SLICE_S * rate):
             yield self.converter.convert(np.zeros((min(left, _SLICE_S * rate), channels), np.float32))
 
-    def _convert(self, held: list[Floats]) -> list[Samples]:
+    def _convert(self, held: list[Floats | Samples]) -> list[Samples]:
         """Converts the held samples, and empties the list."""
         if not held or self.converter is None:
             return []
-        samples = np.concatenate(held)
+        samples = held[0] if len(held) == 1 else np.concatenate(held)
         held.clear()
         return self.converter.convert(samples)
 

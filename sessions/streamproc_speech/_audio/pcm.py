@@ -3,7 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -63,9 +63,12 @@ class SampleConverter:
         resamplers = [Resampler(sample_rate) for _ in range(channels if split else 1)]
         return cls(sample_rate, channels, None if split else Mixer(sample_rate), resamplers)
 
-    def convert(self, samples: Floats) -> list[Samples]:
+    def convert(self, samples: Floats | Samples) -> list[Samples]:
         """[samples, channels], on the scale of int16, to the mix or to each channel."""
-        tracks = [self.mixer.mix(samples)] if self.mixer else list(samples.T)
+        if samples.dtype == np.int16 and self.channels == 1 and self.sample_rate == RATE:
+            return [cast(Samples, samples[:, 0])]
+        floats = samples.astype(np.float32, copy=False)
+        tracks = [self.mixer.mix(floats)] if self.mixer else list(floats.T)
         return [
             np.rint(resampler.resample(track)).clip(-32768, 32767).astype("<i2")
             for resampler, track in zip(self.resamplers, tracks, strict=True)

@@ -1,4 +1,4 @@
-"""Silero's voice activity model, over any number of blocks of any number of streams in one pass."""
+"""Silero's voice activity model, over any number of blocks of any number of streams in one call."""
 
 import importlib.util
 from collections.abc import Sequence
@@ -20,6 +20,10 @@ CONTEXT = 64
 MEMORY_SHAPE = (2, 2, 128)
 
 _FFT = 256
+# The samples in each of a block's spectra, [1, spectra, _FFT]. The model mirrors the block's end.
+_FRAMES = np.lib.stride_tricks.sliding_window_view(
+    np.pad(np.arange(CONTEXT + BLOCK), (0, CONTEXT), "reflect"), _FFT
+)[None, :: _FFT // 2].copy()
 _STRIDES = (1, 2, 2, 1)
 # The model relies on a voice's harmonics, which a whisper lacks. So it listens a second time, through a comb
 # filter that gives the sound this pitch and removes the rumble below. Small changes to the pitch matter.
@@ -51,51 +55,51 @@ class SileroVad:
 
     def __init__(self) -> None:
         weights = safetensors.torch.load_file(model_folder() / "silero_vad_16k.safetensors")
-        self._fourier = weights["stft_conv.weight"][:, 0]
+        self._fourier = weights["stft_conv.weight"][:, 0] / 32768
         hertz = torch.fft.rfftfreq(_FFT, 1 / RATE)
         comb = (1 + torch.cos(2 * torch.pi * hertz / _PITCH_HZ)).square()
         comb = comb / comb.square().mean().sqrt() * (hertz > _RUMBLE_HZ)
         self._gains = torch.stack([torch.ones_like(comb), comb])[:, None]
         # The convolutions see at most four steps, so each is faster unrolled into one matrix.
         self._layers = []
-        steps = (CONTEXT + BLOCK + CONTEXT - _FFT) // (_FFT // 2) + 1
+        steps = _FRAMES.shape[1]
         for number, stride in enumerate(_STRIDES, 1):
             weight, bias = weights[f"conv{number}.weight"], weights[f"conv{number}.bias"]
             impulses = torch.eye(steps * weight.shape[1]).view(-1, steps, weight.shape[1]).mT
             responses = functional.conv1d(impulses, weight, None, stride, padding=1).mT
             steps = responses.shape[1]
             self._layers.append((responses.flatten(1).T.contiguous(), bias.repeat(steps)))
-        self._lstm = torch.nn.LSTM(MEMORY_SHAPE[-1], MEMORY_SHAPE[-1], batch_first=True)
-        names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
-        self._lstm.load_state_dict({f"{name}_l0": weights[f"lstm_cell.{name}"] for name in names})
+        self._lstm = [
+            weights[f"lstm_cell.{name}"] for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+        ]
         self._output = weights["final_conv.weight"][..., 0], weights["final_conv.bias"]
 
-    @torch.no_grad()
     def __call__(self, items: Sequence[VadInput]) -> list[VadOutput]:
-        counts = [len(item.samples) // BLOCK for item in items]
-        features = torch.split(self._features([item.samples for item in items]), counts)
-        heard = {}
-        # Padding would change a stream's LSTM state, so only streams of equal length share a call.
-        for count in set(counts):
-            alike = [index for index in range(len(items)) if counts[index] == count]
-            before = torch.from_numpy(np.concatenate([items[index].memory for index in alike], axis=1))
-            inputs = torch.cat([features[index].transpose(0, 1) for index in alike])
-            outputs, after = self._lstm(inputs, (before[:1], before[1:]))
-            probabilities = functional.linear(outputs.relu(), *self._output).sigmoid()[..., 0].numpy()
-            memories = torch.cat(after).numpy()
-            for place, index in enumerate(alike):
-                pair = slice(2 * place, 2 * place + 2)
-                heard[index] = VadOutput(probabilities[pair].T, memories[:, pair].copy())
+        # Padding would change a stream's LSTM state, so only streams of equal length share a pass.
+        by_length: dict[int, list[int]] = {}
+        for index, item in enumerate(items):
+            by_length.setdefault(len(item.samples), []).append(index)
+        heard: dict[int, VadOutput] = {}
+        for alike in by_length.values():
+            heard.update(zip(alike, self._pass([items[index] for index in alike]), strict=True))
         return [heard[index] for index in range(len(items))]
 
-    def _features(self, streams: Sequence[Samples]) -> torch.Tensor:
-        """[blocks of all the streams, 2, width]"""
-        views = [np.lib.stride_tricks.sliding_window_view(s, CONTEXT + BLOCK)[::BLOCK] for s in streams]
-        blocks = np.concatenate(views)
-        mirrored = np.concatenate([blocks, blocks[:, -2 : -2 - CONTEXT : -1]], axis=1)
-        x = torch.from_numpy(mirrored / np.float32(32768)).unfold(1, _FFT, _FFT // 2)
-        real, imaginary = functional.linear(x.contiguous(), self._fourier).chunk(2, dim=-1)
-        x = (torch.hypot(real, imaginary)[:, None] * self._gains).flatten(2)
+    def _pass(self, items: Sequence[VadInput]) -> list[VadOutput]:
+        samples = np.array([item.samples for item in items], np.float32)
+        count, size = samples.shape
+        shape, strides = (size // BLOCK, count, CONTEXT + BLOCK), (4 * BLOCK, 4 * size, 4)
+        blocks = np.ndarray(shape, np.float32, samples, strides=strides)
+        spectra = functional.linear(torch.from_numpy(blocks.take(_FRAMES, axis=2)), self._fourier)
+        # From here on: [blocks, each stream as it is and then with a pitch, width].
+        x = (torch.hypot(*spectra.chunk(2, dim=-1)) * self._gains).view(shape[0], 2 * count, -1)
         for weight, bias in self._layers:
             x = functional.linear(x, weight, bias).relu_()
-        return x
+        before = torch.from_numpy(np.concatenate([item.memory for item in items], axis=1)).chunk(2)
+        # What `torch.nn.LSTM` calls, after checks that take longer than the arithmetic.
+        x, *after = torch.lstm(x, before, self._lstm, True, 1, 0.0, False, False, False)
+        probabilities = functional.linear(x.relu_(), *self._output).sigmoid_().numpy()[..., 0]
+        memories = torch.cat(after).numpy()
+        return [
+            VadOutput(probabilities[:, first : first + 2], memories[:, first : first + 2])
+            for first in range(0, 2 * count, 2)
+        ]

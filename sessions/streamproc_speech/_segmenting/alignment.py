@@ -64,7 +64,7 @@ def word_times(window: SpeechWindow, words: Sequence[tuple[str, int]], attention
             core = runs[own][0][0], runs[own][-1][1]
             # Only a long number or an address is really said with pauses inside it.
             if count <= 2 or text not in spelled:
-                core = _without_pauses(core, affinity[own].max(0), pauses)
+                core = _without_pauses(core, affinity[own], pauses)
                 core = core if text in spelled else _after_any_skip(core, runs[own])
             cores.append(core)
         return cores
@@ -120,9 +120,12 @@ def _attends_before(affinity: Floats, word: Span) -> bool:
 
 def _affinity(attention: Floats) -> Floats:
     """How much each position belongs to each token, from 0 to 1."""
-    padded = np.pad(np.nan_to_num(attention), ((0, 0), (1, 1)), "edge")
-    # The median removes the single positions that every token attends to.
-    smooth = np.median([padded[:, :-2], padded[:, 1:-1], padded[:, 2:]], axis=0)
+    smooth = np.fmax(attention, 0)  # This replaces NaN.
+    # The median of three removes the single positions that every token attends to.
+    left, right = smooth[:, :-2], smooth[:, 2:]
+    smooth[:, 1:-1] = np.maximum(
+        np.minimum(left, right), np.minimum(np.maximum(left, right), smooth[:, 1:-1])
+    )
     # The square root keeps one token's sharp peak from outweighing its neighbour's broad attention.
     affinity: Floats = np.sqrt(smooth / (smooth.max(axis=1, keepdims=True) + 1e-9))
     return affinity
@@ -133,17 +136,17 @@ def _align(affinity: Floats) -> list[Span]:
     count, size = affinity.shape
     # Every token gets a position, so very fast text needs finer ones.
     finer = -(-count // size)
-    totals = np.pad(
-        (affinity.repeat(finer, 1) - _LEAST_AFFINITY).cumsum(axis=1, dtype=float), ((0, 0), (1, 0))
-    )
+    totals = np.zeros((count, size * finer + 1))
+    (affinity.repeat(finer, 1) - _LEAST_AFFINITY).cumsum(axis=1, dtype=float, out=totals[:, 1:])
     # best[p] is the most that the tokens so far can collect from the first p positions.
-    best, starting, ending = np.zeros(size * finer + 1), [], []
-    for total in totals:
+    best, starting, ending = np.zeros(size * finer + 1), [], np.full_like(totals, -np.inf)
+    for total, ends in zip(totals, ending, strict=True):
         starting.append(best - total)
-        ending.append(total + np.append(-np.inf, np.maximum.accumulate(starting[-1])[:-1]))
-        best = np.maximum.accumulate(ending[-1])
+        np.maximum.accumulate(starting[-1][:-1], out=ends[1:])
+        ends += total
+        best = np.maximum.accumulate(ends)
     spans, start = [], size * finer
-    for starts, ends in zip(reversed(starting), reversed(ending), strict=True):
+    for starts, ends in zip(starting[::-1], ending[::-1], strict=True):
         end = int(ends[: start + 1].argmax())
         start = int(starts[:end].argmax())
         spans.append((start * _POSITION_S / finer, end * _POSITION_S / finer))
@@ -162,6 +165,9 @@ def _without_pauses(span: Span, affinity: Floats, pauses: Sequence[Span]) -> Spa
     start, end = span
     parts = [(max(start, after), min(end, before)) for (_, after), (before, _) in pairwise(pauses)]
     parts = [part for part in parts if part[0] < part[1]] or [span]
+    if len(parts) == 1:
+        return parts[0]
+    peaks = affinity.max(0)
     return max(
-        parts, key=lambda part: affinity[int(part[0] / _POSITION_S) : int(part[1] / _POSITION_S) + 1].sum()
+        parts, key=lambda part: peaks[int(part[0] / _POSITION_S) : int(part[1] / _POSITION_S) + 1].sum()
     )

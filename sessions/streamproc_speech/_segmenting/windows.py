@@ -100,13 +100,26 @@ class WindowCutter:
             silent = held - 1 - last_voiced
             if last_voiced < 0:
                 self._drop(max(0, held - _MARGIN))
-            elif silent * BLOCK_S >= self._pause_needed_s():
+            elif silent * BLOCK_S >= self._pause_needed_s(held):
                 windows.append(self._cut(last_voiced + 1 + min(_MARGIN, silent // 2), paused=True))
             elif held * BLOCK_S >= self.latency:
                 pause = self._longest_pause() if self.latency >= LONG_LATENCY_S else None
                 at = pause or self._quietest()
                 windows.append(self._cut(at, paused=bool(pause) or at > last_voiced))
         return [window for window in windows if _has_speech(window.voiced)]
+
+    def uneventful_s(self) -> float:
+        """Less audio than this, whatever is in it, ends no window, and neither starts nor ends a turn."""
+        held = len(self.voiced)
+        if self.spoken_until is None:
+            turn_s = (_SHORTEST_SPEECH - (held - 1 - self.voiced.rfind(0))) * BLOCK_S
+        else:
+            turn_s = self.pause_s - (self.end - self.spoken_until) * BLOCK_S
+        last_voiced = self.voiced.rfind(1)
+        silent_s = (held - 1 - last_voiced) * BLOCK_S if last_voiced >= 0 else 0.0
+        # The pause that is needed shrinks as the window fills.
+        pause_s = self._pause_needed_s(held + int(turn_s / BLOCK_S) + 1) - silent_s
+        return min(turn_s, pause_s, self.latency - held * BLOCK_S)
 
     def peek(self, tail: bytes) -> SpeechWindow | None:
         """The unfinished window, if it has speech. `tail` is the audio that is short of a block."""
@@ -141,12 +154,12 @@ class WindowCutter:
             self.turns.append(TurnEvent(False, self.spoken_until))
             self.spoken_until = None
 
-    def _pause_needed_s(self) -> float:
+    def _pause_needed_s(self, held: int) -> float:
         """Past half the latency, ever shorter pauses end a live window. A file's waits for the best one."""
         patient = min(self.pause_s, self.latency)
         if self.latency >= LONG_LATENCY_S:
             return patient
-        fullness = len(self.voiced) * BLOCK_S / self.latency
+        fullness = held * BLOCK_S / self.latency
         return max(GAP_S, min(patient, patient * (0.85 - fullness) / 0.35))
 
     def _longest_pause(self) -> int | None:

@@ -45,8 +45,21 @@ class AudioChannel:
         return self.unheard[2 * CONTEXT :]
 
     @property
+    def unheard_blocks(self) -> int:
+        return (len(self.unheard) // 2 - CONTEXT) // BLOCK
+
+    @property
     def interim_text(self) -> str:
         return " ".join(self.interim.text.split()) if self.interim else ""
+
+    @property
+    def since_interim(self) -> int:
+        """The blocks of the unfinished window that no interim has heard."""
+        return self.cutter.end - max(self.interim_at, self.cutter.start)
+
+    @property
+    def new_speech(self) -> bool:
+        return self.cutter.voiced.rfind(1) >= len(self.cutter.voiced) - self.since_interim
 
     @property
     def context(self) -> LeftContext:
@@ -55,7 +68,14 @@ class AudioChannel:
 
     @property
     def seconds(self) -> float:
-        return self.cutter.end * BLOCK_S + len(self.tail) / 2 / RATE
+        return self.cutter.end * BLOCK_S + (len(self.unheard) / 2 - CONTEXT) / RATE
+
+    def may_wait_s(self, interim_interval_s: float) -> float:
+        """How much unheard audio can gather before it could change a result."""
+        cutter = self.cutter
+        if cutter.spoken_until is None and not self.new_speech:
+            return cutter.uneventful_s()
+        return min(cutter.uneventful_s(), interim_interval_s - self.since_interim * BLOCK_S)
 
     def listen(self, blocks: int) -> VadInput:
         """The next blocks, for the voice detector. Its answer must be given to `cut`."""
@@ -92,8 +112,8 @@ class AudioChannel:
 
     def trim_interim(self) -> None:
         """Drop the words whose middle lies in audio that is now final."""
-        if self.interim:
-            cut_s = self.cutter.start * BLOCK_S
+        cut_s = self.cutter.start * BLOCK_S
+        if self.interim and (not self.interim.words or self.interim.words[0].start <= cut_s):
             words = [word for word in self.interim.words if word.start + word.end > 2 * cut_s]
             self.interim = self.interim._replace(words=words) if words else None
 
@@ -121,8 +141,9 @@ class SpeechState:
 
     def listen(self, least_s: float) -> list[VadInput]:
         """Each channel's whole blocks that are unheard, if they last `least_s`, with crosstalk muted."""
-        blocks = len(self.channels[0].tail) // (2 * BLOCK) if self.channels else 0
-        if not blocks or blocks * BLOCK_S < least_s:
+        blocks = self.channels[0].unheard_blocks if self.channels else 0
+        # Half a block covers the rounding of seconds.
+        if not blocks or (blocks + 0.5) * BLOCK_S < least_s:
             return []
         if len(self.channels) > 1:
             fresh = np.stack(

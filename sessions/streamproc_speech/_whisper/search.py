@@ -161,7 +161,7 @@ class BeamSearch:
         lines = [
             self._tree[best.tokens[:n]][step.ATTENTION][first:stop] for word in words for n in word.spoken
         ]
-        spans = word_times(window, [(word.text, len(word.spoken)) for word in words], np.stack(lines))
+        spans = word_times(window, [(word.text, len(word.spoken)) for word in words], np.array(lines))
         timed = [
             TimedWord(word.text, *span, tuple(best.scores[n] for n in word.tokens))
             for word, span in zip(words, spans, strict=True)

@@ -1,5 +1,6 @@
 """Text to tokens and back, and the tokens that steer Whisper."""
 
+import functools
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -31,6 +32,7 @@ class Vocabulary:
         self._tokenizer = checkpoint.tokenizer
         # A prompt that spells out a control token is still only text.
         self._tokenizer.encode_special_tokens = True
+        self._piece = functools.lru_cache(maxsize=2**14)(self._decode)
         self.end = self._control("endoftext")
         self.start = self._control("startoftranscript")
         self.previous = self._control("startofprev")
@@ -92,16 +94,21 @@ class Vocabulary:
         tokens = self._tokenizer.encode(" " + text.strip(), add_special_tokens=False).ids
         return [token for token in tokens if token < self.end]
 
+    def _decode(self, *tokens: int) -> tuple[str, bool, bool]:
+        """The tokens' readable text, whether its last character is whole, and whether any of it is spoken."""
+        raw: str = self._tokenizer.decode(tokens)
+        text = _UNREADABLE.sub("", raw)
+        return text, not raw.endswith("\ufffd"), any(unicodedata.category(each)[0] in "LMN" for each in text)
+
     def words(self, tokens: Sequence[int], language: str, continues: bool = False) -> list[WordTokens]:
         """Where the tokens continue other text, whatever belongs to that text's last word is left out."""
         words: list[WordTokens] = []
         first = 0
         for stop in range(1, len(tokens) + 1):
-            piece: str = self._tokenizer.decode(tokens[first:stop])
-            if piece.endswith("\ufffd") and stop - first < _MAX_TOKENS_PER_CHARACTER:
+            piece, whole, spoken = self._piece(*tokens[first:stop])
+            if not whole and stop - first < _MAX_TOKENS_PER_CHARACTER:
                 continue
-            piece, places, first = _UNREADABLE.sub("", piece), range(first, stop), stop
-            spoken = any(unicodedata.category(character)[0] in "LMN" for character in piece)
+            places, first = range(first, stop), stop
             spaced = piece.startswith(" ") or bool(words and words[-1].text.endswith(" "))
             starts = _OPENING.match(piece) or (spoken and (spaced or language in _WRITTEN_WITHOUT_SPACES))
             if not words and (not piece or (continues and not starts and not spaced)):
