@@ -8,6 +8,13 @@ from tests.servers import Server
 from tests.speech.clips import MODEL
 
 
+@pytest.fixture(scope="package", autouse=True)
+def model_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("STREAMPROC_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="package")
 def embedded():
     """A client, and the handler behind it."""

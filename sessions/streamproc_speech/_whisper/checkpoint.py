@@ -18,6 +18,7 @@ _PICKLES = ["pytorch_model.bin", "pytorch_model-*-of-*.bin"]
 
 @dataclass
 class WhisperCheckpoint:
+    folder: Path
     config: dict[str, Any]
     generation: dict[str, Any]
     weights: dict[str, torch.Tensor]
@@ -32,7 +33,7 @@ def load_checkpoint(model: str) -> WhisperCheckpoint:
         folder = _hub.model_folder(model, _hub.WEIGHTS, ["generation_config.json"], ["tokenizer.json"])
         generation = folder / "generation_config.json"
         defaults = json.loads(generation.read_bytes()) if generation.exists() else {}
-        return WhisperCheckpoint(config, defaults, _weights(folder, model), _tokenizer(folder, model))
+        return WhisperCheckpoint(folder, config, defaults, _weights(folder, model), _tokenizer(folder, model))
     except (SetupError, ModuleNotFoundError):
         raise
     except Exception as error:

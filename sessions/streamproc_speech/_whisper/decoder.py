@@ -60,11 +60,11 @@ class WhisperDecoder:
         self.positions, self.slots = len(self._places), slots(config)
         width = config["d_model"] // self._heads
         # One spare slot takes the writes of a padded step.
-        self._written = self._places.new_zeros(layers, 2, rows, self._heads, self.slots + 1, width)
+        self._written = weights.zeros(layers, 2, rows, self._heads, self.slots + 1, width)
         self.audio_positions: int = config["max_source_positions"]
-        pairs = self._places.new_zeros(layers, 2, rows, self._heads, self.audio_positions, width)
+        pairs = weights.zeros(layers, 2, rows, self._heads, self.audio_positions, width)
         self.memory = CrossAttentionCache(
-            pairs, self._places.new_zeros(rows, self.audio_positions), [self.audio_positions] * rows
+            pairs, weights.zeros(rows, self.audio_positions), [self.audio_positions] * rows
         )
 
     def clear(self, row: int) -> None:

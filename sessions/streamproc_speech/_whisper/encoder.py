@@ -9,6 +9,7 @@ Neighbours in the padding are nearly alike, so each run of them is stored as one
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from streamproc.tensors import Uploader
 from streamproc_speech._audio.pcm import RATE, Samples
 from streamproc_speech._whisper.layers import SelfAttention, WhisperWeights
 from streamproc_speech._whisper.log_mel import LogMel
+from streamproc_speech._whisper.padding_cache import cached_padding
 from streamproc_speech._whisper.step import SAMPLES_PER_POSITION
 
 # The padding just after the speech depends on that speech, so each window computes this many of its
@@ -43,7 +45,8 @@ class CrossAttentionCache:
 
 
 class WhisperEncoder:
-    def __init__(self, weights: WhisperWeights, config: dict[str, Any], reuse_padding: bool) -> None:
+    def __init__(self, weights: WhisperWeights, config: dict[str, Any], padding_file: Path | None) -> None:
+        """Without a `padding_file` to keep the padding in, every window is encoded as a full one."""
         self._heads: int = config["encoder_attention_heads"]
         self._decoder_heads: int = config["decoder_attention_heads"]
         self._uploader = Uploader(weights.device)
@@ -67,12 +70,14 @@ class WhisperEncoder:
         # For each stored key, the position that it starts at and its bias.
         self._starts = np.zeros(0, int)
         self._weights = np.zeros(0, np.float32)
-        if reuse_padding and self.size % _RUN == 0 and self.size > _FEWEST_POSITIONS:
+        if padding_file and self.size % _RUN == 0 and self.size > _FEWEST_POSITIONS:
             # Whisper attends strongly to the very last positions, so those are not averaged.
             last = self.size - _RUN
+            stored = cached_padding(padding_file, weights.device, lambda: self._encode_padding(last))
+            heads = [self._heads] * len(self._blocks) + [self._decoder_heads] * len(self._cross)
             self._padding = [
-                torch.cat([pair[..., :last, :].unfold(3, _RUN, _RUN).mean(-1), pair[..., last:, :]], dim=3)
-                for pair in self._run([_hum()], keep_blocks=True)
+                pair.unflatten(-1, (count, -1)).transpose(2, 3).contiguous()
+                for pair, count in zip(stored, heads, strict=True)
             ]
             self._starts = np.append(np.arange(0, last, _RUN), np.arange(last, self.size))
             self._weights = np.log(np.diff(self._starts, append=self.size), dtype=np.float32)
@@ -98,6 +103,12 @@ class WhisperEncoder:
                 memory.pairs[layer, :, row, :, own:length] = padding[:, 0, :, first:]
         for row, line in zip(rows, self._uploader.upload(bias).tensor(), strict=True):
             memory.bias[row] = line
+
+    def _encode_padding(self, last: int) -> Tensor:
+        """[layers, key or value, 1, runs, width of all heads]. Positions from `last` on are kept apart."""
+        pairs = [pair.transpose(2, 3).flatten(3) for pair in self._run([_hum()], keep_blocks=True)]
+        runs = [[pair[:, :, :last].unfold(2, _RUN, _RUN).mean(-1), pair[:, :, last:]] for pair in pairs]
+        return torch.stack([torch.cat(parts, dim=2) for parts in runs])
 
     def _first_run(self, own: int) -> int:
         return int(self._starts.searchsorted(own))

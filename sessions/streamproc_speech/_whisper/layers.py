@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -28,6 +29,12 @@ class WhisperWeights:
         if name not in self.tensors:
             raise SetupError(f"the model's weights lack {name}")
         return self.tensors[name].to(self.device, self.dtype)
+
+    def zeros(self, *shape: int) -> Tensor:
+        if self.device.type == "cpu" and self.dtype == torch.float32:
+            # Unlike torch, numpy leaves it to the system to zero each page at its first use.
+            return torch.from_numpy(np.zeros(shape, np.float32))
+        return torch.zeros(shape, dtype=self.dtype, device=self.device)
 
     def norm(self, name: str) -> Layer:
         weight, bias = self.tensor(f"{name}.weight"), self.tensor(f"{name}.bias")

@@ -1,5 +1,6 @@
 """One Whisper checkpoint on one device: its vocabulary, encoder, decoder and cache."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,11 +13,15 @@ from streamproc_speech._audio.pcm import RATE, Samples
 from streamproc_speech._whisper.checkpoint import load_checkpoint
 from streamproc_speech._whisper.decoder import WhisperDecoder, slots
 from streamproc_speech._whisper.encoder import WhisperEncoder
+from streamproc_speech._whisper.graph_check import Decoder, graphs_agree
 from streamproc_speech._whisper.graphed import GraphedDecoder
 from streamproc_speech._whisper.layers import WhisperWeights
-from streamproc_speech._whisper.step import CHOICES, SAMPLES_PER_POSITION, DecoderStep, Predictions
+from streamproc_speech._whisper.padding_cache import padding_path
+from streamproc_speech._whisper.step import SAMPLES_PER_POSITION, DecoderStep, Predictions
 from streamproc_speech._whisper.talker_load import talker_load
 from streamproc_speech._whisper.vocabulary import Vocabulary
+
+_log = logging.getLogger("streamproc.speech")
 
 _CPU_CACHE_BYTES = 480 * 2**20
 # Every attention kernel but cuDNN's, which takes tens of milliseconds to plan each new shape.
@@ -29,20 +34,25 @@ class Whisper:
         weights = WhisperWeights(checkpoint.weights, torch.device(device))
         config = checkpoint.config | {"alignment_heads": checkpoint.generation.get("alignment_heads")}
         self.fixed_shapes = weights.device.type == "cuda" if graphs is None else graphs
+        padding_file = padding_path(checkpoint.folder, weights.device) if reuse_padding else None
         try:
             self.vocabulary = Vocabulary(checkpoint)
             self.rows = rows or _rows_that_fit(config, weights)
             with torch.no_grad(), sdpa_kernel(_ATTENTION):
-                self._encoder = WhisperEncoder(weights, config, reuse_padding)
+                self._encoder = WhisperEncoder(weights, config, padding_file)
                 self._decoder = decoder = WhisperDecoder(weights, config, self.vocabulary, self.rows)
-                self._step = GraphedDecoder(decoder, weights.device) if self.fixed_shapes else decoder
+                self._step: Decoder = (
+                    GraphedDecoder(decoder, weights.device) if self.fixed_shapes else decoder
+                )
         except KeyError as error:
             raise SetupError(f"the config.json of {model!r} lacks {error}") from None
         self.positions, self.slots = self._decoder.positions, self._decoder.slots
         self.longest_s = self._encoder.size * SAMPLES_PER_POSITION / RATE
-        self._warm_up()
+        if self.fixed_shapes and not self._graphs_agree():
+            _log.warning("Whisper runs without graphs, which is slower: they differ from the plain model")
+            self._step, self.fixed_shapes = self._decoder, False
         #: The share of the worker's time that a live talker's final text takes. An accelerator is timed at
-        #: the full batches that it has when it is busy.
+        #: the full batches that it has when it is busy. Timing it also warms it up.
         self.talker_load = talker_load(self, 1 if weights.device.type == "cpu" else self.rows)
 
     @torch.no_grad()
@@ -75,10 +85,12 @@ class Whisper:
             alike[-1].append(index)
         return [group for alike in passes.values() for group in alike]
 
-    def _warm_up(self) -> None:
-        rows = range(min(2, self.rows))
-        self.encode([np.zeros(RATE * (1 + row), np.int16) for row in rows], rows)
-        self.step([DecoderStep.chain(row, 0, [self.vocabulary.start] * (1 + row * CHOICES)) for row in rows])
+    def _graphs_agree(self) -> bool:
+        noise = np.random.default_rng(0).integers(-3000, 3000, (self.rows, RATE), np.int16)
+        for row, window in enumerate(noise):
+            self.encode([window], [row])
+        with torch.no_grad(), sdpa_kernel(_ATTENTION):
+            return graphs_agree(self._step, self._decoder, self.rows, self.slots, self.vocabulary.start)
 
 
 def _rows_that_fit(config: dict[str, Any], weights: WhisperWeights) -> int:

@@ -1,6 +1,7 @@
 """The network against transformers' own, and the layout for CUDA against the one for CPUs."""
 
 import json
+import os
 import shutil
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ import streamproc
 from streamproc_speech import Speech
 from streamproc_speech._whisper.checkpoint import load_checkpoint
 from streamproc_speech._whisper.decoder import WhisperDecoder
+from streamproc_speech._whisper.encoder import WhisperEncoder
 from streamproc_speech._whisper.graphed import GraphedDecoder
 from streamproc_speech._whisper.layers import WhisperWeights
 from streamproc_speech._whisper.model import Whisper
@@ -54,10 +56,54 @@ def test_the_fixed_shapes_of_cuda_graphs_give_the_cpu_layouts_results(toy):
     windows = [sentence(0), sentence(2)[:9000], clips.samples()]
     ragged = predictions(Whisper(str(toy), "cpu", 3, True, graphs=False), windows, [0, 1, 2])
     fixed = Whisper(str(toy), "cpu", 6, True, graphs=True)
+    assert fixed.fixed_shapes
     # What an earlier window left in a row must not show.
     fixed._decoder._written.fill_(torch.inf)
     fixed._decoder.memory.pairs.fill_(torch.inf)
     np.testing.assert_allclose(predictions(fixed, windows, [4, 0, 2]), ragged, atol=2e-3)
+
+
+@pytest.mark.parametrize("fault", ["stale inputs", "NaN", "one size"])
+def test_graphs_that_differ_from_the_plain_model_are_not_used(toy, monkeypatch, caplog, fault):
+    def capture(body, *examples, sizes):
+        def replay(*inputs):
+            if fault == "stale inputs":
+                return body(*(torch.stack([example] * len(inputs[0])) for example in examples))
+            outputs = body(*inputs)
+            return outputs * torch.nan if fault == "NaN" else outputs + (len(outputs) == 2)
+
+        return replay
+
+    monkeypatch.setattr("streamproc_speech._whisper.graphed.Graphed", capture)
+    checked, plain = (Whisper(str(toy), "cpu", 3, True, graphs) for graphs in (True, False))
+    assert not checked.fixed_shapes
+    assert [record.levelname for record in caplog.records if "without graphs" in record.message] == [
+        "WARNING"
+    ]
+    got, wanted = (predictions(each, [sentence(2)] * 3, [0, 1, 2]) for each in (checked, plain))
+    np.testing.assert_array_equal(got, wanted)
+
+
+def test_the_padding_is_encoded_once_for_each_version_of_a_checkpoint(toy, tmp_path, monkeypatch):
+    encode, encodes = WhisperEncoder._encode_padding, []
+    monkeypatch.setattr(WhisperEncoder, "_encode_padding", lambda *args: encodes.append(1) or encode(*args))
+    monkeypatch.setenv("STREAMPROC_CACHE", str(tmp_path / "cache"))
+    folder, results = shutil.copytree(toy, tmp_path / "model"), []
+
+    def encodes_after_a_start():
+        results.append(predictions(Whisper(str(folder), "cpu", 3, True, False), [sentence(2)] * 3, [0, 1, 2]))
+        return len(encodes)
+
+    assert [encodes_after_a_start(), encodes_after_a_start()] == [1, 1]
+    (saved,) = (tmp_path / "cache" / "speech").iterdir()
+    saved.write_bytes(saved.read_bytes()[:-10])
+    assert [encodes_after_a_start(), encodes_after_a_start()] == [2, 2]
+    os.utime(folder / "model.safetensors", (1, 1))
+    assert encodes_after_a_start() == 3
+    # Nothing can be written under a file.
+    monkeypatch.setenv("STREAMPROC_CACHE", str(saved))
+    assert encodes_after_a_start() == 4
+    assert all(np.array_equal(each, results[0]) for each in results)
 
 
 def test_the_graphs_bodies_neither_wait_nor_copy_in_half_precision(toy, monkeypatch):
@@ -85,7 +131,8 @@ def test_attention_never_goes_through_cudnn(handler, monkeypatch):
         return attention(*args)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watch)
-    handler._whisper._warm_up()
+    handler._whisper.encode([sentence(2)[:9000]], [0])
+    handler._whisper.step([DecoderStep.chain(0, 0, [handler._whisper.vocabulary.start])])
     assert allowed == {False}
 
 
