@@ -72,9 +72,9 @@ class Speech(streamproc.Handler):
         self._threads = ThreadBudget(FreeCores())
         #: Held for each of Whisper's calls, which share its cache and torch's choice of attention.
         self._device = threading.Lock()
-        # While a GPU works, the loop can prepare other streams' audio. On a CPU the two would only compete
-        # for cores.
-        for method in (self.encode, self.step, self.wait_for_row):
+        # While a GPU or the voice detector works, the loop can serve other streams. With Whisper on the CPU,
+        # they would only compete for cores.
+        for method in (self.listen, self.encode, self.step, self.wait_for_row):
             method.background = device != "cpu"
 
     def open(

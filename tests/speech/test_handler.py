@@ -55,6 +55,22 @@ def test_a_stream_that_is_behind_does_not_wait_for_a_batch_at_every_frame(handle
     assert [name for name, _ in seen].count("listen") == 5
 
 
+@pytest.mark.parametrize("interim", [False, True])
+def test_putting_off_the_voice_detector_delays_no_text_or_event(handler, monkeypatch, interim):
+    def run():
+        stream, seen = by_hand.open_stream(handler, interim=interim, details=True), []
+        frames = chunks(pcm(silence(0.3), sentence(2)[:20000], silence(0.7)), 1600)
+        results = [by_hand.finish_all([handler.process(stream, frame)], seen=seen)[0] for frame in frames]
+        shown = [(said(each["final"]), each["interim"], each["events"]) for each in results]
+        return shown, [name for name, _ in seen].count("listen")
+
+    shown, calls = run()
+    monkeypatch.setattr(handler, "_may_wait_s", lambda stream: 0.0)
+    shown_at_once, calls_at_once = run()
+    assert shown == shown_at_once
+    assert calls < calls_at_once / 3
+
+
 def test_without_a_pause_the_cut_is_forced_and_no_word_is_lost_or_doubled(client):
     speech = pcm(sentence(1)[:-2400], sentence(0)[:-2400], sentence(2))
     segments = transcribe(client, [speech], latency=4)

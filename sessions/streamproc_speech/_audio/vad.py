@@ -55,7 +55,8 @@ class SileroVad:
 
     def __init__(self) -> None:
         weights = safetensors.torch.load_file(model_folder() / "silero_vad_16k.safetensors")
-        self._fourier = weights["stft_conv.weight"][:, 0] / 32768
+        # The model spells out a Fourier transform, whose first row is the bare taper.
+        self._taper = weights["stft_conv.weight"][0, 0] / 32768
         hertz = torch.fft.rfftfreq(_FFT, 1 / RATE)
         comb = (1 + torch.cos(2 * torch.pi * hertz / _PITCH_HZ)).square()
         comb = comb / comb.square().mean().sqrt() * (hertz > _RUMBLE_HZ)
@@ -89,9 +90,9 @@ class SileroVad:
         count, size = samples.shape
         shape, strides = (size // BLOCK, count, CONTEXT + BLOCK), (4 * BLOCK, 4 * size, 4)
         blocks = np.ndarray(shape, np.float32, samples, strides=strides)
-        spectra = functional.linear(torch.from_numpy(blocks.take(_FRAMES, axis=2)), self._fourier)
+        spectra = torch.fft.rfft(torch.from_numpy(blocks.take(_FRAMES, axis=2)).mul_(self._taper))
         # From here on: [blocks, each stream as it is and then with a pitch, width].
-        x = (torch.hypot(*spectra.chunk(2, dim=-1)) * self._gains).view(shape[0], 2 * count, -1)
+        x = (spectra.abs() * self._gains).view(shape[0], 2 * count, -1)
         for weight, bias in self._layers:
             x = functional.linear(x, weight, bias).relu_()
         before = torch.from_numpy(np.concatenate([item.memory for item in items], axis=1)).chunk(2)

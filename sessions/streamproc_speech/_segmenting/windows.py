@@ -114,10 +114,10 @@ class WindowCutter:
         if self.spoken_until is None:
             turn_s = (_SHORTEST_SPEECH - (held - 1 - self.voiced.rfind(0))) * BLOCK_S
         else:
-            turn_s = self.pause_s - (self.end - self.spoken_until) * BLOCK_S
+            turn_s = min(PAUSE_S, self.pause_s - (self.end - self.spoken_until) * BLOCK_S)
         last_voiced = self.voiced.rfind(1)
         silent_s = (held - 1 - last_voiced) * BLOCK_S if last_voiced >= 0 else 0.0
-        # The pause that is needed shrinks as the window fills.
+        # The pause that is needed shrinks as the window fills, so it is taken at the end of that time.
         pause_s = self._pause_needed_s(held + int(turn_s / BLOCK_S) + 1) - silent_s
         return min(turn_s, pause_s, self.latency - held * BLOCK_S)
 

@@ -29,6 +29,13 @@ def test_interims_thin_out_under_load_and_come_back():
     assert intervals == pytest.approx([0.3, 0.6, 2.5, 0.3], rel=0.05)
 
 
+def test_interims_thin_out_when_the_loop_is_busy_and_the_model_is_not():
+    now = [0.0]
+    load = WhisperLoad(lambda: now[0], cpu_clock=lambda: 0.75 * now[0])
+    now[0] += 20
+    assert load.interim_interval_s() == pytest.approx(1.2, rel=0.01)
+
+
 def test_files_leave_rows_to_live_streams_and_are_not_starved_by_them():
     rows = CacheRows(4)
     rows.share(True)

@@ -1,6 +1,9 @@
 """Where a stream is cut into windows."""
 
+import math
+
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -38,3 +41,18 @@ def test_a_forced_cut_falls_on_the_quiet_point():
     (window,) = WindowCutter(6).push(clips.pcm(audio.ravel()), np.ones(200, np.float32))
     assert len(window.voiced) in (150, 151)
     assert not window.paused
+
+
+@pytest.mark.parametrize(("latency", "pause_s"), [(1, 0.5), (6, 0.19), (6, 0.5), (6, 8), (28, 2)])
+def test_nothing_happens_in_audio_that_is_called_uneventful(latency, pause_s):
+    random, cutter = np.random.default_rng(0), WindowCutter(latency, pause_s)
+    runs = random.choice([1, 2, 3, 5, 8, 12, 20, 70], 400)
+    uneventful_until, waits = 0, []
+    for probability in np.repeat(np.float32([0, 1] * 200), runs):
+        # As the handler rounds it.
+        waits.append(math.ceil(cutter.uneventful_s() / BLOCK_S - 0.5))
+        uneventful_until = max(uneventful_until, cutter.end + waits[-1])
+        windows = cutter.push(bytes(2 * BLOCK), probability[None])
+        if cutter.take_turns() or windows:
+            assert cutter.end >= uneventful_until
+    assert np.mean(waits) > 4
