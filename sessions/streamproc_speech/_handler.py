@@ -269,8 +269,9 @@ class Speech(streamproc.Handler):
                     for job, predictions in zip(running, outputs, strict=True):
                         job.apply(predictions)
                     self._rows.share(self._load.live)
-                    self._rows.release(job for job in running if job.done)
-                    running = [job for job in running if not job.done]
+                    if done := [job for job in running if job.done]:
+                        self._rows.release(done)
+                        running = [job for job in running if not job.done]
                 else:
                     await self.wait_for_row(None)
         finally:

@@ -51,9 +51,10 @@ class Whisper:
         if self.fixed_shapes and not self._graphs_agree():
             _log.warning("Whisper runs without graphs, which is slower: they differ from the plain model")
             self._step, self.fixed_shapes = self._decoder, False
+        accelerated = weights.device.type != "cpu"
         #: The share of the worker's time that a live talker's final text takes. An accelerator is timed at
         #: the full batches that it has when it is busy. Timing it also warms it up.
-        self.talker_load = talker_load(self, 1 if weights.device.type == "cpu" else self.rows)
+        self.talker_load = talker_load(self, self.rows if accelerated else 1, background=accelerated)
 
     @torch.no_grad()
     def encode(self, windows: Sequence[Samples], rows: Sequence[int]) -> None:

@@ -14,8 +14,8 @@ from streamproc_speech._whisper.step import DecoderStep, Predictions
 _WINDOWS, _WINDOW_S, _STEPS = 0.42, 6.6, 3.8
 # An average step has two beams, after this many tokens.
 _BEAMS, _TOKENS_BEFORE = 2, 30
-# The voice detector and the search, which depend on neither the checkpoint nor its device.
-_OUTSIDE_WHISPER = 0.015
+# The time that the voice detector and the search take, whatever the checkpoint, and their time with the GIL.
+_HOST_S, _GIL_S = 0.012, 0.005
 # A shorter window is timed and scaled up, to keep start-up short.
 _TIMED_S = 2
 _ENCODES, _STEPS_TIMED = 2, 4
@@ -27,8 +27,13 @@ class TimedModel(Protocol):
     def encoded_positions(self, window: Samples) -> int: ...
 
 
-def talker_load(model: TimedModel, batch: int, clock: Callable[[], float] = time.perf_counter) -> float:
-    """Times calls for `batch` rows at once. The fastest of each kind counts, since the first is cold."""
+def talker_load(
+    model: TimedModel, batch: int, background: bool, clock: Callable[[], float] = time.perf_counter
+) -> float:
+    """Times calls for `batch` rows at once. The fastest of each kind counts, since the first is cold.
+
+    A model that runs in the `background` works at the same time as the host, so the slower of the two counts.
+    """
     rows, window = range(batch), np.zeros(_TIMED_S * RATE, np.int16)
     steps = [DecoderStep.chain(row, _TOKENS_BEFORE, [0] * _BEAMS, _BEAMS) for row in rows]
 
@@ -44,4 +49,5 @@ def talker_load(model: TimedModel, batch: int, clock: Callable[[], float] = time
     step_s = min(seconds(encode=False) for _ in range(_STEPS_TIMED))
     usual = np.zeros(round(_WINDOW_S * RATE), np.int16)
     encode_s = max(0.0, both_s - step_s) * model.encoded_positions(usual) / model.encoded_positions(window)
-    return _WINDOWS * encode_s + _STEPS * step_s + _OUTSIDE_WHISPER
+    model_s = _WINDOWS * encode_s + _STEPS * step_s
+    return max(model_s, _GIL_S) if background else model_s + _HOST_S

@@ -18,8 +18,8 @@ class Device:
     def step(self, steps):
         self.now, self.queued_s = self.now + self.queued_s + 0.01, 0.0
 
-    def load(self, batch=1):
-        return talker_load(self, batch, lambda: self.now)
+    def load(self, batch=1, background=False):
+        return talker_load(self, batch, background, lambda: self.now)
 
 
 def test_the_load_is_that_of_a_usual_second_of_speech():
@@ -35,6 +35,11 @@ def test_a_batch_shares_the_models_time():
     one, two, four = (Device().load(batch) for batch in (1, 2, 4))
     assert one - two == pytest.approx(2 * (two - four))
     assert one > two
+
+
+def test_beside_an_accelerator_the_slower_of_device_and_host_counts():
+    assert Device().load(2, background=True) == pytest.approx(Device().load(background=True) / 2)
+    assert Device().load(64, background=True) == Device().load(128, background=True) > 0
 
 
 def test_a_loaded_model_has_the_estimate(handler):
