@@ -24,7 +24,7 @@ class _FileAccount:
     has_rested: bool = True
     #: Its virtual finish time, as in fair queueing: the file with the lowest goes next.
     finish: float = 0.0
-    #: What its previous turn cost, with the calls that it made. The next is charged as much in advance,
+    #: About what its dearer turns cost, with the calls that they make. Each is charged as much in advance,
     #: or all files would start theirs at once.
     cost: float = 0.0
     may_run: bool = False
@@ -92,7 +92,7 @@ class FileThrottle:
             return False
         self._credit -= spent - account.cost
         account.finish = max(account.finish, self._virtual_time) + spent
-        account.cost, self.held[task] = spent, account
+        account.cost, self.held[task] = max(spent, 0.9 * account.cost), account
         return True
 
     def due_at(self) -> float:
