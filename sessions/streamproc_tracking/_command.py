@@ -110,7 +110,10 @@ def _run_sources(args: argparse.Namespace) -> int:
                 source.check_start_time(commands.shown(name))
         has_camera = any(source.is_camera for source in opened)
         store = stack.enter_context(contextlib.closing(_store(args, has_camera)))
-        settings, options = None if args.sources else {"model": "none"}, _options(args)
+        settings: dict[str, Any] = {} if args.sources else {"model": "none"}
+        if not has_camera and args.mode != "live":
+            settings["int8"] = False  # Recordings can wait, so the model is not shrunk to fit the machine.
+        options = _options(args)
         patience = args.retry_for if has_camera else _RECONNECT_SECONDS
         client = commands.open_client(args, "tracking", settings=settings, reconnect_for=patience)
         # A trial session reports a wrong server or option once, before any file is written.

@@ -18,7 +18,7 @@ from streamproc.media import Decoder
 from streamproc_tracking._boxes import are_fractions
 from streamproc_tracking._counting.counter import count_entries
 from streamproc_tracking._counting.geometry import read_places
-from streamproc_tracking._detectors.detector import Detector, FunctionDetector, load_detector
+from streamproc_tracking._detectors.detector import DEFAULT_MODEL, Detector, FunctionDetector, load_detector
 from streamproc_tracking._stream.frames import FrameReader, TrackingFrame
 from streamproc_tracking._stream.options import TrackingOptions, check_range
 from streamproc_tracking._stream.state import FrameContext, FramePlan, TrackingState
@@ -51,10 +51,10 @@ class Tracking(streamproc.Handler):
         self,
         device: str = "cpu",
         *,
-        model: str = "facebook/detr-resnet-50",
+        model: str = DEFAULT_MODEL,
         runtime: str = "auto",
         side: int | None = None,
-        int8: bool = False,
+        int8: bool | None = None,
         layout: str = "auto",
         labels: list[str] | None = None,
         min_score: float | None = None,
@@ -86,6 +86,7 @@ class Tracking(streamproc.Handler):
             self._detector = load_detector(str(model), device, runtime, side, int8, layout)
             # Other frames then go on during a call. A user's detector may not be thread-safe, so ours only.
             self.detect.background = True
+            self.detect.max_size = self._detector.batch_size
         self._given_labels = list(labels or self.labels)
         self.labels = self._given_labels or (self._detector.labels if self._detector else ())
         self._min_score = min_score

@@ -7,16 +7,23 @@ from typing import Any, Protocol
 import numpy as np
 
 from streamproc import SetupError
+from streamproc_tracking._detectors import sizing
 from streamproc_tracking._images import as_rgb, resize
 from streamproc_tracking._types import Pixels, Rows
 
 _log = logging.getLogger("streamproc.tracking")
+
+DEFAULT_MODEL = "facebook/detr-resnet-50"
 
 
 class Detector(Protocol):
     labels: Sequence[str]
     #: Boxes scored below this are not worth tracking.
     min_score: float
+    #: The most images that are worth a call. More would gain nothing, and keep other streams waiting.
+    batch_size: int
+    #: The measured wall time for each 16:9 image of a full batch, or 0 if that is not known.
+    seconds: float
 
     @property
     def input_size(self) -> Callable[[int, int], tuple[int, int]]:
@@ -37,7 +44,8 @@ class FunctionDetector:
     """A user's own function from RGB images to boxes in pixels."""
 
     labels: Sequence[str] = ()
-    min_score = 0.0
+    min_score = seconds = 0.0
+    batch_size = 32
 
     def __init__(self, find: Callable[[list[Pixels]], Iterable[Any]], longest: int | None = None) -> None:
         if longest is not None and longest < 1:
@@ -69,7 +77,7 @@ def _fractions(boxes: Any, height: int, width: int) -> Rows:
 
 
 def load_detector(
-    model: str, device: str, runtime: str, side: int | None, int8: bool, layout: str = "auto"
+    model: str, device: str, runtime: str, side: int | None, int8: bool | None, layout: str = "auto"
 ) -> Detector:
     if runtime not in ("auto", "onnx", "torch"):
         raise SetupError(f"runtime must be auto, onnx or torch, not {runtime!r}")
@@ -92,10 +100,16 @@ def load_detector(
     checkpoint = find(model, side)
     if on_onnx:
         from streamproc_tracking._detectors.export import ExportFailed, exported
-        from streamproc_tracking._detectors.onnx_runtime import OnnxDetector
+        from streamproc_tracking._detectors.onnx_runtime import OnnxDetector, seconds_on_cpu
+
+        def seconds_at(side: int, int8: bool) -> float:
+            return seconds_on_cpu(find(model, side), exported(checkpoint, int8))
 
         try:
-            return OnnxDetector(checkpoint, exported(checkpoint, int8), device)
+            if model == DEFAULT_MODEL and device == "cpu" and side is None and int8 is None:
+                side, int8 = sizing.choose(checkpoint.edges[0], seconds_at)
+                checkpoint = find(model, side)
+            return OnnxDetector(checkpoint, exported(checkpoint, bool(int8)), device)
         except ExportFailed as error:
             if runtime == "onnx" or int8:
                 raise

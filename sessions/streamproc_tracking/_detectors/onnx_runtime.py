@@ -1,7 +1,6 @@
 """An exported checkpoint on ONNX Runtime."""
 
 import logging
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ import onnxruntime
 
 from streamproc import SetupError
 from streamproc_tracking._detectors.checkpoint import DetectorCheckpoint
+from streamproc_tracking._detectors.timing import CAMERA, cores, remembered_seconds, time_call
 from streamproc_tracking._images import as_rgb, resize
 from streamproc_tracking._types import Pixels, Rows
 
@@ -22,11 +22,12 @@ class OnnxDetector:
         self.labels: Sequence[str] = checkpoint.labels
         self.min_score, self.input_size = checkpoint.min_score, checkpoint.input_size
         self._checkpoint = checkpoint
-        try:
-            self._session = open_session(path, device)
-        except Exception as error:  # ONNX Runtime's errors share no other base.
-            raise SetupError(f"cannot load {path}; delete it to export again ({first_line(error)})") from None
-        runs_on_gpu(self._session, device)
+        self._session = _open_export(path, device)
+        self.batch_size = 1
+        if runs_on_gpu(self._session, device):
+            self.seconds = _time_session(self._session, self.input_size(*CAMERA), None)
+        else:
+            self.seconds = seconds_on_cpu(checkpoint, path)
 
     def prepare(self, image: Pixels) -> Pixels:
         return resize(image, self.input_size(*image.shape[:2]), self._checkpoint.bicubic)
@@ -35,6 +36,23 @@ class OnnxDetector:
         # Images run one by one: a CPU gains nothing from stacking them, and none can affect another.
         inputs = (np.ascontiguousarray(as_rgb(*image)[None]) for image in images)
         return [self._session.run(None, {"pixels": pixels})[0][0] for pixels in inputs]
+
+
+def seconds_on_cpu(checkpoint: DetectorCheckpoint, path: Path) -> float:
+    size = checkpoint.input_size(*CAMERA)
+    return remembered_seconds(path, size, lambda: _time_session(_open_export(path, "cpu"), size, cores()))
+
+
+def _time_session(session: Any, size: tuple[int, int], threads: int | None) -> float:
+    pixels = np.zeros((1, *size, 3), np.uint8)
+    return time_call(lambda: session.run(None, {"pixels": pixels}), threads)
+
+
+def _open_export(path: Path, device: str) -> Any:
+    try:
+        return open_session(path, device)
+    except Exception as error:  # ONNX Runtime's errors share no other base.
+        raise SetupError(f"cannot load {path}; delete it to export again ({first_line(error)})") from None
 
 
 def open_session(model: Path | bytes, device: str = "cpu", threads: int | None = None) -> Any:
@@ -60,11 +78,3 @@ def runs_on_gpu(session: Any, device: str) -> bool:
 
 def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
-
-
-def cores() -> int:
-    """This worker's share of the cores. ONNX Runtime by itself would count the whole host's."""
-    share = os.environ.get("OMP_NUM_THREADS", "")
-    if share.isdecimal() and int(share):
-        return int(share)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -13,6 +14,7 @@ from streamproc import SetupError
 from streamproc.tensors import Graphed, Upload, Uploader
 from streamproc_tracking._detectors.checkpoint import DetectorCheckpoint
 from streamproc_tracking._detectors.network import DetectorNetwork
+from streamproc_tracking._detectors.timing import CAMERA, cores, time_call
 from streamproc_tracking._types import Pixels, Rows
 
 # The batch sizes that get a graph. They lie close together, because padding costs as much as real images.
@@ -52,7 +54,11 @@ class TorchDetector:
             except RuntimeError as error:
                 # Out of memory, or a release of transformers that cannot be captured.
                 _log.warning("running %d x %d images without CUDA graphs: %s", size[1], size[0], error)
-        self.detect([(self.prepare(torch.zeros((*_COMMON_CAMERAS[0], 3), dtype=torch.uint8).numpy()), False)])
+        self.batch_size = _BUCKETS[-1] if on_gpu else 1
+        batch = [(self.prepare(np.zeros((*self.input_size(*CAMERA), 3), np.uint8)), False)] * self.batch_size
+        self.seconds = time_call(lambda: self.detect(batch), None if on_gpu else cores()) / len(batch)
+        # This warms up the resizing too.
+        self.detect([(self.prepare(np.zeros((*CAMERA, 3), np.uint8)), False)])
 
     def prepare(self, image: Pixels) -> Upload:
         return self._uploader.upload(image)

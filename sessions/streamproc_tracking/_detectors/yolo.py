@@ -16,8 +16,9 @@ from streamproc import SetupError
 from streamproc_tracking._detectors import coco
 from streamproc_tracking._detectors.layouts import LAYOUTS, OutputLayout, Size, count_cells
 from streamproc_tracking._detectors.onnx_layout import draw_test_picture, recognise
-from streamproc_tracking._detectors.onnx_runtime import cores, first_line, open_session, runs_on_gpu
+from streamproc_tracking._detectors.onnx_runtime import first_line, open_session, runs_on_gpu
 from streamproc_tracking._detectors.onnx_shapes import without_shapes
+from streamproc_tracking._detectors.timing import CAMERA, cores, time_call
 from streamproc_tracking._images import resize
 from streamproc_tracking._types import Pixels, Rows
 
@@ -25,6 +26,7 @@ _PADDING = 114
 _TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16, "tensor(uint8)": np.uint8}
 # A model this quick keeps up with a camera on one core. Threads would waste CPU on its small layers.
 _LIGHT_SECONDS = 1 / 30
+_GPU_BATCH = 32
 
 
 class YoloDetector:
@@ -54,6 +56,12 @@ class YoloDetector:
             # A GPU keeps one input size: it stacks pictures of all shapes, and plans anew for each size.
             self._trims = not self._on_gpu and self._batch == 1 and self._takes_other_sizes()
             self._pool = self._share_cores(source, device)
+            self.batch_size = (
+                _GPU_BATCH if self._on_gpu else (self._batch or 1) * (cores() if self._pool else 1)
+            )
+            batch = [(draw_test_picture(self.input_size(*CAMERA)), False)] * self.batch_size
+            threads = None if self._on_gpu else cores()
+            self.seconds = time_call(lambda: self.detect(batch, self.min_score), threads) / len(batch)
         except Exception as error:  # ONNX Runtime's errors share no other base.
             raise SetupError(f"cannot use {model} as a YOLO-style detector: {first_line(error)}") from None
         # YOLOX's export holds no names, and all its published weights are COCO's.

@@ -191,7 +191,8 @@ def test_workers_that_start_together_export_once_and_never_import_torch(checkpoi
     workers = [subprocess.Popen(command, stderr=subprocess.PIPE, text=True) for _ in range(2)]
     assert "Exporting" in "".join(worker.communicate()[1] for worker in workers)
     assert [worker.returncode for worker in workers] == [0, 0]
-    assert [path.suffix for path in (tmp_path / "tracking").iterdir() if path.suffix != ".lock"] == [".onnx"]
+    suffixes = sorted(path.suffix for path in (tmp_path / "tracking").iterdir())
+    assert suffixes == [".lock", ".onnx", ".seconds"]
     assert subprocess.run(command, capture_output=True, check=True).stderr == b""
 
 
