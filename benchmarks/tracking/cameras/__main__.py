@@ -6,7 +6,7 @@ With no command it runs cpu, accuracy, and capacity for both detectors.
 import argparse
 from pathlib import Path
 
-from benchmarks.tracking.cameras import live, soak, tables
+from benchmarks.tracking.cameras import gil, live, soak, tables
 
 
 def main() -> None:
@@ -20,6 +20,12 @@ def main() -> None:
     capacity.add_argument("--first", type=int, default=1, help="the number of cameras to start from")
     capacity.add_argument("--workers", type=int, default=1)
     capacity.add_argument("--seconds", type=float, default=10, help="for each number of cameras")
+    ceiling = commands.add_parser("gil", help="the cameras that one worker's GIL allows")
+    ceiling.add_argument("--against", type=Path, metavar="CHECKOUT", help="measure this one too, in turns")
+    ceiling.add_argument("--cameras", type=int, default=2)
+    ceiling.add_argument("--rounds", type=int, default=3)
+    ceiling.add_argument("--seconds", type=int, default=8)
+    ceiling.add_argument("--out", type=Path, help="a folder for py-spy's stacks")
     faults = commands.add_parser("soak", help="RTSP cameras through a reboot, a worker kill and a restart")
     faults.add_argument("--seconds", type=float, default=600)
     faults.add_argument("--mediamtx", default="mediamtx", help="the RTSP server's program")
@@ -31,6 +37,8 @@ def main() -> None:
         tables.accuracy()
     elif args.command == "capacity":
         live.capacity(args.detector, args.first, args.workers, args.seconds)
+    elif args.command == "gil":
+        gil.ceiling(args.against, args.cameras, args.rounds, args.seconds, args.out)
     elif args.command == "soak":
         raise SystemExit(soak.run(args.seconds, args.mediamtx, args.out))
     else:

@@ -31,9 +31,9 @@ async def _replay(frames: list[dict], fps: float, seconds: float):
         yield frame | {"index": index, "time": index / fps, "wall_time": began + index / fps}
 
 
-async def _camera(client, frames: list[dict], fps: float, delay: float, seconds: float) -> Seen:
+async def _camera(client, frames: list[dict], fps: float, delay: float, seconds: float, rate) -> Seen:
     await asyncio.sleep(delay)
-    seen, options = Seen(), {"classes": ["person"], "detect_rate": RATE}
+    seen, options = Seen(), {"classes": ["person"], "detect_rate": rate}
     async with client.session("tracking", mode="live", options=options) as session:
         async for outcome in session.outcomes(_replay(frames, fps, SETTLING + seconds)):
             if outcome.error and not outcome.dropped:
@@ -48,14 +48,14 @@ async def _camera(client, frames: list[dict], fps: float, delay: float, seconds:
     return seen
 
 
-async def _cameras(url: str, count: int, seconds: float) -> list[Seen]:
+async def play(url: str, count: int, seconds: float, rate: float | None = RATE) -> list[Seen]:
     clip = clips.real("MOT16-09")
     frames = list(packets(clip.video))
     starts = itertools.cycle([index for index, frame in enumerate(frames) if frame["keyframe"]])
     async with streamproc.connect_async(url) as client:
         return await asyncio.gather(
             *(
-                _camera(client, frames[start:] + frames[:start], clip.fps, number / count, seconds)
+                _camera(client, frames[start:] + frames[:start], clip.fps, number / count, seconds, rate)
                 for number, start in zip(range(count), starts, strict=False)
             )
         )
@@ -66,7 +66,7 @@ def capacity(detector: str, first: int, workers: int, seconds: float) -> None:
     heading(f"Cameras, {detector}", "Detections/s, least to most", "Lag p99, s", "Frames dropped", "Holds")
     with runs.server(runs.light_model() if detector == "yolox" else None, f"--workers={workers}") as server:
         for count in itertools.count(first):
-            cameras = asyncio.run(_cameras(server.url, count, seconds))
+            cameras = asyncio.run(play(server.url, count, seconds))
             rates = [each.detections / seconds for each in cameras]
             lag = float(np.percentile([lag for each in cameras for lag in each.lags] or [np.inf], 99))
             dropped = sum(each.dropped for each in cameras)
