@@ -1,5 +1,6 @@
 """The handler: decode on threads, detect for all streams at once, track each stream by itself."""
 
+import contextlib
 import functools
 import logging
 import threading
@@ -19,8 +20,10 @@ from streamproc_tracking._boxes import are_fractions
 from streamproc_tracking._counting.counter import count_entries
 from streamproc_tracking._counting.geometry import read_places
 from streamproc_tracking._detectors.detector import DEFAULT_MODEL, Detector, FunctionDetector, load_detector
+from streamproc_tracking._detectors.timing import cores
 from streamproc_tracking._stream.frames import FrameReader, TrackingFrame
 from streamproc_tracking._stream.options import TrackingOptions, check_range
+from streamproc_tracking._stream.schedule import NEEDED_RATE
 from streamproc_tracking._stream.state import FrameContext, FramePlan, TrackingState
 from streamproc_tracking._tracker import Tracker
 from streamproc_tracking._types import Rows
@@ -34,6 +37,8 @@ _IMAGES_A_TURN, _BOXES_A_TURN, _SECONDS_A_TURN = 8, 300, 0.02
 _MAX_ENTRIES = 50_000
 #: Boxes down to this score are looked at, to tell whether a model is faint.
 _FAINTEST = 0.1
+#: What decoding and tracking take for a 1080p camera at 30 frames/s.
+_CAMERA_CORES = 0.3
 
 
 class Tracking(streamproc.Handler):
@@ -87,6 +92,7 @@ class Tracking(streamproc.Handler):
             # Other frames then go on during a call. A user's detector may not be thread-safe, so ours only.
             self.detect.background = True
             self.detect.max_size = self._detector.batch_size
+            self.expected_load = NEEDED_RATE * self._detector.seconds + _CAMERA_CORES / cores()
         self._given_labels = list(labels or self.labels)
         self.labels = self._given_labels or (self._detector.labels if self._detector else ())
         self._min_score = min_score
@@ -218,8 +224,10 @@ class Tracking(streamproc.Handler):
         min_score = min(default, _FAINTEST) if given is None else given
         self._lowest_min_score = min(self._lowest_min_score, min_score)
         detected: deque[Rows] = deque()
+        optional = stream.live and not any(plan.keeps_ids for plan in plans)
         for start in range(0, len(due), _IMAGES_A_TURN):
-            detected += await self.detect.map(due[start : start + _IMAGES_A_TURN])
+            with stream.optional() if optional else contextlib.nullcontext():
+                detected += await self.detect.map(due[start : start + _IMAGES_A_TURN])
 
         results: list[dict[str, Any]] = []
         entries, turn_began = 0, time.monotonic()

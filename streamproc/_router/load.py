@@ -13,7 +13,7 @@ from streamproc._protocol import link
 #: How far back the averages look. The long one spans several sentences of a talker.
 _SHORT_SECONDS, _LONG_SECONDS = 2.0, 15.0
 #: A new stream is charged at least what is expected of it for this long, and ever less for as long again.
-_YOUNG_SECONDS = 10.0
+_YOUNG_SECONDS = 8.0
 #: A stream has been measured once this much time has counted. Less is averaged as if it were this much.
 _MEASURED_SECONDS = 1.0
 #: A real-time stream is behind once its lag has stayed over this for so long.

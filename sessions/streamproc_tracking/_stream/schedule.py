@@ -18,7 +18,9 @@ _PATIENCE = 5.0
 #: Containers round their timestamps.
 _ROUNDING_SECONDS = 0.002
 
-#: Detections per second that keep IDs, less a margin for uneven frames.
+#: Detections per second that keep IDs. A camera is admitted only if all get this many.
+NEEDED_RATE = 2.0
+#: The same, less a margin for uneven frames.
 _ENOUGH = 1.8
 #: The warning comes once a stream is this many detections short. The shortfall is capped, so that it clears.
 _WARN_AT, _MAX_SHORTFALL = 2.5, 6.0
@@ -96,6 +98,10 @@ class DetectionSchedule:
                 self.credit = self.credit - 1 if self.credit - 1 < min(pace.seconds * rate, 1) else 0.0
         self._count(options, pace, covered=due or still, still=still)
         return FrameAction.DETECT if due else FrameAction.HOLD if still else FrameAction.FOLLOW
+
+    def is_needed(self, time: float, pace: FrameTiming) -> bool:
+        """Whether a detection at this time would be one of `NEEDED_RATE` a second. Ask before `decide`."""
+        return (time * NEEDED_RATE) // 1 != ((time - pace.seconds - self.waited) * NEEDED_RATE) // 1
 
     def note_given(self, options: TrackingOptions, pace: FrameTiming) -> None:
         """The client has detected on this picture itself."""

@@ -40,6 +40,8 @@ class FramePlan(NamedTuple):
     #: Whether to keep the picture's thumbnail, for measuring motion from it.
     watched: bool
     warning: str | None
+    #: Whether the camera could not do without this detection.
+    keeps_ids: bool = False
 
     @property
     def needs_detector(self) -> bool:
@@ -112,11 +114,12 @@ class TrackingState:
             return FramePlan(
                 frame, self.time, pace, FrameAction.DETECT, False, watched, self.schedule.warning
             )
+        needed = self.schedule.is_needed(self.time, pace)
         action = self.schedule.decide(options, stream.id, pace, frame)
         watched |= options.detect_every > 1 or options.detect_rate is not None
         watched |= stream.live or frame.packets is not None
         return FramePlan(
-            frame, self.time, pace, action, self.schedule.settled, watched, self.schedule.warning
+            frame, self.time, pace, action, self.schedule.settled, watched, self.schedule.warning, needed
         )
 
     def advance(self, plan: FramePlan, found: Rows | None, context: FrameContext) -> dict[str, Any]:
