@@ -7,7 +7,9 @@ import time
 from collections.abc import Callable, Iterator
 
 _MEMORY_S, _REVIEW_S = 2.0, 0.1
-_IDLE_INTERVAL_S, _LONGEST_INTERVAL_S = 0.3, 2.5
+_IDLE_INTERVAL_S, _LONGEST_INTERVAL_S = 0.3, 6.0
+#: Interims stop at this share of the time, since final text queues more and more as a worker fills up.
+_FULL = 0.85
 
 
 class WhisperLoad:
@@ -15,11 +17,12 @@ class WhisperLoad:
         self, clock: Callable[[], float] = time.monotonic, cpu_clock: Callable[[], float] = time.thread_time
     ) -> None:
         self._clock, self._cpu_clock = clock, cpu_clock
-        self._busy = 0.0
+        # A new worker may have streams that are behind, whose replays need no interims.
+        self._busy = 1.0
         self._at = self._reviewed_at = clock()
         #: The share of time that the worker's loop computes. Beside a fast device, that runs out first.
         self._loop_busy, self._loop_cpu_s = 0.0, cpu_clock()
-        self._interval_s = _IDLE_INTERVAL_S
+        self._interval_s = _LONGEST_INTERVAL_S
         #: Model calls that are running, on whichever threads.
         self._calls = 0
         self._counting = threading.Lock()
@@ -58,7 +61,7 @@ class WhisperLoad:
             before_s, self._loop_cpu_s = self._loop_cpu_s, self._cpu_clock()
             share = min(1.0, max(0.0, self._loop_cpu_s - before_s) / elapsed_s)
             self._loop_busy = _averaged(self._loop_busy, share, elapsed_s)
-            spare = max(1 - max(self._busy, self._loop_busy), _IDLE_INTERVAL_S / _LONGEST_INTERVAL_S)
+            spare = max(1 - max(self._busy, self._loop_busy) / _FULL, _IDLE_INTERVAL_S / _LONGEST_INTERVAL_S)
             self._interval_s, self._reviewed_at = _IDLE_INTERVAL_S / spare, self._reviewed_at + elapsed_s
         return self._interval_s
 

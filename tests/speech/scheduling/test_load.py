@@ -13,7 +13,7 @@ def test_a_call_on_another_thread_counts_as_load_while_it_runs():
         with load.working():
             now[0] += 1
         now[0] += 20
-        assert load.interim_interval_s() == pytest.approx(2.5)
+        assert load.interim_interval_s() == pytest.approx(6)
 
 
 def test_interims_thin_out_under_load_and_come_back():
@@ -26,14 +26,14 @@ def test_interims_thin_out_under_load_and_come_back():
                 now[0] += 0.1 * busy
             now[0] += 0.1 * (1 - busy)
         intervals.append(load.interim_interval_s())
-    assert intervals == pytest.approx([0.3, 0.6, 2.5, 0.3], rel=0.05)
+    assert intervals == pytest.approx([0.3, 0.73, 6, 0.3], rel=0.05)
 
 
 def test_interims_thin_out_when_the_loop_is_busy_and_the_model_is_not():
     now = [0.0]
     load = WhisperLoad(lambda: now[0], cpu_clock=lambda: 0.75 * now[0])
     now[0] += 20
-    assert load.interim_interval_s() == pytest.approx(1.2, rel=0.01)
+    assert load.interim_interval_s() == pytest.approx(2.55, rel=0.01)
 
 
 def test_files_leave_rows_to_live_streams_and_are_not_starved_by_them():
