@@ -138,7 +138,7 @@ def overload(args: argparse.Namespace) -> None:
             sessions = [client.session("sleeper") for _ in range(args.streams)]
             return list(await asyncio.gather(*sessions, return_exceptions=True))
 
-    with own_server(WORKLOADS["sleeper"][0], "--device=cpu", *flags) as url:
+    with own_server(WORKLOADS["sleeper"][0], "--device=cpu", "--max-load=inf", *flags) as url:
         opens = run(crowd(url))
         accepted = sum(isinstance(each, streamproc.AsyncSession) for each in opens)
         refused = sum(isinstance(each, streamproc.Overloaded) for each in opens)

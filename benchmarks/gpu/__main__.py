@@ -57,7 +57,7 @@ class Live:
 
     def serve(self, device: str, **more: Any) -> Any:
         flags = [f"--set={self.name}.{key}={value}" for key, value in (self.settings | more).items()]
-        return own_server(self.name, f"--device={device}", *flags)
+        return own_server(self.name, f"--device={device}", "--max-load=inf", *flags)
 
     def measure(self, url: str, streams: int, rate: float | None) -> Measurement:
         load = Load(self.seconds, self.warm_up, rate, patience=self.latency_ms / 1000)

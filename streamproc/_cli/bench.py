@@ -162,7 +162,9 @@ def _workload(args: argparse.Namespace) -> tuple[str, Callable[[int], Script]]:
 def _serve_arguments(args: argparse.Namespace, name: str) -> list[str]:
     settings = connection.pairs("--set", args.set)
     arguments = [f"--set={name}.{key.removeprefix(f'{name}.')}={value}" for key, value in settings.items()]
-    return [*arguments, f"--device={args.device}", *([f"--workers={args.workers}"] if args.workers else [])]
+    # The point is to find where streams fall behind, so none is refused before that.
+    arguments += [f"--device={args.device}", "--max-load=inf"]
+    return [*arguments, *([f"--workers={args.workers}"] if args.workers else [])]
 
 
 def _read(path: Path) -> Any:

@@ -56,6 +56,7 @@ class HandlerCard {
     setText(this.#summary, [
       plural(handler.streams, "stream"),
       handler.waiting && `${handler.waiting} waiting for a worker`,
+      handler.refused && `${handler.refused} refused for load`,
       plural(result, "result"),
       errors && plural(errors, "error"),
       handler.replayed_frames && `${handler.replayed_frames} replayed`,
@@ -94,10 +95,10 @@ class WorkerRow {
     this.node = element("li", "", about, element("span", "streams", this.#chips, this.#more));
   }
 
-  update({ state, device, node, pid, restarts, streams, stream_ids: ids }) {
+  update({ state, device, node, pid, restarts, load, streams, stream_ids: ids }) {
     const tone = { ready: "good", frozen: "bad", hung: "bad" }[state] ?? "warn";
     setState(this.#state, { text: state, tone });
-    const facts = [device, node, restarts && plural(restarts, "restart")];
+    const facts = [device, node, streams && `${Math.round(100 * load)}% load`, restarts && plural(restarts, "restart")];
     setText(this.#place, facts.filter(Boolean).join(" · "));
     this.#place.title = pid ? `pid ${pid}` : "";
     const listed = ids.slice(0, LISTED_STREAMS);
