@@ -67,7 +67,9 @@ def main() -> None:
     print(f"bare device: {bare:.0f} frames/s")
     for background in (False, True):
         settings = {"tracker": {"detect.background": background}}
-        with streamproc.serve({"tracker": Tracker}, port=0, device="cpu", workers=1, settings=settings) as server:
+        with streamproc.serve(
+            {"tracker": Tracker}, port=0, device="cpu", workers=1, settings=settings
+        ) as server:
             rate = asyncio.run(served_rate(server.url, seconds))
         print(f"background={background}: {rate:.0f} frames/s, {rate / bare:.2f} of the bare device")
 

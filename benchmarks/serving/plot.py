@@ -18,7 +18,7 @@ def main(path: str) -> None:
         for axes, (case, servers) in zip(strip.subplots(1, columns, sharey=True), cases.items(), strict=True):
             for place, (server, values) in enumerate(servers.items()):
                 median = statistics.median(values)
-                axes.barh(place, median, color=OURS if server == "streamproc" else THEIRS)
+                axes.barh(place, median, color=OURS if server.startswith("streamproc") else THEIRS)
                 axes.plot([min(values), max(values)], [place, place], color="#24292f", linewidth=1)
                 axes.annotate(
                     f"{median:,.0f}", (max(values), place), (4, 0), textcoords="offset points", va="center"

@@ -14,6 +14,7 @@ from benchmarks.serving import peers, venvs
 
 BEGIN, END = "<!-- serving:begin -->", "<!-- serving:end -->"
 PLOT = "serving.png"
+_COMPARED = ("streamproc", "yardstick"), ("connection_each", "yardstick"), ("streamproc", "triton")
 
 
 @dataclass
@@ -65,17 +66,16 @@ def _figures(results: Results) -> str:
 
 
 def _ratios(results: Results) -> str:
-    ours, *others = results.names
-    if ours != "streamproc" or not others:
-        return ""
+    pairs = [pair for pair in _COMPARED if set(pair) <= set(results.names)]
     keys = ("frames_per_second", "p50_ms", "server_cpu_us")
     rows = [
-        [_label(case) if name == others[0] else "", peers.load(name).TITLE]
+        [_label(case) if (ours, name) == pairs[0] else "", peers.load(ours).TITLE, peers.load(name).TITLE]
         + [f"{results.median(case, ours, key) / results.median(case, name, key):.2f}" for key in keys]
         for case in results.measured
-        for name in others
+        for ours, name in pairs
     ]
-    return _table(["Workload", "streamproc divided by"], ["Frames/s", "p50", "Server CPU/frame"], rows)
+    words = ["Workload", "Server", "Divided by"]
+    return _table(words, ["Frames/s", "p50", "Server CPU/frame"], rows) if rows else ""
 
 
 def _method(results: Results) -> str:

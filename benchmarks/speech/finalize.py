@@ -82,7 +82,17 @@ def main() -> None:
         picks = [(recordings[(number + turn // 3) % len(recordings)], turn) for turn in range(args.turns)]
         return [pieces[(turn + number // len(recordings) * 5) % len(pieces)] for pieces, turn in picks]
 
-    command = [sys.executable, "-m", "streamproc", "serve", "speech", "--device", "cpu", "--no-state", "--max-load=inf"]
+    command = [
+        sys.executable,
+        "-m",
+        "streamproc",
+        "serve",
+        "speech",
+        "--device",
+        "cpu",
+        "--no-state",
+        "--max-load=inf",
+    ]
     command += ["--set", f"speech.model={args.model}", "--port"]
     print("| talkers | turns | p50 s | p99 s | WER % |\n" + "|---" * 5 + "|")
     with live.server(command, server_environment()) as (url, _):

@@ -153,7 +153,14 @@ def main() -> None:
     sides = []
     if args.streams:
         command = [sys.executable, "-m", "streamproc", "serve", "speech", "--device", "cpu", "--no-state"]
-        command += ["--workers", args.workers, "--max-load=inf", "--set", f"speech.model={corpus.MODEL}", "--port"]
+        command += [
+            "--workers",
+            args.workers,
+            "--max-load=inf",
+            "--set",
+            f"speech.model={corpus.MODEL}",
+            "--port",
+        ]
         sides.append(("streamproc", speak_to_streamproc, command, server_environment(), args.streams))
     if args.peer_streams:
         python, model = corpus.peer()

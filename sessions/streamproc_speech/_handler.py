@@ -30,6 +30,8 @@ from streamproc_speech._whisper.search import BeamSearch
 from streamproc_speech._whisper.step import CHOICES, DecoderStep, Predictions
 
 _WINDOWS_AT_ONCE = 8
+# A new talker is given this many times the mean, since some have many more words, or speech to hear again.
+_FAST_TALKER = 1.35
 # A larger frame is parsed on a thread, so that it does not hold up the other streams.
 _LARGE_FRAME = 2**18
 # Each await may wait for a whole model call. So a stream that is behind gathers this much audio before it
@@ -66,7 +68,7 @@ class Speech(streamproc.Handler):
         self._vad = SileroVad()
         self._whisper = Whisper(str(model), device, rows, reuse_padding, graphs)
         self._vocabulary = self._whisper.vocabulary
-        self.expected_load = self._whisper.talker_load
+        self.expected_load = _FAST_TALKER * self._whisper.talker_load
         self._rows = CacheRows(self._whisper.rows)
         self._load = WhisperLoad()
         self._threads = ThreadBudget(FreeCores())

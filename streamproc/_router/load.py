@@ -47,6 +47,8 @@ class StreamLoad:
         self._measured = 0.0
         self._busy, self._short, self._long = map(_Average, (_SHORT_SECONDS, _SHORT_SECONDS, _LONG_SECONDS))
         self.needed_lately = self.needed_usually = 0.0
+        #: Of what it needs lately, around what it needs usually.
+        self.variance, self._variance = 0.0, _Average(_LONG_SECONDS)
         self._lags_since: float | None = None
         #: Its lag if it is behind, else 0.
         self.behind = 0.0
@@ -66,6 +68,7 @@ class StreamLoad:
         self.needed_lately, self.needed_usually = (
             each.add(needed, seconds) for each in (self._short, self._long)
         )
+        self.variance = self._variance.add((self.needed_lately - self.needed_usually) ** 2, seconds)
 
     def note_lag(self, lag: float, now: float) -> None:
         if lag <= _LAG_SECONDS or not self.real_time:
@@ -81,6 +84,7 @@ class LoadTotals:
 
     real_time: int = 0
     reserved: float = 0.0
+    variance: float = 0.0
     needed_lately: float = 0.0
     behind: int = 0
     #: Over the streams that have been measured, and over the real-time ones among those.
@@ -96,6 +100,7 @@ class LoadTotals:
         if stream.real_time:
             self.real_time += 1
             self.reserved += stream.reserved(expected)
+            self.variance += stream.variance
             self.needed_lately += stream.needed_lately
             self.behind += stream.behind > 0
             if stream.is_measured:
@@ -130,7 +135,10 @@ class WorkerLoad:
     @property
     def needed(self) -> float:
         """The share of it that real-time streams need. Over 1 if they cannot all keep up."""
-        return max(self.totals.reserved, self.totals.needed_lately, float(self.is_behind))
+        totals = self.totals
+        # Room for bursts, which matters with a few large streams and evens out over many small ones.
+        usual = totals.reserved + math.sqrt(totals.variance)
+        return max(usual, totals.needed_lately, float(self.is_behind))
 
     def busy(self, typical: float = 0.0) -> float:
         """Its load, if each stream that has yet to be measured adds the `typical` one."""

@@ -103,6 +103,17 @@ def test_optional_work_is_load_and_no_need():
     assert (rig.load.shown, rig.load.needed, rig.pool.expected_load) == (near(0.8), near(0.2), near(0.2))
 
 
+def test_a_stream_that_comes_in_bursts_needs_more_than_a_steady_one():
+    least = []
+    for fps in 10, 0.2:
+        rig = Rig()
+        rig.add(fps, python=0.3 / fps)
+        rig.run(30)
+        least.append(min(rig.run(1) and rig.load.needed for _ in range(10)))
+    assert least[0] == near(0.3)
+    assert least[1] > 0.38
+
+
 def test_a_slow_first_frame_is_not_held_against_a_stream():
     rig = Rig()
     rig.add(10, first=5, python=0.01)

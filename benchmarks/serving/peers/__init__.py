@@ -19,7 +19,7 @@ It must import without its requirements, so those are imported inside the functi
 import importlib
 from types import ModuleType
 
-NAMES = ("streamproc", "yardstick", "triton")
+NAMES = ("streamproc", "connection_each", "yardstick", "triton")
 
 #: Keeps glibc from handing each large buffer back to the kernel, and faulting its pages in again.
 KEEP_LARGE_BUFFERS = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(256 * 2**20)}

@@ -64,7 +64,9 @@ async def play(url: str, count: int, seconds: float, rate: float | None = RATE) 
 def capacity(detector: str, first: int, workers: int, seconds: float) -> None:
     """Adds cameras until they no longer hold: no frame dropped, lag under a second, and no warning."""
     heading(f"Cameras, {detector}", "Detections/s, least to most", "Lag p99, s", "Frames dropped", "Holds")
-    with runs.server(runs.light_model() if detector == "yolox" else None, f"--workers={workers}", "--max-load=inf") as server:
+    with runs.server(
+        runs.light_model() if detector == "yolox" else None, f"--workers={workers}", "--max-load=inf"
+    ) as server:
         for count in itertools.count(first):
             cameras = asyncio.run(play(server.url, count, seconds))
             rates = [each.detections / seconds for each in cameras]
