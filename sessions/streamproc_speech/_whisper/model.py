@@ -18,7 +18,7 @@ from streamproc_speech._whisper.graphed import GraphedDecoder
 from streamproc_speech._whisper.layers import WhisperWeights
 from streamproc_speech._whisper.padding_cache import padding_path
 from streamproc_speech._whisper.step import SAMPLES_PER_POSITION, DecoderStep, Predictions
-from streamproc_speech._whisper.talker_load import talker_load
+from streamproc_speech._whisper.talker_load import load_on_accelerator, load_on_cpu
 from streamproc_speech._whisper.vocabulary import Vocabulary
 
 _log = logging.getLogger("streamproc.speech")
@@ -51,10 +51,9 @@ class Whisper:
         if self.fixed_shapes and not self._graphs_agree():
             _log.warning("Whisper runs without graphs, which is slower: they differ from the plain model")
             self._step, self.fixed_shapes = self._decoder, False
-        accelerated = weights.device.type != "cpu"
-        #: The share of the worker's time that a live talker's final text takes. An accelerator is timed at
-        #: the full batches that it has when it is busy. Timing it also warms it up.
-        self.talker_load = talker_load(self, self.rows if accelerated else 1, background=accelerated)
+        on_cpu = weights.device.type == "cpu"
+        #: The share of the worker's time that a live talker's final text takes. Timing it is the warm-up too.
+        self.talker_load = load_on_cpu(self) if on_cpu else load_on_accelerator(self, self.rows)
 
     @torch.no_grad()
     def encode(self, windows: Sequence[Samples], rows: Sequence[int]) -> None:
