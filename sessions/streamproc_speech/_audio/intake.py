@@ -93,7 +93,7 @@ class AudioIntake(msgspec.Struct):
         """Converts the held samples, and empties the list."""
         if not held or self.converter is None:
             return []
-        samples = held[0] if len(held) == 1 else np.concatenate(held)
+        samples = held[0] if len(held) == 1 else np.concatenate(held, dtype=np.float32)
         held.clear()
         return self.converter.convert(samples)
 
