@@ -8,7 +8,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import streamproc
-from streamproc import BadFrame, Cancelled, Client, Error, Outcome, Session, SessionLost, SetupError
+from streamproc import (
+    BadFrame,
+    Cancelled,
+    Client,
+    Error,
+    Outcome,
+    Overloaded,
+    Session,
+    SessionLost,
+    SetupError,
+)
 from streamproc._backoff import Backoff
 from streamproc.commands import Job, Screen
 from streamproc_tracking._runner.outputs import OutputPaths, ResultWriter
@@ -117,8 +127,10 @@ class SourceRunner(Job):
                 if self._answered_at > began and not isinstance(error, _PERMANENT):
                     backoff.reset()
                     told = ""
-                if told != (told := str(error).removeprefix(f"{self.name}: ")):
-                    self._say(told if self.stopping.is_set() else f"{told}; trying again")
+                text = str(error).removeprefix(f"{self.name}: ")
+                # A refusal's figures differ each time, which is no news.
+                if told != (told := error.code if isinstance(error, Overloaded) else text):
+                    self._say(text if self.stopping.is_set() else f"{text}; trying again")
             self.stopping.wait(backoff.next())
 
     def _may_retry(self, error: Exception) -> bool:
