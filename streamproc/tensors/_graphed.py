@@ -14,6 +14,8 @@ Result = TypeVar("Result", bound=torch.Tensor | tuple[torch.Tensor, ...])
 
 # Libraries pick kernels and allocate workspaces in their first calls, which a capture does not allow.
 _WARM_UP_CALLS = 3
+# The share of an item's values that may differ, since rounding can tip a near tie such as an argmax.
+_MAY_DIFFER = 0.02
 
 
 class Graphed(Generic[Result]):
@@ -57,7 +59,10 @@ class Graphed(Generic[Result]):
             self._inputs = [torch.stack([example] * self._sizes[-1]) for example in self._examples]
         calls = [functools.partial(fn, *(whole[:size] for whole in self._inputs)) for size in self._sizes]
         with torch.no_grad():
-            self._runs = _capture(calls, device) if device.type == "cuda" else calls
+            replays = _capture(calls, device)
+        #: Whether there are graphs. Only a CUDA device has them.
+        self.captured = replays is not None
+        self._runs = replays or calls
         # A function that returns the wrong thing fails now, before the worker is ready.
         self(*(example[None] for example in self._examples))
 
@@ -76,6 +81,30 @@ class Graphed(Generic[Result]):
             ]
         outputs = parts[0] if len(parts) == 1 else tuple(map(torch.cat, zip(*parts, strict=True)))
         return cast(Result, outputs[0] if self._single else outputs)
+
+    def verify(self, *inputs: torch.Tensor, tolerance: float = 0.01) -> None:
+        """Raise RuntimeError unless the graph of every size gives what `fn` itself does.
+
+        `inputs` is a batch of the largest size, whose items differ from each other and from the examples.
+        `tolerance` is both absolute and relative. Each input goes through `fn` many times, so this is not for
+        a function that changes state.
+        """
+        if any(len(tensor) < self._sizes[-1] for tensor in inputs):
+            raise ValueError(f"verify needs a batch of {self._sizes[-1]}")
+        for size in self._sizes:
+            # Each size starts at another item, or an output left over from the last replay would pass.
+            pairs = zip(inputs, self._examples, strict=True)
+            batch = [tensor[-size:].to(example).contiguous() for tensor, example in pairs]
+            with torch.no_grad():
+                found, wanted = self._run(batch), self._fn(*batch)
+            plain = cast(tuple[torch.Tensor, ...], (wanted,) if self._single else wanted)
+            for ours, theirs in zip(found, plain, strict=True):
+                close = torch.isclose(ours.float(), theirs.float(), tolerance, tolerance, equal_nan=True)
+                if (share := 1 - float(close.reshape(size, -1).float().mean(1).min())) > _MAY_DIFFER:
+                    raise RuntimeError(
+                        f"the graph for a batch of {size} differs from the plain function "
+                        f"in {share:.0%} of an item's values"
+                    )
 
     def _run(self, inputs: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         count = len(inputs[0])
@@ -99,8 +128,12 @@ class Graphed(Generic[Result]):
         return tuple(output[:count].clone() for output in outputs)
 
 
-def _capture(calls: Sequence[Callable[[], Result]], device: torch.device) -> list[Callable[[], Result]]:
+def _capture(
+    calls: Sequence[Callable[[], Result]], device: torch.device
+) -> list[Callable[[], Result]] | None:
     """Return, for each call, a function that replays it."""
+    if device.type != "cuda":
+        return None
     replays: list[Callable[[], Result]] = []
     with torch.cuda.device(device):
         pool = torch.cuda.graph_pool_handle()

@@ -76,3 +76,21 @@ def test_a_failed_capture_leaves_the_device_usable():
     assert torch.cuda.current_stream() == stream
     torch.cuda.empty_cache()
     assert Graphed(torch.neg, example)(example[None]).tolist() == [[-1, -1, -1]]
+
+
+def stale(calls, device):
+    """A stand-in for a capture that goes wrong: the largest graph repeats its first output."""
+    captured = calls[-1]()
+    return [*calls[:-1], lambda: captured]
+
+
+def test_verify_passes_faithful_graphs_and_names_one_that_is_not(device, monkeypatch):
+    layer, batch = torch.nn.Linear(3, 2).to(device), 10 * torch.arange(12.0).view(4, 3)
+    graphed = Graphed(layer, torch.zeros(3, device=device), sizes=[1, 4])
+    assert graphed.captured == (torch.device(device).type == "cuda")
+    graphed.verify(batch)
+    with pytest.raises(ValueError, match="a batch of 4"):
+        graphed.verify(batch[:3])
+    monkeypatch.setattr("streamproc.tensors._graphed._capture", stale)
+    with pytest.raises(RuntimeError, match="graph for a batch of 4 differs"):
+        Graphed(layer, torch.zeros(3, device=device), sizes=[1, 4]).verify(batch)
