@@ -14,7 +14,7 @@ MAX_MIB = 60
 
 #: What a PyTorch image is taken to have. `check.py` names any that is missing.
 IN_THE_IMAGE = {
-    *("filelock", "huggingface-hub", "numpy", "pillow", "safetensors", "scipy"),
+    *("filelock", "huggingface-hub", "numba", "numpy", "pillow", "safetensors", "scipy"),
     *("tokenizers", "torch", "tqdm", "transformers"),
 }
 #: Only detectors on a CPU use these.

@@ -16,7 +16,7 @@ from pathlib import Path
 KIT = Path(__file__).parent.resolve()
 #: Of the eight minutes, the rest is for a measurement that has begun to end.
 SECONDS = 420
-NEEDED = ("torch", "transformers", "numpy", "scipy", "PIL", "safetensors")
+NEEDED = ("torch", "transformers", "numba", "numpy", "scipy", "PIL", "safetensors")
 
 
 def main() -> int:

@@ -11,6 +11,8 @@ _MAX_CANDIDATES, _MAX_BOXES = 3000, 300
 
 def are_fractions(boxes: Rows) -> bool:
     """Whether the boxes are fractions of the picture. Read as pixels, they would all lie in the first two."""
+    if not len(boxes) or boxes.item(0, 2) >= FRACTIONS_BELOW:  # The usual case, and quick to see.
+        return False
     sizes = boxes[:, 2:4] - boxes[:, :2]
     return bool(((sizes > 0) & (sizes < 0.99)).all(axis=1).any() and boxes[:, :4].max() < FRACTIONS_BELOW)
 

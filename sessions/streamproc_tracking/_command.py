@@ -182,7 +182,7 @@ def _check(args: argparse.Namespace) -> None:
         raise SetupError("--render needs --out DIR")
     here = not (args.server or args.config)
     with commands.needs_extra("tracking-onnx" if here else "media"):
-        for module in ["av", "PIL", "tqdm", "webencodings", *["scipy"] * here]:
+        for module in ["av", "PIL", "tqdm", "webencodings", *["numba", "scipy"] * here]:
             importlib.import_module(module)
 
 

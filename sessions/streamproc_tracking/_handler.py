@@ -16,13 +16,13 @@ from numpy.typing import NDArray
 import streamproc
 from streamproc import BadOptions, SetupError
 from streamproc.media import Decoder
-from streamproc_tracking._boxes import are_fractions
 from streamproc_tracking._counting.counter import count_entries
 from streamproc_tracking._counting.geometry import read_places
 from streamproc_tracking._detectors.detector import DEFAULT_MODEL, Detector, FunctionDetector, load_detector
 from streamproc_tracking._detectors.timing import cores
 from streamproc_tracking._stream.frames import FrameReader, TrackingFrame
 from streamproc_tracking._stream.options import TrackingOptions, check_range
+from streamproc_tracking._stream.rows import in_pixels
 from streamproc_tracking._stream.schedule import NEEDED_RATE
 from streamproc_tracking._stream.state import FrameContext, FramePlan, TrackingState
 from streamproc_tracking._tracker import Tracker
@@ -209,10 +209,7 @@ class Tracking(streamproc.Handler):
         stream.state.check([frame])  # Only now is the picture's size known.
         plan: FramePlan = stream.state.plan(frame, stream, stream.skipped)
         if plan.needs_detector:
-            assert self._detector is not None
-            height, width = self._detector.input_size(*picture.size[::-1])
-            frame.sample = picture.rgb((width, height))
-            frame.prepared = self._detector.prepare(frame.sample)
+            self._reader.prepare_picture(frame, picture)
         return plan
 
     async def _track(self, stream: streamproc.Stream, plans: list[FramePlan]) -> list[dict[str, Any]]:
@@ -233,11 +230,9 @@ class Tracking(streamproc.Handler):
         entries, turn_began = 0, time.monotonic()
         for plan in plans:
             frame = plan.frame
-            found = (
-                self._in_pixels(detected.popleft(), frame, min_score)
-                if plan.needs_detector
-                else frame.detections
-            )
+            found = frame.detections
+            if plan.needs_detector and frame.size:
+                found = in_pixels(detected.popleft(), frame.size, min_score, self._reader.max_boxes)
             # A client's own boxes have its own class numbers, which need not be the model's.
             labels = self.labels if frame.detections is None else state.options.labels or self._given_labels
             context = FrameContext(stream.uid, labels, self._reader.max_boxes, default * plan.needs_detector)
@@ -259,16 +254,3 @@ class Tracking(streamproc.Handler):
         # Tracking holds the GIL, and each thread that wants it makes the worker's loop wait longer.
         with self._tracking_on_threads:
             return advance()
-
-    def _in_pixels(self, rows: Rows, frame: TrackingFrame, min_score: float) -> Rows:
-        """The detector's rows that are worth tracking, cut to the image."""
-        assert frame.size is not None
-        rows = rows[np.isfinite(rows).all(axis=1) & (rows[:, 4] >= min_score)].astype(np.float64)
-        if len(rows) > self._reader.max_boxes:
-            rows = rows[np.argsort(-rows[:, 4], kind="stable")[: self._reader.max_boxes]]
-        if isinstance(self._detector, FunctionDetector):
-            height, width = frame.prepared.shape[:2]
-            if min(height, width) > 2 and are_fractions(rows[:, :4] * (width, height, width, height)):
-                raise ValueError("find_objects gave boxes from 0 to 1; they must be in the image's pixels")
-        rows[:, :4] = rows[:, :4].clip(0, 1) * (frame.size * 2)
-        return rows

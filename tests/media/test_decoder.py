@@ -221,3 +221,7 @@ def test_a_much_smaller_picture_keeps_its_colours_and_averages_thin_lines(size, 
         small = convert(size)
         assert small.shape[:2] == size[::-1]
         assert np.abs(small - convert().mean(axis=(0, 1))).max() <= 3
+    y, u, v, to_rgb = shown.planes()
+    assert to_rgb @ (y.mean(), u.mean(), v.mean(), 1) == pytest.approx(shown.rgb().mean(axis=(0, 1)), abs=2)
+    assert (y.shape, u.shape, v.flags.writeable) == ((144, 250), (72, 125), False)
+    assert Picture(frame.reformat(format="yuv444p"), DisplayTransform(), {}).planes() is None

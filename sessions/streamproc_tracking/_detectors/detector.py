@@ -7,6 +7,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from streamproc import SetupError
+from streamproc.media import YuvPlanes
+from streamproc_tracking._boxes import are_fractions
 from streamproc_tracking._detectors import sizing
 from streamproc_tracking._images import as_rgb, resize
 from streamproc_tracking._types import Pixels, Rows
@@ -32,6 +34,10 @@ class Detector(Protocol):
     def prepare(self, image: Pixels) -> Any:
         """Do the work that needs no other image, such as resizing. Runs on the decoding threads."""
 
+    @property
+    def prepare_planes(self) -> Callable[[YuvPlanes, tuple[int, int]], Any] | None:
+        """`prepare` for a video's planes and their input size, if the detector scales on its own device."""
+
     def detect(self, images: list[tuple[Any, bool]], min_score: float = 0) -> list[Rows]:
         """Take prepared images, each with whether it is BGR. Give N x 6 rows for each, with the corners
         as fractions of the image. An image's rows do not depend on the other images.
@@ -46,6 +52,7 @@ class FunctionDetector:
     labels: Sequence[str] = ()
     min_score = seconds = 0.0
     batch_size = 32
+    prepare_planes = None
 
     def __init__(self, find: Callable[[list[Pixels]], Iterable[Any]], longest: int | None = None) -> None:
         if longest is not None and longest < 1:
@@ -73,7 +80,10 @@ def _fractions(boxes: Any, height: int, width: int) -> Rows:
         raise ValueError(
             f"find_objects must give N x 6 rows (x1, y1, x2, y2, score, class), not {rows.shape}"
         )
-    return rows.reshape(-1, 6) / np.array([width, height, width, height, 1, 1], np.float64)
+    rows = rows.reshape(-1, 6)
+    if min(height, width) > 2 and are_fractions(rows):
+        raise ValueError("find_objects gave boxes from 0 to 1; they must be in the image's pixels")
+    return rows / np.array([width, height, width, height, 1, 1], np.float64)
 
 
 def load_detector(

@@ -18,6 +18,8 @@ _log = logging.getLogger("streamproc.tracking")
 
 
 class OnnxDetector:
+    prepare_planes = None
+
     def __init__(self, checkpoint: DetectorCheckpoint, path: Path, device: str) -> None:
         self.labels: Sequence[str] = checkpoint.labels
         self.min_score, self.input_size = checkpoint.min_score, checkpoint.input_size

@@ -2,7 +2,8 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import interpolate
 
 from streamproc import SetupError
+from streamproc.media import YuvPlanes
 from streamproc.tensors import Graphed, Upload, Uploader
 from streamproc_tracking._detectors.checkpoint import DetectorCheckpoint
 from streamproc_tracking._detectors.network import DetectorNetwork
@@ -33,6 +35,15 @@ _CAPTURABLE = {"detr", "yolos"}
 _log = logging.getLogger("streamproc.tracking")
 
 
+class UploadedPlanes(NamedTuple):
+    luma: Upload
+    chroma: Upload
+    #: The bytes of `YuvPlanes.to_rgb`, by which pictures are grouped.
+    to_rgb: bytes
+    #: The height and width for the model.
+    size: tuple[int, int]
+
+
 class TorchDetector:
     def __init__(self, checkpoint: DetectorCheckpoint, device: str) -> None:
         self.labels: Sequence[str] = checkpoint.labels
@@ -50,32 +61,47 @@ class TorchDetector:
         for size, buckets in _plan_graphs(checkpoint, on_gpu).items():
             blank = torch.zeros((*size, 3), dtype=self._dtype, device=device)
             try:
-                self._graphs[size] = Graphed(self._forward, blank, sizes=buckets)
+                graphed = Graphed(self._forward, blank, sizes=buckets)
+                if graphed.captured:
+                    graphed.verify(_test_pictures(buckets[-1], blank))
+                self._graphs[size] = graphed
             except RuntimeError as error:
-                # Out of memory, or a release of transformers that cannot be captured.
+                # Out of memory, or a release of transformers that cannot be captured, or not faithfully.
                 _log.warning("running %d x %d images without CUDA graphs: %s", size[1], size[0], error)
         self.batch_size = _BUCKETS[-1] if on_gpu else 1
-        batch = [(self.prepare(np.zeros((*self.input_size(*CAMERA), 3), np.uint8)), False)] * self.batch_size
+        # The first call also warms up the scaling of video, and the last that of images.
+        luma = np.zeros(CAMERA, np.uint8)
+        planes = YuvPlanes(luma, luma[::2, ::2], luma[::2, ::2], np.eye(3, 4))
+        batch: list[Any] = [(self.prepare_planes(planes, self.input_size(*CAMERA)), False)] * self.batch_size
         self.seconds = time_call(lambda: self.detect(batch), None if on_gpu else cores()) / len(batch)
-        # This warms up the resizing too.
-        self.detect([(self.prepare(np.zeros((*CAMERA, 3), np.uint8)), False)])
+        self._from_rgb([self.prepare(np.zeros((*CAMERA, 3), np.uint8))], self.input_size(*CAMERA), bgr=False)
 
     def prepare(self, image: Pixels) -> Upload:
         return self._uploader.upload(image)
 
+    def prepare_planes(self, planes: YuvPlanes, size: tuple[int, int]) -> UploadedPlanes:
+        luma, chroma = self._uploader.upload(planes.y), self._uploader.upload([planes.u, planes.v])
+        return UploadedPlanes(luma, chroma, planes.to_rgb.tobytes(), size)
+
     @torch.no_grad()
-    def detect(self, images: list[tuple[Upload, bool]], min_score: float = 0) -> list[Rows]:
+    def detect(self, images: list[tuple[Upload | UploadedPlanes, bool]], min_score: float = 0) -> list[Rows]:
         # Images are never padded to a neighbour's size, which would change their boxes.
-        groups: dict[tuple[int, int], dict[tuple[tuple[int, ...], bool], list[int]]] = defaultdict(dict)
-        for index, (upload, bgr) in enumerate(images):
-            size = self.input_size(*upload.shape[:2])
-            groups[size].setdefault((upload.shape, bgr), []).append(index)
+        groups: dict[tuple[int, int], dict[Hashable, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for index, (image, bgr) in enumerate(images):
+            if isinstance(image, UploadedPlanes):
+                groups[image.size][image.luma.shape, image.to_rgb].append(index)
+            else:
+                groups[self.input_size(*image.shape[:2])][image.shape, bgr].append(index)
         order: list[int] = []
         outputs = []
         for size, cameras in groups.items():
             parts = []
-            for (_, bgr), indices in cameras.items():
-                parts.append(self._resize(torch.stack([images[i][0].tensor() for i in indices]), size, bgr))
+            for indices in cameras.values():
+                alike: list[Any] = [images[index][0] for index in indices]
+                if isinstance(alike[0], UploadedPlanes):
+                    parts.append(self._from_planes(alike, size))
+                else:
+                    parts.append(self._from_rgb(alike, size, bgr=images[indices[0]][1]))
                 order += indices
             outputs.append(self._graphs.get(size, self._forward)(torch.cat(parts)))
         # This is the only copy back to the host, so a batch waits for the device once.
@@ -87,13 +113,32 @@ class TorchDetector:
             rows: Tensor = self.network(pixels)
         return rows
 
-    def _resize(self, pixels: Tensor, size: tuple[int, int], bgr: bool) -> Tensor:
-        pixels = pixels.to(self._dtype)
-        if pixels.shape[1:3] != size:
-            mode = "bicubic" if self._checkpoint.bicubic else "bilinear"
-            planes = interpolate(pixels.permute(0, 3, 1, 2), size, mode=mode, antialias=True)
-            pixels = planes.clamp_(0, 255).permute(0, 2, 3, 1)
+    def _from_rgb(self, images: list[Upload], size: tuple[int, int], bgr: bool) -> Tensor:
+        planes = torch.stack([image.tensor() for image in images]).permute(0, 3, 1, 2)
+        pixels = self._resize(planes, size).permute(0, 2, 3, 1)
         return pixels.flip(-1) if bgr else pixels
+
+    def _from_planes(self, pictures: list[UploadedPlanes], size: tuple[int, int]) -> Tensor:
+        """Scaling comes first, so that fewer pixels are converted."""
+        y = self._resize(torch.stack([each.luma.tensor() for each in pictures])[:, None], size)[:, 0]
+        u, v = self._resize(torch.stack([each.chroma.tensor() for each in pictures]), size).unbind(1)
+        # The factors go as plain numbers, since a tensor of them would be one more copy to the device.
+        to_rgb = np.frombuffer(pictures[0].to_rgb).reshape(3, 4).tolist()
+        channels = [(y * a + offset).add_(u, alpha=b).add_(v, alpha=c) for a, b, c, offset in to_rgb]
+        return torch.stack(channels, -1).clamp_(0, 255)
+
+    def _resize(self, planes: Tensor, size: tuple[int, int]) -> Tensor:
+        planes = planes.to(self._dtype)
+        if planes.shape[2:] == size:
+            return planes
+        mode = "bicubic" if self._checkpoint.bicubic else "bilinear"
+        return interpolate(planes, size, mode=mode, antialias=True).clamp_(0, 255)
+
+
+def _test_pictures(count: int, blank: Tensor) -> Tensor:
+    """Blocks of colour, unlike each other and unlike the blank picture that a graph is captured with."""
+    blocks = torch.rand((count, 3, 6, 8), generator=torch.Generator().manual_seed(0)) * 255
+    return interpolate(blocks.to(blank), blank.shape[:2]).permute(0, 2, 3, 1)
 
 
 def _plan_graphs(checkpoint: DetectorCheckpoint, on_gpu: bool) -> dict[tuple[int, int], tuple[int, ...]]:

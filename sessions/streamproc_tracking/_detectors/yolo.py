@@ -31,6 +31,7 @@ _GPU_BATCH = 32
 
 class YoloDetector:
     min_score = 0.1
+    prepare_planes = None
 
     def __init__(self, model: str, device: str, side: int | None, layout: str = "auto") -> None:
         path = Path(model).expanduser()

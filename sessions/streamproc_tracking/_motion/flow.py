@@ -1,14 +1,16 @@
 """Optical flow for boxes: where each box's contents have gone in the next thumbnail.
 
 Points in the box are compared with the next picture at a grid of shifts, which is made finer around the best
-one. One Lucas-Kanade step then gives the fraction of a pixel. All boxes are searched at once.
+one. One Lucas-Kanade step then gives the fraction of a pixel.
 """
 
+import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from streamproc_tracking._kernels import FLOAT, GREY, TABLE, inner, kernel
 from streamproc_tracking._types import Floats, Pixels
 
 _Whole = NDArray[np.intp]
@@ -35,48 +37,93 @@ _POINTS = np.concatenate(
     ]
 )
 _COARSE, _FINE = _shifts_within(3), _shifts_within(1)
-_CROSS = np.array([(0, 0), (-1, 0), (0, -1), (1, 0), (0, 1)])
 #: A point's error is capped at this many grey levels, since such a point is covered or background.
 _OUTLIER = 30
 _PULL = 0.1
 
 
-def find_shifts(
-    before: Pixels, after: Pixels, boxes: Floats, guesses: Floats, reach: float
-) -> tuple[Floats, Floats]:
-    """Each box's shift in pixels, and its misfit there: 0 for the same picture, 1 for nothing in common.
+@inner
+def _error(after: Pixels, place: int, wanted: int) -> int:
+    """`after` is flat. A point shifted out of the picture wraps round, and is an outlier."""
+    return int(np.intp(after[np.uintp(min(max(place, 0), len(after) - 1))]) - wanted)
+
+
+@inner
+def _spacing(box: Floats, reach: float) -> int:
+    return max(round(math.sqrt(abs((box[2] - box[0]) * (box[3] - box[1]))) * (reach / 3)), 1)
+
+
+@inner
+def _best_shift(
+    after: Pixels, width: int, places: _Whole, wanted: _Whole, grid: _Whole, spacing: int, pull: float
+) -> tuple[int, int]:
+    """The best of the grid's shifts. `places` are moved by it."""
+    least, dx, dy = np.inf, 0, 0
+    for index in range(len(grid)):
+        x, y = grid[index, 0], grid[index, 1]
+        # Of two look-alikes, the one nearer the guess is likelier.
+        weight, offset, total = 1 + pull * math.sqrt(x * x + y * y), (x + y * width) * spacing, 0
+        for point in range(len(places)):
+            total += min(abs(_error(after, places[point] + offset, wanted[point])), _OUTLIER)
+            if total >= least:
+                break
+        if total * weight < least:
+            least, dx, dy = total * weight, x * spacing, y * spacing
+    for point in range(len(places)):
+        places[point] += dx + dy * width
+    return dx, dy
+
+
+@inner
+def _fraction(after: Pixels, places: _Whole, wanted: _Whole, step: int) -> float:
+    """The rest of the shift, along the axis whose next pixel is `step` further on."""
+    along, squares = 0.0, 0.0
+    for point in range(len(places)):
+        place = places[point]
+        left = _error(after, place, wanted[point])
+        if abs(left) < _OUTLIER:
+            slope = _error(after, place + step, 0) - _error(after, place - step, 0)
+            along += slope * left
+            squares += slope * slope
+    return min(max(-2 * along / (squares + _OUTLIER**2), -0.5), 0.5)
+
+
+@kernel(GREY, GREY, TABLE, TABLE, FLOAT, nogil=True)
+def find_shifts(before: Pixels, after: Pixels, boxes: Floats, guesses: Floats, reach: float) -> Floats:
+    """Each box's shift in x and y, and its misfit there: 0 for the same picture, 1 for nothing in common.
 
     The search goes `reach` times the box's size to each side of its guess.
     """
     height, width = before.shape
-    sizes = boxes[:, 2:] - boxes[:, :2]
-    points = (boxes[:, None, :2] + _POINTS * sizes[:, None]).astype(np.intp)
-    points = np.minimum(np.maximum(points, 0), (width - 1, height - 1))
-    stride = np.array([1, width])
-    places = points[..., 0] + width * points[..., 1]
-    wanted = before.take(places).astype(np.int16)[:, None]
+    flat, found = after.ravel(), np.empty((len(boxes), 3))
+    places, wanted = np.empty(len(_POINTS), np.intp), np.empty(len(_POINTS), np.intp)
+    widest = 1
+    for box in range(len(boxes)):
+        widest = max(widest, _spacing(boxes[box], reach))
+    for box in range(len(boxes)):
+        left, top = boxes[box, 0], boxes[box, 1]
+        across, down = boxes[box, 2] - left, boxes[box, 3] - top
+        x, y = round(guesses[box, 0]), round(guesses[box, 1])
+        for point in range(len(_POINTS)):
+            column = min(max(int(left + _POINTS[point, 0] * across), 0), width - 1)
+            row = min(max(int(top + _POINTS[point, 1] * down), 0), height - 1)
+            places[point], wanted[point] = column + x + (row + y) * width, before[row, column]
 
-    def errors(shifts: _Whole) -> NDArray[np.int16]:
-        """Boxes x shifts x points. A point shifted out of the picture wraps round, and is an outlier."""
-        return np.asarray(after.take(places[:, None] + (shifts @ stride)[..., None], mode="clip") - wanted)
+        spacing = _spacing(boxes[box], reach)
+        dx, dy = _best_shift(flat, width, places, wanted, _COARSE, spacing, _PULL / 3)
+        x, y, remaining = x + dx, y + dy, widest
+        # A small box may go on in single pixels, for as many rounds as the largest box needs.
+        while True:
+            spacing, remaining = (spacing + 1) // 2, (remaining + 1) // 2
+            dx, dy = _best_shift(flat, width, places, wanted, _FINE, spacing, 0.0)
+            x, y = x + dx, y + dy
+            if remaining <= 1 or (spacing == 1 and not (dx or dy)):
+                break
 
-    best, each = np.rint(guesses).astype(np.intp), np.arange(len(boxes))
-    spacing = np.maximum(np.rint(np.sqrt(sizes[:, 0] * sizes[:, 1]) * (reach / 3)), 1).astype(np.intp)
-    grid = _COARSE
-    while True:
-        shifts = best[:, None] + grid * spacing[:, None, None]
-        costs = np.minimum(np.abs(errors(shifts)), _OUTLIER).sum(axis=2, dtype=np.int16)
-        if grid is _COARSE:
-            # Of two look-alikes, the one nearer the guess is likelier.
-            costs = costs * (1 + _PULL / 3 * np.hypot(*grid.T))
-        best = shifts[each, costs.argmin(axis=1)]
-        if grid is _FINE and spacing.max() == 1:
-            break
-        grid, spacing = _FINE, (spacing + 1) // 2
-
-    around = errors(best[:, None] + _CROSS).astype(np.float32)
-    left = around[:, :1]
-    slopes = (around[:, 3:] - around[:, 1:3]) * (np.abs(left) < _OUTLIER)
-    fraction = -2 * (slopes * left).sum(axis=2) / ((slopes * slopes).sum(axis=2) + _OUTLIER**2)
-    misfit = np.minimum(np.abs(left[:, 0]), _OUTLIER).mean(axis=1) / _OUTLIER
-    return best + fraction.clip(-0.5, 0.5), misfit
+        total = 0
+        for point in range(len(places)):
+            total += min(abs(_error(flat, places[point], wanted[point])), _OUTLIER)
+        found[box, 0] = x + _fraction(flat, places, wanted, 1)
+        found[box, 1] = y + _fraction(flat, places, wanted, width)
+        found[box, 2] = total / len(places) / _OUTLIER
+    return found

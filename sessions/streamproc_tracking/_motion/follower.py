@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from streamproc_tracking._boxes import overlaps
+from streamproc_tracking._kernels import FLOAT, INDICES, INT, TABLE, kernel
 from streamproc_tracking._motion.flow import find_shifts
-from streamproc_tracking._types import Floats, Pixels, Rows
+from streamproc_tracking._types import Floats, Indices, Pixels, Rows
 
 #: How far to search, in box sizes, after one second. It grows with the root of the time, like a random walk.
 _REACH, _MAX_REACH = 0.8, 1.0
@@ -17,6 +17,7 @@ _LOST = 0.7
 _SAME = 0.3
 #: Only this many of the best boxes are searched for, to bound a frame's work. The rest keep their velocity.
 _MAX_SEARCHED = 200
+_STEADY, _NOT_SEARCHED = np.eye(2, 3), np.empty((0, 3))
 
 
 @dataclass
@@ -35,15 +36,10 @@ class BoxFollower:
 
         In an unchanged scene, a box that the detector misses is kept until it is missed a second time.
         """
-        found = found[np.argsort(-found[:, 4], kind="stable")]
-        velocities = np.zeros((len(found), 2))
-        missed = self.rows[: self.fresh if same_scene else 0]
-        if len(found) and (len(missed) or self.velocities.any()):
-            overlap = overlaps(found, self.rows)
-            velocities = self.velocities[overlap.argmax(axis=1)] * (overlap.max(axis=1) > _SAME)[:, None]
-            missed = missed[overlap.max(axis=0)[: len(missed)] <= _SAME]
-        self.rows, self.fresh = np.concatenate([found, missed]), len(found)
-        self.velocities = np.concatenate([velocities, np.zeros((len(missed), 2))])
+        best_first = (-found[:, 4]).argsort(kind="stable")
+        may_stay = self.fresh if same_scene else 0
+        self.rows, self.velocities = _replaced(found, best_first, self.rows, self.velocities, may_stay)
+        self.fresh = len(found)
 
     def hold(self) -> None:
         self.velocities = np.zeros_like(self.velocities)
@@ -61,22 +57,103 @@ class BoxFollower:
         """Go on to a later thumbnail. `size` is the whole picture's, and `warp` the camera's motion."""
         if not len(self.rows):
             return
-        boxes = self.rows[:, :4]
-        by_camera = np.zeros_like(self.velocities)
-        if warp is not None:
-            centres = (boxes[:, :2] + boxes[:, 2:]) / 2
-            by_camera = centres @ warp[:, :2].T + warp[:, 2] - centres
-        shifts = by_camera + self.velocities * frames
+        across, down = after.shape[1] / size[0], after.shape[0] / size[1]
+        by_camera, boxes, guesses = _guess(
+            self.rows, self.velocities, _STEADY if warp is None else warp, frames, across, down
+        )
+        found = _NOT_SEARCHED
         if before is not None and before.shape == after.shape:
-            scale = np.array([after.shape[1] / size[0], after.shape[0] / size[1]] * 2)
-            reach, some = min(_REACH * math.sqrt(seconds), _MAX_REACH), slice(_MAX_SEARCHED)
-            found, misfit = find_shifts(before, after, boxes[some] * scale, shifts[some] * scale[:2], reach)
-            shifts[some] = np.where(misfit[:, None] < _LOST, found / scale[:2], shifts[some])
-            self.velocities = (shifts - by_camera) / frames
-        self.rows = np.concatenate([boxes[:, :2] + shifts, boxes[:, 2:] + shifts, self.rows[:, 4:]], axis=1)
+            reach = min(_REACH * math.sqrt(seconds), _MAX_REACH)
+            found = find_shifts(before, after, boxes, guesses, reach)
+        self.rows, self.velocities = _moved(
+            self.rows, self.velocities, by_camera, found, frames, across, down
+        )
 
     def in_view(self, size: tuple[int, int]) -> Rows:
         """The boxes cut to the picture, as a detector gives them."""
-        rows = self.rows.copy()
-        rows[:, :4] = np.minimum(np.maximum(rows[:, :4], 0), size * 2)
-        return rows[(rows[:, 2] > rows[:, 0]) & (rows[:, 3] > rows[:, 1])]
+        return _cut(self.rows, *size)
+
+
+@kernel(TABLE, INDICES, TABLE, TABLE, INT)
+def _replaced(
+    found: Rows, order: Indices, old: Floats, old_velocities: Floats, may_stay: int
+) -> tuple[Floats, Floats]:
+    """The found rows in that order, then those of the first `may_stay` old rows that none lies on."""
+    rows, velocities = np.empty((len(found) + len(old), 6)), np.zeros((len(found) + len(old), 2))
+    seen = np.zeros(len(old), np.bool_)
+    for place in range(len(found)):
+        new, most = found[order[place]], _SAME
+        for column in range(6):
+            rows[place, column] = new[column]
+        for index in range(len(old)):
+            across = min(new[2], old[index, 2]) - max(new[0], old[index, 0])
+            if across <= 0:
+                continue
+            shared = across * max(min(new[3], old[index, 3]) - max(new[1], old[index, 1]), 0)
+            areas = (new[2] - new[0]) * (new[3] - new[1])
+            areas += (old[index, 2] - old[index, 0]) * (old[index, 3] - old[index, 1])
+            overlap = shared / max(areas - shared, 1e-30)
+            seen[index] |= overlap > _SAME
+            if overlap > most:
+                most = overlap
+                velocities[place, 0], velocities[place, 1] = (
+                    old_velocities[index, 0],
+                    old_velocities[index, 1],
+                )
+    count = len(found)
+    for index in range(min(may_stay, len(old))):
+        if not seen[index]:
+            for column in range(6):
+                rows[count, column] = old[index, column]
+            count += 1
+    return rows[:count], velocities[:count]
+
+
+@kernel(TABLE, TABLE, TABLE, INT, FLOAT, FLOAT)
+def _guess(
+    rows: Floats, velocities: Floats, warp: Rows, frames: int, across: float, down: float
+) -> tuple[Floats, Floats, Floats]:
+    """Each box's shift by the camera. Then, in a thumbnail's pixels, the boxes to find and likely shifts."""
+    by_camera, boxes, guesses = np.empty((len(rows), 2)), np.empty((len(rows), 4)), np.empty((len(rows), 2))
+    for box in range(len(rows)):
+        x, y = (rows[box, 0] + rows[box, 2]) / 2, (rows[box, 1] + rows[box, 3]) / 2
+        for axis in range(2):
+            centre, scale = (y, down) if axis else (x, across)
+            by_camera[box, axis] = warp[axis, 0] * x + warp[axis, 1] * y + warp[axis, 2] - centre
+            guesses[box, axis] = (by_camera[box, axis] + velocities[box, axis] * frames) * scale
+            boxes[box, axis], boxes[box, axis + 2] = rows[box, axis] * scale, rows[box, axis + 2] * scale
+    return by_camera, boxes[:_MAX_SEARCHED], guesses[:_MAX_SEARCHED]
+
+
+@kernel(TABLE, TABLE, TABLE, TABLE, INT, FLOAT, FLOAT)
+def _moved(
+    rows: Floats,
+    velocities: Floats,
+    by_camera: Floats,
+    found: Floats,
+    frames: int,
+    across: float,
+    down: float,
+) -> tuple[Floats, Floats]:
+    rows, velocities = rows.copy(), velocities.copy()
+    for box in range(len(rows)):
+        for axis in range(2):
+            shift = by_camera[box, axis] + velocities[box, axis] * frames
+            if box < len(found) and found[box, 2] < _LOST:
+                shift = found[box, axis] / (down if axis else across)
+                velocities[box, axis] = (shift - by_camera[box, axis]) / frames
+            rows[box, axis] += shift
+            rows[box, axis + 2] += shift
+    return rows, velocities
+
+
+@kernel(TABLE, FLOAT, FLOAT)
+def _cut(rows: Floats, width: float, height: float) -> Floats:
+    kept, count = np.empty((len(rows), 6)), 0
+    for box in range(len(rows)):
+        for column in range(6):
+            value = rows[box, column]
+            kept[count, column] = min(max(value, 0), height if column % 2 else width) if column < 4 else value
+        if kept[count, 2] > kept[count, 0] and kept[count, 3] > kept[count, 1]:
+            count += 1
+    return kept[:count]

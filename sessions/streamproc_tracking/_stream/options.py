@@ -34,9 +34,8 @@ class TrackingOptions:
 
     def wants(self, labels: Sequence[str], kind: float) -> bool:
         """Whether `classes` asks for this class number."""
-        return not self.classes or not self.class_set.isdisjoint(
-            [label_of(labels, int(kind)), str(int(kind))]
-        )
+        classes = self.class_set
+        return not classes or label_of(labels, int(kind)) in classes or str(int(kind)) in classes
 
     def check(self, model_labels: Sequence[str]) -> None:
         for name, rate in ("fps", self.fps), ("detect_rate", self.detect_rate):

@@ -1,22 +1,21 @@
 """One stream's state, and the two halves of a frame: before the detector, and after it."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, Self
 
-import numpy as np
-
 from streamproc import BadFrame, Stream
 from streamproc.media import Decoder
-from streamproc_tracking._boxes import FRACTIONS_BELOW
 from streamproc_tracking._counting.counter import StreamCounter, TrackedObject
 from streamproc_tracking._images import as_rgb
 from streamproc_tracking._motion import camera_motion
 from streamproc_tracking._motion.follower import BoxFollower
 from streamproc_tracking._motion.thumbnails import view_moved
+from streamproc_tracking._stream import rows
 from streamproc_tracking._stream.frames import TrackingFrame
-from streamproc_tracking._stream.options import TrackingOptions, label_of
+from streamproc_tracking._stream.options import TrackingOptions
 from streamproc_tracking._stream.schedule import DetectionSchedule, FrameAction, FrameTiming
 from streamproc_tracking._tracker import Tracker, Tracks, Wanted, colours
 from streamproc_tracking._types import Pixels, Rows
@@ -26,6 +25,7 @@ _SNAPSHOT_VERSION = 3
 _COAST_SECONDS = 0.06
 #: In a scene that stays still, the tracker runs this often, and its tracks are repeated in between.
 _REPEAT_SECONDS = 0.19
+_SAME = (1.0, 1.0)
 
 
 class FramePlan(NamedTuple):
@@ -88,6 +88,8 @@ class TrackingState:
         """Raise `BadFrame` for what does not fit the stream so far. Changes nothing."""
         # A container's times are in seconds, however far apart.
         self.tracker.clock.check([each.time for each in frames if each.time is not None and not each.packets])
+        if not self._has_places(frames):
+            return
         try:
             self.counter.check(
                 [
@@ -97,6 +99,11 @@ class TrackingState:
             )
         except ValueError as error:
             raise BadFrame(str(error)) from None
+
+    def _has_places(self, frames: list[TrackingFrame]) -> bool:
+        return bool(self.counter.lines or self.counter.zones) or any(
+            each.lines or each.zones for each in frames
+        )
 
     def plan(self, frame: TrackingFrame, stream: Stream, skipped: int) -> FramePlan:
         """Decide whether the detector sees the frame. A whole list is planned before any is detected."""
@@ -126,26 +133,25 @@ class TrackingState:
         """A planned frame's result. `found` is its detections in its own pixels, if it has any."""
         frame, labels = plan.frame, context.labels
         self.size = self.size or frame.size
-        zoom = np.ones(4)
+        zoom = _SAME
         if frame.size and self.size:
-            zoom[0::2], zoom[1::2] = frame.size[0] / self.size[0], frame.size[1] / self.size[1]
+            zoom = frame.size[0] / self.size[0], frame.size[1] / self.size[1]
         if found is not None:
             found = self._worth_tracking(found, plan, context.default_min_score)
-            found[:, :4] /= zoom
+            if zoom != _SAME:
+                found[:, :4] /= zoom * 2
         wanted = functools.partial(self.options.wants, labels)
         if (tracks := self._track(plan, found, context.max_boxes, wanted)) is not None:
-            self.tracks = _describe(tracks, zoom, labels)
+            self.tracks = rows.describe(tracks, zoom, labels)
         result = self._result(
             [] if tracks is None else tracks.ended, plan.action is FrameAction.DETECT, frame
         )
         if plan.warning:
             result["warning"] = plan.warning
         step = self.counter.set_frame(plan.time, frame.wall_time, frame.size)
-        unwanted = (
-            [each.id for each in self.tracker.numbered() if not wanted(each.kind)]
-            if self.options.classes
-            else []
-        )
+        unwanted = []
+        if self.options.classes and self._has_places([frame]):
+            unwanted = [each.id for each in self.tracker.numbered() if not wanted(each.kind)]
         return self._counted(result, frame, unwanted, step, context.uid)
 
     def answer_without_picture(self, frame: TrackingFrame, uid: str) -> dict[str, Any]:
@@ -187,7 +193,7 @@ class TrackingState:
         """Update the tracker. Gives None if the last result's tracks are to be repeated."""
         last = self.last_update
         seconds, frames = last.seconds_ago + plan.pace.seconds, last.frames_ago + plan.pace.frames
-        self.last_update = last._replace(seconds_ago=seconds, frames_ago=frames)
+        self.last_update = LastUpdate(last.thumbnail, last.camera_moved, seconds, frames)
         if plan.action is FrameAction.HOLD and plan.same_scene and seconds < _REPEAT_SECONDS:
             return None
         steady = not (last.camera_moved or self.options.camera_motion)
@@ -208,7 +214,7 @@ class TrackingState:
             assert self.size is not None  # Only pictures are followed or held.
             found = self.follower.in_view(self.size)
         if plan.action is FrameAction.DETECT and (image := plan.frame.sample) is not None and self.size:
-            appearance = colours.describe(as_rgb(image, plan.frame.bgr), found[:, :4] / (self.size * 2))
+            appearance = colours.describe(as_rgb(image, plan.frame.bgr), found, *self.size)
         detected = plan.action is FrameAction.DETECT
         return self.tracker.update(
             found, plan.time, warp, appearance, max_boxes=max_boxes, detected=detected, wanted=wanted
@@ -216,12 +222,9 @@ class TrackingState:
 
     def _worth_tracking(self, found: Rows, plan: FramePlan, default_min_score: float) -> Rows:
         """A copy of the rows that have an area and a high enough score. They calibrate the tracker too."""
-        keep = (found[:, 2] > found[:, 0]) & (found[:, 3] > found[:, 1])
-        if self.options.min_score is not None:
-            keep &= found[:, 4] >= self.options.min_score
-        found = found[keep]
+        found = rows.usable(found, -math.inf if self.options.min_score is None else self.options.min_score)
         if min_score := self.tracker.scores.calibrate(found, plan.time, default_min_score):
-            found = found[found[:, 4] >= min_score]
+            found = rows.usable(found, min_score)
         if plan.frame.time is not None and not plan.frame.packets:
             self.tracker.clock.observe(found, plan.time, plan.frame.wall_time)
         return found
@@ -238,8 +241,8 @@ class TrackingState:
             "version": _SNAPSHOT_VERSION,
             "options": asdict(self.options),
             "tracker": self.tracker.snapshot(),
-            "schedule": asdict(self.schedule),
-            "follower": asdict(self.follower),
+            "schedule": dict(vars(self.schedule)),
+            "follower": dict(vars(self.follower)),
             "counter": self.counter.snapshot(),
             "decoder": self.decoder and self.decoder.snapshot(),
             "time": self.time,
@@ -270,20 +273,3 @@ class TrackingState:
             tracks=saved["tracks"],
             last_update=LastUpdate(**saved["last_look"]),
         )
-
-
-def _describe(tracks: Tracks, zoom: Rows, labels: Sequence[str]) -> list[dict[str, Any]]:
-    boxes = tracks.boxes * zoom
-    decimals = 6 if boxes.max(initial=0) < FRACTIONS_BELOW else 2
-    columns = zip(
-        tracks.ids.tolist(),
-        tracks.classes.tolist(),
-        tracks.scores.round(4).tolist(),
-        boxes.round(decimals).tolist(),
-        (tracks.velocities * zoom[:2]).round(decimals).tolist(),
-        strict=True,
-    )
-    return [
-        {"id": id, "label": label_of(labels, kind), "score": score, "box": box, "velocity": velocity}
-        for id, kind, score, box, velocity in columns
-    ]

@@ -3,7 +3,9 @@
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from streamproc_tracking._tracker.detections import Detections, Mask, overlap, to_corners
+from streamproc_tracking._kernels import TABLE, VECTOR, inner, kernel, reads, writes
+from streamproc_tracking._tracker.colours import Appearances
+from streamproc_tracking._tracker.detections import Detections, overlap, to_corners
 from streamproc_tracking._tracker.kalman import KalmanFilters
 from streamproc_tracking._tracker.tracklet import Tracklet
 from streamproc_tracking._types import Floats
@@ -14,14 +16,14 @@ Pairs = dict[int, int]
 # The weight of each coordinate's squared error. The bottom edge and the height tell near from far, and change
 # least with pose. The width changes most.
 _WEIGHTS = np.array([0.155, 0.33, 0.05, 0.23, 1.0])
-_ERROR_FLOOR = np.array(0.05)  # in box sizes: the least error that is expected of any track
+_ERROR_FLOOR = 0.05  # in box sizes: the least error that is expected of any track
 # This penalises a track whose position is uncertain, so that it does not take a well-placed track's box.
-_VAGUENESS_WEIGHT = np.array(0.55)
+_VAGUENESS_WEIGHT = 0.55
 # What a match is worth before its costs. Raising it bridges more gaps, and swaps more IDs.
-_WORTH = np.array(1.02)
+_WORTH = 1.02
 # An appearance adds its weight times its cosine distance, less the neutral distance.
 _APPEARANCE_WEIGHT, _NEUTRAL_DISTANCE = 8.0, 0.1
-_ZERO = np.array(0.0)
+_NO_APPEARANCES = np.empty((0, 0), np.float32)
 
 _SAME_OBJECT = 0.4  # the overlap at which the later stages match
 # The last stage is for tracks seen this recently, and for boxes that show this share of the object's height.
@@ -33,9 +35,17 @@ _FAINT = 2.0  # the doubt at about half the usual score
 
 def match(tracks: list[Tracklet], filters: KalmanFilters, found: Detections) -> Pairs:
     """The first stage: all tracks and detections, by motion, shape and score."""
-    cost = _costs(tracks, filters, found)
-    if _has_several_classes(tracks, found.classes):
-        cost = _with_classes(cost, tracks, filters, found)
+    usual = seen = _NO_APPEARANCES
+    if found.appearance is not None:
+        seen, unknown = found.appearance, np.full_like(found.appearance[0], np.nan)
+        usual = np.array([unknown if each.appearance is None else each.appearance for each in tracks])
+    cost = _costs(
+        filters.mean, filters.expected_error, filters.size, usual, found.coordinates, found.doubt, seen
+    )
+    kinds = [track.kind for track in tracks]
+    if len({*kinds, *found.classes}) > 1:
+        classes = np.array([kinds, [track.worth_of_other_class for track in tracks]], np.float64)
+        _apply_classes(cost, filters.mean, classes, found.rows, found.doubt)
     return _assign(cost)
 
 
@@ -100,49 +110,76 @@ def _is_alone(found: Detections, detection: int, pairs: Pairs) -> bool:
     return all(overlap(box, found.corners[other]) < _TOUCHING for other in pairs.values())
 
 
-def _costs(tracks: list[Tracklet], filters: KalmanFilters, found: Detections) -> Floats:
-    """The cost of each match, less its worth. It is 0 where no match is better."""
-    errors = found.coordinates[:, None] - filters.mean[:, :, None]
-    errors /= ((filters.expected_error + _ERROR_FLOOR) * filters.size)[:, :, None]
-    errors *= errors
-    distance = _WEIGHTS.dot(errors.reshape(len(_WEIGHTS), -1))
-    cost = np.log1p(distance).reshape(len(tracks), -1)  # the logarithm, because real errors have long tails
-    cost += found.doubt
-    cost += (_VAGUENESS_WEIGHT * np.log(filters.expected_error[0]) - _WORTH)[:, None]
-    if found.appearance is not None:
-        for row, track in zip(cost, tracks, strict=True):
-            if track.appearance is not None:
-                row += _APPEARANCE_WEIGHT * (1 - found.appearance.dot(track.appearance) - _NEUTRAL_DISTANCE)
-    capped: Floats = np.minimum(cost, _ZERO)
-    return capped
+@kernel(TABLE, TABLE, TABLE, reads("float32", 2, "C"), TABLE, VECTOR, reads("float32", 2, "C"))
+def _costs(
+    mean: Floats,
+    expected_error: Floats,
+    size: Floats,
+    usual: Appearances,
+    coordinates: Floats,
+    doubt: Floats,
+    seen: Appearances,
+) -> Floats:
+    """The cost of each match, less its worth. It is 0 where no match is better.
+
+    `usual` has the tracks' appearances, with NaN for one that has none, and `seen` the detections'.
+    """
+    costs, scale = np.zeros((mean.shape[1], len(doubt))), np.empty(len(_WEIGHTS))
+    least_doubt = doubt.min()
+    for track in range(len(costs)):
+        for axis in range(len(_WEIGHTS)):
+            scale[axis] = 1 / ((expected_error[axis, track] + _ERROR_FLOOR) * size[axis, track])
+        base = _VAGUENESS_WEIGHT * np.log(expected_error[0, track]) - _WORTH
+        has_colours = len(usual) > 0 and not np.isnan(usual[track, 0])
+        # Nothing could make up for a greater distance, which rules out most pairs after one coordinate.
+        furthest = np.exp(has_colours * _APPEARANCE_WEIGHT * _NEUTRAL_DISTANCE - base - least_doubt)
+        for detection in range(len(doubt)):
+            distance = 0.0
+            for axis in range(len(_WEIGHTS)):
+                error = (coordinates[axis, detection] - mean[axis, track]) * scale[axis]
+                distance += _WEIGHTS[axis] * error * error
+                if not distance < furthest:
+                    break
+            else:
+                cost = np.log1p(distance) + doubt[detection] + base  # Real errors have long tails.
+                if has_colours:
+                    cosine = 0.0
+                    for index in range(min(usual.shape[1], seen.shape[1])):
+                        cosine += usual[track, index] * seen[detection, index]
+                    cost += _APPEARANCE_WEIGHT * (1 - cosine - _NEUTRAL_DISTANCE)
+                costs[track, detection] = cost if cost < 0 else 0.0
+    return costs
 
 
-def _has_several_classes(tracks: list[Tracklet], classes: list[float]) -> bool:
-    kinds = [track.kind for track in tracks] + classes
-    return kinds.count(kinds[0]) < len(kinds)
+@inner
+def _lies_on(row: Floats, mean: Floats) -> bool:
+    """Whether a detection overlaps a track's predicted box."""
+    across = min(row[2], mean[0] + mean[2] / 2) - max(row[0], mean[0] - mean[2] / 2)
+    shared = max(across, 0) * max(min(row[3], mean[1]) - max(row[1], mean[1] - mean[3]), 0)
+    return bool(shared > _NEAR * ((row[2] - row[0]) * (row[3] - row[1]) + mean[2] * mean[3] - shared))
 
 
-def _with_classes(cost: Floats, tracks: list[Tracklet], filters: KalmanFilters, found: Detections) -> Floats:
-    """`cost`, with most matches between different classes ruled out.
+@kernel(writes("float64", 2), TABLE, TABLE, TABLE, VECTOR)
+def _apply_classes(cost: Floats, mean: Floats, classes: Floats, rows: Floats, doubt: Floats) -> None:
+    """Rule out most matches between classes. `classes` has each track's own, and its worth of another.
 
     A box of another class may be the track's own object, wrongly labelled. Such a match stays if the box
     overlaps the track, the track is in view, and the track has no good box of its own class.
     """
-    same_class = np.array([track.kind for track in tracks])[:, None] == np.array(found.classes)
-    own: Floats = cost * same_class
-    predicted = to_corners(filters.mean).tolist()
-
-    def lying_on_tracks(pairs: Mask) -> list[list[int]]:
-        listed: list[list[int]] = np.argwhere(pairs).tolist()
-        return [pair for pair in listed if overlap(predicted[pair[0]], found.corners[pair[1]]) > _NEAR]
-
-    if others := lying_on_tracks(cost < own):
-        best = (own < 0) & (own == own.min(axis=0)) & (found.doubt < _FAINT)
-        has_own = {row for row, _ in lying_on_tracks(best)}
-        for row, column in others:
-            if row not in has_own:
-                own[row, column] = tracks[row].worth_of_other_class * cost[row, column]
-    return own
+    best = np.zeros(len(rows))
+    for track in range(len(cost)):
+        for box in range(len(rows)):
+            if classes[0, track] == rows[box, 5]:
+                best[box] = min(best[box], cost[track, box])
+    for track in range(len(cost)):
+        kind, worth = classes[0, track], classes[1, track]
+        for box in range(len(rows)):
+            is_good = cost[track, box] == best[box] < 0 and kind == rows[box, 5] and doubt[box] < _FAINT
+            if is_good and _lies_on(rows[box], mean[:, track]):
+                worth = 0.0
+        for box in range(len(rows)):
+            if cost[track, box] < 0 and kind != rows[box, 5]:
+                cost[track, box] *= worth if _lies_on(rows[box], mean[:, track]) else 0.0
 
 
 def _assign(cost: Floats) -> Pairs:

@@ -3,25 +3,67 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from streamproc_tracking._kernels import FLOAT, IMAGE, TABLE, inner, kernel, reads
 from streamproc_tracking._types import Pixels, Rows
 
 # The points to sample, as fractions of a box. They lie in its middle, where there is least background.
 _ACROSS, _DOWN = np.linspace(0.3, 0.7, 8), np.linspace(0.15, 0.85, 24)
 _LEVELS = 5
-#: A value is split between its two nearest levels, so a small change of light changes a histogram little.
-_SHARES = np.array([np.interp(range(256), np.linspace(0, 255, _LEVELS), x) for x in np.eye(_LEVELS)], "f4")
+# The weight of the newest detection in a running mean. Raising it follows a change sooner, and noise too.
+_GAIN = 0.1
+
+Appearances = NDArray[np.float32]
+_APPEARANCE = reads("float32", 1, "C")
 
 
-def describe(image: Pixels, boxes: Rows) -> NDArray[np.float32]:
-    """For each box, given in fractions of the image: the root of its colour histograms, of unit length."""
-    height, width = image.shape[:2]
-    x1, y1, x2, y2 = boxes.T[:, :, None]
-    xs = ((x1 + (x2 - x1) * _ACROSS) * width).clip(0, width - 1).astype(np.intp)
-    ys = ((y1 + (y2 - y1) * _DOWN) * height).clip(0, height - 1).astype(np.intp)
-    points = len(_ACROSS) * len(_DOWN)
-    colours = image[ys[:, :, None], xs[:, None]].reshape(-1, points // 2, 3)
-    # Levels x halves x points. With the levels last, numpy would loop over five numbers at a time.
-    red, green, blue = (_SHARES.take(colours[..., channel], axis=1) for channel in range(3))
-    pairs = (red[:, None] * green).reshape(_LEVELS**2, -1, points // 2)
-    histograms = (blue.transpose(1, 0, 2) @ pairs.transpose(1, 2, 0)).reshape(-1, 2 * _LEVELS**3)
-    return np.asarray(np.sqrt(histograms / points))
+@inner
+def _levels(value: np.uint8) -> tuple[int, float]:
+    """A value is split between its two nearest levels, so a small change of light changes a histogram little.
+
+    Gives the lower level, and the upper one's share.
+    """
+    scaled = float(value) * ((_LEVELS - 1) / 255)
+    lower = min(int(scaled), _LEVELS - 2)
+    return lower, scaled - lower
+
+
+@kernel(IMAGE, TABLE, FLOAT, FLOAT, nogil=True)
+def describe(image: Pixels, boxes: Rows, width: float, height: float) -> Appearances:
+    """For each box: the root of its two halves' colour histograms, of unit length.
+
+    `width` and `height` are the image's, in the boxes' units.
+    """
+    rows, columns = image.shape[:2]
+    histograms = np.zeros((len(boxes), 2 * _LEVELS**3), np.float32)
+    for box in range(len(boxes)):
+        x1, x2 = boxes[box, 0] / width, boxes[box, 2] / width
+        y1, y2 = boxes[box, 1] / height, boxes[box, 3] / height
+        for down in range(len(_DOWN)):
+            y = min(max(int((y1 + (y2 - y1) * _DOWN[down]) * rows), 0), rows - 1)
+            half = 2 * down // len(_DOWN) * _LEVELS**3
+            for across in _ACROSS:
+                x = min(max(int((x1 + (x2 - x1) * across) * columns), 0), columns - 1)
+                red, redder = _levels(image[y, x, 0])
+                green, greener = _levels(image[y, x, 1])
+                blue, bluer = _levels(image[y, x, 2])
+                for corner in range(8):
+                    b, r, g = corner >> 2, corner >> 1 & 1, corner & 1
+                    share = (bluer if b else 1 - bluer) * (redder if r else 1 - redder)
+                    place = half + ((blue + b) * _LEVELS + red + r) * _LEVELS + green + g
+                    histograms[box, np.uintp(place)] += share * (greener if g else 1 - greener)
+        for place in range(histograms.shape[1]):
+            histograms[box, place] = np.sqrt(histograms[box, place] / np.float32(len(_ACROSS) * len(_DOWN)))
+    return histograms
+
+
+@kernel(_APPEARANCE, _APPEARANCE)
+def blend(usual: Appearances, seen: Appearances) -> Appearances:
+    """The next running mean, of unit length."""
+    mean, squares = usual.copy(), 0.0
+    for index in range(min(len(usual), len(seen))):
+        mean[index] += np.float32(_GAIN) * (seen[index] - usual[index])
+        squares += mean[index] * mean[index]
+    scale = np.float32(1 / np.sqrt(squares) if squares else 1.0)
+    for index in range(len(mean)):
+        mean[index] *= scale
+    return mean

@@ -10,28 +10,28 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
+from streamproc_tracking._kernels import TABLE, VECTOR, kernel
+from streamproc_tracking._tracker.colours import Appearances
 from streamproc_tracking._types import Floats
 
-Indices = NDArray[np.intp]
-Mask = NDArray[np.bool_]
 #: x1, y1, x2, y2.
 Corners = list[float]
 
 # What occlusion and a low score add to each coordinate's log variance. Raising them trusts such boxes less.
-_LOG_VARIANCE = np.array([[0.7, 1.5]] * 5)
+_WHEN_HIDDEN, _WHEN_DOUBTED = 0.7, 1.5
 # The overlap from which a box is a duplicate. A rider overlaps a bicycle, so another class needs more.
 _DUPLICATE, _DUPLICATE_OF_OTHER_CLASS = 0.6, 0.8
 
-_FROM_CORNERS = np.array([[0.5, 0, 0.5, 0], [0, 0, 0, 1], [-1, 0, 1, 0], [0, -1, 0, 1], [0, 0, 0, 0]])
 _TO_CORNERS = np.array([[1, 0, -0.5, 0, 0], [0, 1, 0, -1, 0], [1, 0, 0.5, 0, 0], [0, 1, 0, 0, 0]])
 
 
 @dataclass(slots=True)
 class Detections:
+    #: N x 6, and the same as lists below.
+    rows: Floats
     coordinates: Floats
-    #: The variance of each coordinate, relative to a usual detection's.
+    #: The variance of each one's coordinates, relative to a usual detection's.
     variances: Floats
     corners: list[Corners]
     scores: list[float]
@@ -39,18 +39,13 @@ class Detections:
     #: How little each score is trusted: 0 at the stream's usual score, and more below it.
     doubt: Floats
     #: A row of unit length for each, if the caller has them.
-    appearance: Floats | None
+    appearance: Appearances | None
 
     @classmethod
-    def from_rows(cls, rows: Floats, doubt: list[float], appearance: Floats | None) -> "Detections":
+    def from_rows(cls, rows: Floats, doubt: Floats, appearance: Appearances | None) -> "Detections":
         """`rows` are x1, y1, x2, y2, score, class."""
-        boxes = rows[:, :4]
-        corners, (scores, classes) = boxes.tolist(), rows.T[4:].tolist()
-        coordinates, flaws = _FROM_CORNERS.dot(boxes.T), np.array([_hidden(corners), doubt])
-        coordinates[4] = flaws[0]
-        return cls(
-            coordinates, np.exp(_LOG_VARIANCE.dot(flaws)), corners, scores, classes, flaws[1], appearance
-        )
+        corners, (scores, classes) = rows[:, :4].tolist(), rows.T[4:].tolist()
+        return cls(rows, *_measure(rows, doubt), corners, scores, classes, doubt, appearance)
 
     def spare(self, taken: Collection[int], min_score: float) -> list[int]:
         """The detections that are not `taken`, and score at least `min_score`."""
@@ -93,17 +88,20 @@ def overlap(a: Corners, b: Corners) -> float:
     return shared and shared / ((a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared)
 
 
-def _hidden(corners: list[Corners]) -> list[float]:
-    """For each box, the largest fraction that one nearer box covers. A lower bottom edge is nearer."""
-    fractions = []
-    for left, top, right, bottom in corners:
+@kernel(TABLE, VECTOR)
+def _measure(rows: Floats, doubt: Floats) -> tuple[Floats, Floats]:
+    """The boxes' coordinates and variances."""
+    coordinates, variances = np.empty((5, len(rows))), np.empty(len(rows))
+    for box in range(len(rows)):
+        left, top, right, bottom = rows[box, 0], rows[box, 1], rows[box, 2], rows[box, 3]
+        # Hidden is the largest fraction that one nearer box covers. A lower bottom edge is nearer.
         most = 0.0
-        for x1, y1, x2, y2 in corners:
-            if x1 < right and x2 > left and y2 > bottom > y1:
-                # Conditional expressions, since calls of min and max would take most of the time.
-                width = (x2 if x2 < right else right) - (x1 if x1 > left else left)
-                covered = width * (bottom - (y1 if y1 > top else top))
-                if covered > most:
-                    most = covered
-        fractions.append(most and most / ((right - left) * (bottom - top)))
-    return fractions
+        for other in range(len(rows)):
+            x1, y1, x2, y2 = rows[other, 0], rows[other, 1], rows[other, 2], rows[other, 3]
+            if y2 > bottom > y1 and x1 < right and x2 > left:
+                most = max(most, (min(x2, right) - max(x1, left)) * (bottom - max(y1, top)))
+        hidden = most / ((right - left) * (bottom - top)) if most else 0.0
+        coordinates[0, box], coordinates[1, box] = (left + right) / 2, bottom
+        coordinates[2, box], coordinates[3, box], coordinates[4, box] = right - left, bottom - top, hidden
+        variances[box] = np.exp(_WHEN_HIDDEN * hidden + _WHEN_DOUBTED * doubt[box])
+    return coordinates, variances

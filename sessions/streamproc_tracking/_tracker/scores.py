@@ -51,7 +51,7 @@ class ScoreScale:
         furniture, whereas an object's box moves. Where the user has chosen which boxes to keep, so that no
         `default_min_score` applies, it is enough that a box lasts. Gives the `min_score` to apply.
         """
-        self.best = max(self.best, float(rows[:, 4].max(initial=0)))
+        self.best = max(self.best, 0.0, *rows[:, 4].tolist())
         self.runs = [] if self.seen else extend_runs(self.runs, rows, time)
         for run in self.runs:
             score = run.score_sum / run.frames
@@ -95,4 +95,6 @@ class ScoreScale:
             return None
         low, high, slope = _LOWEST * self.usual, _HIGHEST * self.usual, _DOUBT_AT_ZERO / self.usual
         doubt = [_DOUBT_AT_ZERO - slope * (low if x < low else high if x > high else x) for x in scores]
-        return Detections.from_rows(rows, doubt, appearance)
+        if appearance is not None:
+            appearance = np.ascontiguousarray(appearance, np.float32)
+        return Detections.from_rows(np.asarray(rows, np.float64), np.array(doubt), appearance)

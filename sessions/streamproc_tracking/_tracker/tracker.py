@@ -253,7 +253,8 @@ class Tracker:
             ids.append(track.id)
             scores.append(track.score)
             classes.append(track.kind)
-        boxes, velocities = self._filters.motion(self._shown)
+        motion = self._filters.motion(np.array(self._shown, np.intp))
+        boxes, velocities = motion[:, :4], motion[:, 4:]
         if self._pace != 1:
             velocities /= self._pace
         return Tracks(

@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
+from streamproc_tracking._tracker.colours import Appearances, blend
 from streamproc_tracking._tracker.detections import Corners, Detections
-from streamproc_tracking._types import Floats
 
 # An unseen object counts as still in view for this long, or for this many frames if that is longer.
 _IN_VIEW_SECONDS, _IN_VIEW_MISSES = 0.21, 6
@@ -12,8 +14,6 @@ _OTHER_CLASS = 0.7  # under 1, so that a track's own class comes first
 _MAX_VOTES = 100  # all of a track's votes are halved at this, so that a lasting change wins in the end
 # A track's label is believed after this many votes, or fewer if they agree or were cast over this long.
 _SETTLED_VOTES, _UNANIMOUS_VOTES, _SETTLED_SECONDS = 5, 3, 0.45
-# The weight of the newest detection in a running mean. Raising it follows a change sooner, and noise too.
-_APPEARANCE_GAIN = 0.1
 
 
 class Leap(NamedTuple):
@@ -39,7 +39,7 @@ class Tracklet:
     misses: int = 0
     #: The detections of each class. `kind` is the class with the most.
     votes: dict[float, float] = field(default_factory=dict)
-    appearance: Floats | None = None
+    appearance: Appearances | None = None
     #: Guesses at where it came from, while it has been seen only once. See fast_motion.py.
     leaps: list[Leap] = field(default_factory=list)
 
@@ -78,10 +78,8 @@ class Tracklet:
             if count > _MAX_VOTES or len(votes) > _MAX_VOTES:
                 self.votes = {each: some / 2 for each, some in votes.items() if some > 1 or each == self.kind}
 
-    def _see_appearance(self, appearance: Floats) -> None:
-        if self.appearance is not None:
-            appearance = self.appearance + _APPEARANCE_GAIN * (appearance - self.appearance)
-        self.appearance = appearance / (appearance.dot(appearance) ** 0.5 or 1.0)
+    def _see_appearance(self, seen: Appearances) -> None:
+        self.appearance = blend(seen if self.appearance is None else self.appearance, seen)
 
     def follow_camera(self, warp: list[list[float]]) -> None:
         """Carry the last detection along with its centre."""
@@ -99,4 +97,6 @@ class Tracklet:
     def restore(cls, saved: dict[str, Any]) -> Self:
         track = cls(**saved)
         track.votes, track.leaps = dict(track.votes), [Leap(*leap) for leap in track.leaps]
+        if track.appearance is not None:
+            track.appearance = np.array(track.appearance, np.float32)
         return track

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +18,19 @@ Scalers = dict[tuple[str, int, int], Any]
 _MAX_SCALERS = 8
 #: What nearly all cameras send: three planes of bytes, with the colour at half the width and height.
 _USUAL_FORMATS = ("yuv420p", "yuvj420p")
+#: The shares of red and blue in brightness, by FFmpeg's number for a colour space. Others are as BT.601.
+_RED_AND_BLUE = {1: (0.2126, 0.0722), 4: (0.3, 0.11), 7: (0.212, 0.087), 9: (0.2627, 0.0593)}
+_BT601, _FULL_RANGE = (0.299, 0.114), 2
+
+
+class YuvPlanes(NamedTuple):
+    """A picture as it was decoded, but upright. `u` and `v` have half the height and width of `y`."""
+
+    y: NDArray[np.uint8]
+    u: NDArray[np.uint8]
+    v: NDArray[np.uint8]
+    #: A 3 x 4 matrix from a pixel's (y, u, v, 1) to its red, green and blue, which may overshoot 0 and 255.
+    to_rgb: NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -35,12 +49,13 @@ class DisplayTransform:
 
     def turn(self, pixels: NDArray[np.uint8]) -> NDArray[np.uint8]:
         """A view of the array, mirrored and turned."""
-        return np.rot90(pixels[:, ::-1] if self.mirror else pixels, self.turns)
+        pixels = pixels[:, ::-1] if self.mirror else pixels
+        return np.rot90(pixels, self.turns) if self.turns else pixels
 
 
 def plane_rows(plane: Any) -> NDArray[np.uint8]:
     """A view of a frame's plane, with the padding of each row."""
-    return np.frombuffer(plane, np.uint8).reshape(-1, plane.line_size)
+    return np.ndarray((plane.height, plane.line_size), np.uint8, plane)
 
 
 class Picture:
@@ -67,12 +82,28 @@ class Picture:
         Pixel aspect is not applied, and black and white are the video's own, usually 16 and 235.
         """
         frame = self._frame
-        if frame.format.name.startswith("yuv") and frame.format.components[0].bits == 8:
+        pixels = frame.format
+        if pixels.name in _USUAL_FORMATS or (
+            pixels.name.startswith("yuv") and pixels.components[0].bits == 8
+        ):
             upright = self._transform.turn(plane_rows(frame.planes[0])[:, : frame.width])
         else:
             upright = self.grey(DisplayTransform(turns=self._transform.turns).size(frame.width, frame.height))
         upright.flags.writeable = False
         return upright[::step, ::step]
+
+    def planes(self) -> YuvPlanes | None:
+        """Read-only views that cost nothing, for scaling and converting on a device. None unless 8-bit 4:2:0.
+
+        Pixel aspect is not applied.
+        """
+        frame = self._frame
+        if (name := frame.format.name) not in _USUAL_FORMATS:
+            return None
+        y, u, v = (self._transform.turn(plane_rows(plane)[:, : plane.width]) for plane in frame.planes)
+        y.flags.writeable = u.flags.writeable = v.flags.writeable = False
+        full_range = name == "yuvj420p" or frame.color_range == _FULL_RANGE
+        return YuvPlanes(y, u, v, _to_rgb(*_RED_AND_BLUE.get(frame.colorspace, _BT601), full_range))
 
     def _convert(self, pixels: str, size: Size) -> NDArray[np.uint8]:
         frame, transform = self._frame, self._transform
@@ -99,6 +130,17 @@ class Picture:
             self._scalers.clear()
         self._scalers[pixels, width, height] = scaler
         return scaled
+
+
+@functools.cache
+def _to_rgb(red: float, blue: float, full_range: bool) -> NDArray[np.float64]:
+    by_u, by_v, green = 2 * (1 - blue), 2 * (1 - red), 1 - red - blue
+    factors = np.array([[1, 0, by_v], [1, -by_u * blue / green, -by_v * red / green], [1, by_u, 0]])
+    if not full_range:
+        factors *= 255 / np.array([219, 224, 224])
+    matrix = np.column_stack([factors, -factors @ (0 if full_range else 16, 128, 128)])
+    matrix.flags.writeable = False
+    return matrix
 
 
 def _average_rows(frame: VideoFrame, at_least: int) -> VideoFrame | None:
