@@ -20,8 +20,8 @@ from pathlib import Path
 import numpy as np
 
 PEER_VENV = Path(__file__).resolve().parents[2] / ".peers" / "trackers"
-# The last three are for streamproc itself, which the tracker benchmark imports there.
-PEER_PACKAGES = ["trackers==2.6.1", "trackeval", "msgspec", "webencodings", "websockets"]
+# The last four are for streamproc itself, which the tracker benchmark imports there.
+PEER_PACKAGES = ["trackers==2.6.1", "trackeval", "msgspec", "numba", "webencodings", "websockets"]
 
 
 def peer_python() -> Path:

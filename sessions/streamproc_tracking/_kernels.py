@@ -18,8 +18,8 @@ def reads(dtype: str, dimensions: int, layout: str = "A") -> Any:
     return types.Array(getattr(types, dtype), dimensions, layout, readonly=True)
 
 
-def writes(dtype: str, dimensions: int) -> Any:
-    return types.Array(getattr(types, dtype), dimensions, "A")
+def writes(dtype: str, dimensions: int, layout: str = "A") -> Any:
+    return types.Array(getattr(types, dtype), dimensions, layout)
 
 
 INT, FLOAT, BOOL = types.intp, types.float64, types.boolean

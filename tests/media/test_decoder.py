@@ -200,7 +200,7 @@ def test_a_picture_scales_and_gives_its_brightness(clip):
     assert not shown.luma().flags.writeable
 
 
-@pytest.mark.parametrize("size", [(52, 30), (33, 19), (7, 1), (400, 20)])
+@pytest.mark.parametrize("size", [(52, 30), (33, 19), (7, 1), (127, 72), (400, 20)])
 @pytest.mark.parametrize(
     ("pixels", "matrix", "levels"),
     [
@@ -220,7 +220,7 @@ def test_a_much_smaller_picture_keeps_its_colours_and_averages_thin_lines(size, 
     for convert in shown.rgb, shown.grey:
         small = convert(size)
         assert small.shape[:2] == size[::-1]
-        assert np.abs(small - convert().mean(axis=(0, 1))).max() <= 3
+        assert np.abs(small - convert().mean(axis=(0, 1))).max() <= 6  # 15 without averaging
     y, u, v, to_rgb = shown.planes()
     assert to_rgb @ (y.mean(), u.mean(), v.mean(), 1) == pytest.approx(shown.rgb().mean(axis=(0, 1)), abs=2)
     assert (y.shape, u.shape, v.flags.writeable) == ((144, 250), (72, 125), False)

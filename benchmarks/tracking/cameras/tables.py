@@ -18,7 +18,7 @@ def heading(*cells) -> None:
 
 
 def cpu(rounds: int) -> None:
-    busy, still = clips.real("MOT16-09"), clips.still()
+    busy, still, moving = clips.real("MOT16-09"), clips.still(), clips.moving("MOT16-09", seed=1)
     with runs.server(runs.light_model()) as server:
         sent = server.bytes_sent(busy)  # This also warms the server up.
         _compare(
@@ -30,6 +30,14 @@ def cpu(rounds: int) -> None:
                 "streamproc, every frame": lambda: server.track(busy, skip_still=False),
                 f"streamproc, `detect_rate={RATE}`": lambda: server.track(busy, detect_rate=RATE),
                 "decoding alone": lambda: runs.decoding(busy),
+            },
+        )
+        _compare(
+            moving.name,
+            rounds,
+            {
+                "the script": lambda: runs.script(moving),
+                f"streamproc, `detect_rate={RATE}`": lambda: server.track(moving, detect_rate=RATE),
             },
         )
         _compare(

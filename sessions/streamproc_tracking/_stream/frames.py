@@ -53,6 +53,7 @@ class TrackingFrame:
     zones: Places | None = None
     #: Asks for the latest events again.
     recall: bool = False
+    _thumbnail: Pixels | None = None
 
     @property
     def has_no_picture_or_boxes(self) -> bool:
@@ -65,11 +66,14 @@ class TrackingFrame:
             return self.picture.rgb()
         return None if self.whole is None else np.ascontiguousarray(as_rgb(self.whole(), self.bgr))
 
-    @functools.cached_property
+    @property
     def thumbnail(self) -> Pixels | None:
-        if self.picture is not None:
-            return self.picture.luma(thumbnails.step_for(self.picture.size)).copy()
-        return None if self.sample is None else thumbnails.grey(self.sample)
+        # Not a `cached_property`: in Python 3.11, all streams' threads would queue for its one lock.
+        if self._thumbnail is None and self.picture is not None:
+            self._thumbnail = self.picture.luma(thumbnails.step_for(self.picture.size)).copy()
+        elif self._thumbnail is None and self.sample is not None:
+            self._thumbnail = thumbnails.grey(self.sample)
+        return self._thumbnail
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,8 @@ class DetectionSchedule:
         if skip_still is None:
             skip_still = frame.packets is not None or options.detect_rate is not None
         # The ID sets the turn, so that cameras that start together do not all need the detector together.
-        self.has_turn |= (self.count + zlib.crc32(stream_id.encode())) % options.detect_every == 0
+        every = options.detect_every
+        self.has_turn |= every == 1 or (self.count + zlib.crc32(stream_id.encode())) % every == 0
         if self.scene is not None and (frame.thumbnail is None or differ(self.scene, frame.thumbnail)):
             self.scene = None
         still = self.scene is not None

@@ -37,8 +37,9 @@ def match(tracks: list[Tracklet], filters: KalmanFilters, found: Detections) -> 
     """The first stage: all tracks and detections, by motion, shape and score."""
     usual = seen = _NO_APPEARANCES
     if found.appearance is not None:
-        seen, unknown = found.appearance, np.full_like(found.appearance[0], np.nan)
-        usual = np.array([unknown if each.appearance is None else each.appearance for each in tracks])
+        seen, known = found.appearance, [each.appearance for each in tracks]
+        usual = np.concatenate([seen[0] * np.nan if each is None else each for each in known])
+        usual = usual.reshape(len(tracks), -1)
     cost = _costs(
         filters.mean, filters.expected_error, filters.size, usual, found.coordinates, found.doubt, seen
     )

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from streamproc_tracking._kernels import FLOAT, IMAGE, TABLE, inner, kernel, reads
+from streamproc_tracking._kernels import FLOAT, IMAGE, INT, TABLE, inner, kernel, reads, writes
 from streamproc_tracking._types import Pixels, Rows
 
 # The points to sample, as fractions of a box. They lie in its middle, where there is least background.
@@ -13,7 +13,6 @@ _LEVELS = 5
 _GAIN = 0.1
 
 Appearances = NDArray[np.float32]
-_APPEARANCE = reads("float32", 1, "C")
 
 
 @inner
@@ -56,14 +55,13 @@ def describe(image: Pixels, boxes: Rows, width: float, height: float) -> Appeara
     return histograms
 
 
-@kernel(_APPEARANCE, _APPEARANCE)
-def blend(usual: Appearances, seen: Appearances) -> Appearances:
-    """The next running mean, of unit length."""
-    mean, squares = usual.copy(), 0.0
-    for index in range(min(len(usual), len(seen))):
-        mean[index] += np.float32(_GAIN) * (seen[index] - usual[index])
-        squares += mean[index] * mean[index]
+@kernel(writes("float32", 1, "C"), reads("float32", 2, "C"), INT)
+def blend(usual: Appearances, seen: Appearances, row: int) -> None:
+    """Move a running mean towards a row of `seen`, and keep it at unit length."""
+    squares = 0.0
+    for index in range(min(len(usual), seen.shape[1])):
+        usual[index] += np.float32(_GAIN) * (seen[row, index] - usual[index])
+        squares += usual[index] * usual[index]
     scale = np.float32(1 / np.sqrt(squares) if squares else 1.0)
-    for index in range(len(mean)):
-        mean[index] *= scale
-    return mean
+    for index in range(len(usual)):
+        usual[index] *= scale

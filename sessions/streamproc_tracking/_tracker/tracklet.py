@@ -48,7 +48,7 @@ class Tracklet:
         track = cls(found.classes[index], found.corners[index], found.scores[index])
         track.votes[track.kind] = 1
         if found.appearance is not None:
-            track._see_appearance(found.appearance[index])
+            track._see_appearance(found.appearance, index)
         return track
 
     @property
@@ -69,7 +69,7 @@ class Tracklet:
         self.corners, self.score = found.corners[index], found.scores[index]
         self.lost, self.misses = 0.0, 0
         if found.appearance is not None:
-            self._see_appearance(found.appearance[index])
+            self._see_appearance(found.appearance, index)
         if detected:
             votes, kind = self.votes, found.classes[index]
             votes[kind] = count = votes.get(kind, 0) + 1
@@ -78,8 +78,10 @@ class Tracklet:
             if count > _MAX_VOTES or len(votes) > _MAX_VOTES:
                 self.votes = {each: some / 2 for each, some in votes.items() if some > 1 or each == self.kind}
 
-    def _see_appearance(self, seen: Appearances) -> None:
-        self.appearance = blend(seen if self.appearance is None else self.appearance, seen)
+    def _see_appearance(self, seen: Appearances, index: int) -> None:
+        if self.appearance is None:
+            self.appearance = seen[index].copy()
+        blend(self.appearance, seen, index)
 
     def follow_camera(self, warp: list[list[float]]) -> None:
         """Carry the last detection along with its centre."""
@@ -91,6 +93,7 @@ class Tracklet:
 
     def snapshot(self) -> dict[str, Any]:
         saved = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        saved["appearance"] = None if self.appearance is None else self.appearance.copy()
         return saved | {"votes": dict(self.votes), "leaps": [list(leap) for leap in self.leaps]}
 
     @classmethod

@@ -67,6 +67,7 @@ class Picture:
         #: Width and height, after rotation and pixel aspect.
         self.size = transform.size(frame.width, frame.height)
         self._frame, self._transform, self._scalers = frame, transform, scalers
+        self._format = frame.format.name
 
     def rgb(self, size: Size | None = None) -> NDArray[np.uint8]:
         """Height x width x 3, scaled to `size` (width, height) if that is given."""
@@ -82,10 +83,8 @@ class Picture:
         Pixel aspect is not applied, and black and white are the video's own, usually 16 and 235.
         """
         frame = self._frame
-        pixels = frame.format
-        if pixels.name in _USUAL_FORMATS or (
-            pixels.name.startswith("yuv") and pixels.components[0].bits == 8
-        ):
+        name = self._format
+        if name in _USUAL_FORMATS or (name.startswith("yuv") and frame.format.components[0].bits == 8):
             upright = self._transform.turn(plane_rows(frame.planes[0])[:, : frame.width])
         else:
             upright = self.grey(DisplayTransform(turns=self._transform.turns).size(frame.width, frame.height))
@@ -98,11 +97,11 @@ class Picture:
         Pixel aspect is not applied.
         """
         frame = self._frame
-        if (name := frame.format.name) not in _USUAL_FORMATS:
+        if self._format not in _USUAL_FORMATS:
             return None
         y, u, v = (self._transform.turn(plane_rows(plane)[:, : plane.width]) for plane in frame.planes)
         y.flags.writeable = u.flags.writeable = v.flags.writeable = False
-        full_range = name == "yuvj420p" or frame.color_range == _FULL_RANGE
+        full_range = self._format == "yuvj420p" or frame.color_range == _FULL_RANGE
         return YuvPlanes(y, u, v, _to_rgb(*_RED_AND_BLUE.get(frame.colorspace, _BT601), full_range))
 
     def _convert(self, pixels: str, size: Size) -> NDArray[np.uint8]:
@@ -110,26 +109,34 @@ class Picture:
         width, height = size[::-1] if transform.turns % 2 else size
         if width < 1 or height < 1:
             raise ValueError(f"a picture cannot be scaled to {size[0]} x {size[1]}")
-        if (fewer_rows := _average_rows(frame, height)) is not None:
-            # FFmpeg scales and then converts in less time than it does both at once.
-            small = self._scale(fewer_rows, frame.format.name, width, height, interpolation="AREA")
+        if self._format in _USUAL_FORMATS and width < frame.width and height < frame.height:
+            # FFmpeg scales and then converts in a fraction of the time that it takes to do both at once.
+            method = "AREA" if frame.height >= 3 * height else "BILINEAR"
+            small = self._scale(frame, self._format, width, height, interpolation=method)
             small.colorspace, small.color_range = frame.colorspace, frame.color_range
             frame = small
         scaled = self._scale(frame, pixels, width, height, dst_color_range="JPEG")
-        array = transform.turn(cast(Any, scaled.to_ndarray()))
+        (plane,) = scaled.planes
+        shape = (height, width, 3) if pixels == "rgb24" else (height, width)
+        strides = (plane.line_size, *shape[2:], 1)
+        array = transform.turn(np.ndarray(shape, np.uint8, cast(Any, plane), 0, strides))
         # If nothing was converted, the array is a reference picture of the decoder's, and must not change.
         return array.copy() if scaled is self._frame else np.ascontiguousarray(array)
 
     def _scale(self, frame: VideoFrame, pixels: str, width: int, height: int, **options: str) -> VideoFrame:
-        from av.video.reformatter import VideoReformatter
-
         # The scaler leaves the cache while it is in use, because two threads must not share one.
-        scaler = self._scalers.pop((pixels, width, height), None) or VideoReformatter()
-        scaled: VideoFrame = cast(Any, scaler).reformat(frame, width, height, pixels, threads=1, **options)
+        scaler = self._scalers.pop((pixels, width, height), None) or _new_scaler()
+        scaled: VideoFrame = scaler.reformat(frame, width, height, pixels, threads=1, **options)
         if len(self._scalers) >= _MAX_SCALERS:
             self._scalers.clear()
         self._scalers[pixels, width, height] = scaler
         return scaled
+
+
+def _new_scaler() -> Any:
+    from av.video.reformatter import VideoReformatter
+
+    return VideoReformatter()
 
 
 @functools.cache
@@ -141,24 +148,3 @@ def _to_rgb(red: float, blue: float, full_range: bool) -> NDArray[np.float64]:
     matrix = np.column_stack([factors, -factors @ (0 if full_range else 16, 128, 128)])
     matrix.flags.writeable = False
     return matrix
-
-
-def _average_rows(frame: VideoFrame, at_least: int) -> VideoFrame | None:
-    """The frame with each 3 or more rows averaged into one, or None if that leaves under `at_least` rows.
-
-    FFmpeg scales every row horizontally before it combines rows, which is most of the cost of making a much
-    smaller picture. Averaging the rows first spares it that.
-    """
-    import av
-
-    most = min(frame.height // at_least, 256)  # The sum of the rows must fit in 16 bits.
-    count = next((each for each in range(most, 2, -1) if frame.height % (2 * each) == 0), None)
-    if count is None or frame.format.name not in _USUAL_FORMATS:
-        return None
-    averaged = av.VideoFrame(frame.width, frame.height // count, frame.format.name)
-    for source, target in zip(frame.planes, averaged.planes, strict=True):
-        rows = plane_rows(source)[:, : source.width].reshape(target.height, count, -1)
-        total = rows.sum(axis=1, dtype=np.uint16, initial=count // 2)
-        total //= count
-        plane_rows(target)[:, : target.width] = total
-    return averaged
