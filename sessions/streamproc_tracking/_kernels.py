@@ -4,6 +4,8 @@ A kernel does not check its indices, so it clamps any that come from data. Numba
 to the kernel's own file, so a kernel calls no function and reads no constant of another file.
 """
 
+import functools
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -36,11 +38,20 @@ def kernel(*arguments: Any, nogil: bool = False) -> Callable[[_Function], _Funct
     def compiled(function: _Function) -> _Function:
         options = {"nogil": nogil, "error_model": "numpy"}
         try:
-            return cast(_Function, numba.njit(arguments, cache=True, **options)(function))
+            result = numba.njit(arguments, cache=True, **options)(function)
         except (RuntimeError, OSError):  # No folder for the cache is writable.
-            return cast(_Function, numba.njit(arguments, **options)(function))
+            result = numba.njit(arguments, **options)(function)
+        if any(result.stats.cache_misses.values()):
+            _explain_wait()
+        return cast(_Function, result)
 
     return compiled
+
+
+@functools.cache
+def _explain_wait() -> None:
+    if sys.stderr and sys.stderr.isatty():
+        print("Compiling the tracker (first use only)...", file=sys.stderr, flush=True)
 
 
 def inner(function: _Function) -> _Function:

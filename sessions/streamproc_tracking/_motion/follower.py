@@ -81,11 +81,13 @@ def _replaced(
     """The found rows in that order, then those of the first `may_stay` old rows that none lies on."""
     rows, velocities = np.empty((len(found) + len(old), 6)), np.zeros((len(found) + len(old), 2))
     seen = np.zeros(len(old), np.bool_)
+    # Comparing all pairs is slow in a crowd, and pointless in a stream whose boxes are never followed.
+    compared = len(old) if may_stay or old_velocities.any() else 0
     for place in range(len(found)):
         new, most = found[order[place]], _SAME
         for column in range(6):
             rows[place, column] = new[column]
-        for index in range(len(old)):
+        for index in range(compared):
             across = min(new[2], old[index, 2]) - max(new[0], old[index, 0])
             if across <= 0:
                 continue

@@ -8,7 +8,7 @@ from streamproc_tracking._tracker.colours import Appearances
 from streamproc_tracking._tracker.detections import Detections, overlap, to_corners
 from streamproc_tracking._tracker.kalman import KalmanFilters
 from streamproc_tracking._tracker.tracklet import Tracklet
-from streamproc_tracking._types import Floats
+from streamproc_tracking._types import Floats, Indices
 
 #: The index of each matched track's detection, by the track's index.
 Pairs = dict[int, int]
@@ -183,7 +183,22 @@ def _apply_classes(cost: Floats, mean: Floats, classes: Floats, rows: Floats, do
                 cost[track, box] *= worth if _lies_on(rows[box], mean[:, track]) else 0.0
 
 
+@kernel(reads("float64", 2, "C"))
+def _cheapest(cost: Floats) -> Indices:
+    """Each track's cheapest detection, or -1 if it has none."""
+    columns = np.empty(len(cost), np.intp)
+    for row in range(len(cost)):
+        least, columns[row] = 0.0, -1
+        for column in range(cost.shape[1]):
+            if cost[row, column] < least:
+                least, columns[row] = cost[row, column], column
+    return columns
+
+
 def _assign(cost: Floats) -> Pairs:
+    pairs = {row: column for row, column in enumerate(_cheapest(cost).tolist()) if column >= 0}
+    if len({*pairs.values()}) == len(pairs):  # No two tracks want the same box, so nothing is cheaper.
+        return pairs
     rows, columns = linear_sum_assignment(cost)
     chosen = zip(rows.tolist(), columns.tolist(), strict=True)
     return {row: column for row, column in chosen if cost.item(row, column) < 0}
