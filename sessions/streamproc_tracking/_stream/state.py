@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, Self
 
+import numpy as np
+
 from streamproc import BadFrame, Stream
 from streamproc.media import Decoder
 from streamproc_tracking._counting.counter import StreamCounter, TrackedObject
@@ -264,12 +266,18 @@ class TrackingState:
         return cls(
             options=TrackingOptions(**saved["options"]),
             tracker=Tracker.restore(saved["tracker"]),
-            schedule=DetectionSchedule(**saved["schedule"]),
+            schedule=DetectionSchedule(**_in_c_order(saved["schedule"])),
             follower=BoxFollower(**saved["follower"]),
             counter=StreamCounter.restore(saved["counter"]),
             decoder=saved["decoder"] and Decoder.restore(saved["decoder"]),
             time=saved["time"],
             size=(saved["size"][0], saved["size"][1]) if saved["size"] else None,
             tracks=saved["tracks"],
-            last_update=LastUpdate(**saved["last_look"]),
+            last_update=LastUpdate(**_in_c_order(saved["last_look"])),
         )
+
+
+def _in_c_order(fields: dict[str, Any]) -> dict[str, Any]:
+    """Kernels need that of a thumbnail. An earlier release stored a rotated image's in Fortran order."""
+    arrays = {name: value for name, value in fields.items() if isinstance(value, np.ndarray)}
+    return fields | {name: np.ascontiguousarray(array) for name, array in arrays.items()}

@@ -49,8 +49,11 @@ def test_a_handler_s_version_1_snapshot_carries_on():
     np.testing.assert_allclose(boxes(results[-1])[0], [36, 20, 60, 50], atol=2)
 
 
-def test_a_handler_s_version_2_snapshot_carries_on_with_its_video_lines_and_zones():
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_a_handler_s_version_2_snapshot_carries_on_with_its_video_lines_and_zones(order):
     saved = pickle.loads((HERE / "handler-2.pickle").read_bytes())
+    last_look = saved["snapshot"]["last_look"]
+    last_look["thumbnail"] = last_look["thumbnail"].copy(order)
     stream = opened(handler := Squares())
     stream.state = handler.restore(saved["snapshot"])
     assert not saved["frames"][0]["keyframe"] and [each["type"] for each in saved["events"]] == [
