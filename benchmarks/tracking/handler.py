@@ -73,7 +73,9 @@ def speed(data, args):
     source = video(data / "video/PETS09-S2L1.avi")
     detect = eager_detector()
     with contextlib.ExitStack() as stack:
-        exact, int8 = (stack.enter_context(served([*args.set, *more])) for more in ([], ["int8=true"]))
+        exact, int8 = (
+            stack.enter_context(served([*args.set, *more])) for more in (["int8=false"], ["int8=true"])
+        )
         ways = {
             "eager torch": lambda frames: list(map(detect, frames)),
             "streamproc": through_server(stack, exact),

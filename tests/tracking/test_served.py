@@ -64,7 +64,7 @@ def test_the_default_detector_finds_the_people_in_real_footage():
         pytest.skip("STREAMPROC_DATA is not set")
     frames = list(itertools.islice(video(Path(data, "video/PETS09-S2L1.avi")), 3))
     with (
-        streamproc.local("tracking") as client,
+        streamproc.local("tracking", settings={"side": 480}) as client,
         client.session("tracking", options={"classes": ["person"]}) as session,
     ):
         found = np.array([track["box"] for track in list(session.map(frames))[-1]["tracks"]])
