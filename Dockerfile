@@ -15,7 +15,8 @@ USER streamproc
 WORKDIR /data
 # Downloaded and exported models, and the state folder.
 VOLUME /data
-ENV STREAMPROC_HOST=0.0.0.0 STREAMPROC_CACHE=/data/cache HF_HOME=/data/hub STATE_DIRECTORY=/data/state
+ENV STREAMPROC_HOST=0.0.0.0 STREAMPROC_CACHE=/data/cache HF_HOME=/data/hub STATE_DIRECTORY=/data/state \
+    NUMBA_CACHE_DIR=/data/cache/numba
 EXPOSE 8765
 
 # The first start downloads the models.

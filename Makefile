@@ -11,6 +11,8 @@ demo: .venv/demo.installed
 	$(BIN)/streamproc demo $(if $(VIDEO),--video "$(VIDEO)")
 
 test: .venv/dev.installed
+	@# Compiles the tracker's kernels once, and not in each of the tests' processes.
+	$(BIN)/python -c "from streamproc_tracking import Tracking"
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -48,7 +48,10 @@ def run(args: argparse.Namespace) -> int:
     print("Starting `streamproc serve tracking speech`. The first run downloads two models.", flush=True)
     # The two handlers work one after the other, so each may have all the cores.
     os.environ.setdefault("OMP_NUM_THREADS", str(_cores()))
-    with commands.own_server("tracking", "speech", "--workers=1") as url, streamproc.connect(url) as client:
+    with (
+        commands.own_server("tracking", "speech", "--workers=1", "--set=tracking.int8=false") as url,
+        streamproc.connect(url) as client,
+    ):
         print(f"\nTracking {len(cameras)} cameras through {url}", flush=True)
         _track(client, cameras, args.out)
         print("\nCaptioning a clip of speech on the same server", flush=True)

@@ -112,7 +112,7 @@ def _run_sources(args: argparse.Namespace) -> int:
         store = stack.enter_context(contextlib.closing(_store(args, has_camera)))
         settings: dict[str, Any] = {} if args.sources else {"model": "none"}
         if not has_camera and args.mode != "live":
-            settings["int8"] = False  # Recordings can wait, so the model is not shrunk to fit the machine.
+            settings["int8"] = False  # No stream is live, so no time goes into fitting the model to the CPU.
         options = _options(args)
         patience = args.retry_for if has_camera else _RECONNECT_SECONDS
         client = commands.open_client(args, "tracking", settings=settings, reconnect_for=patience)

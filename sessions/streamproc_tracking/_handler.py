@@ -18,7 +18,13 @@ from streamproc import BadOptions, SetupError
 from streamproc.media import Decoder
 from streamproc_tracking._counting.counter import count_entries
 from streamproc_tracking._counting.geometry import read_places
-from streamproc_tracking._detectors.detector import DEFAULT_MODEL, Detector, FunctionDetector, load_detector
+from streamproc_tracking._detectors.detector import (
+    DEFAULT_MODEL,
+    Detector,
+    FunctionDetector,
+    fit_to_cpu,
+    load_detector,
+)
 from streamproc_tracking._detectors.timing import cores
 from streamproc_tracking._stream.frames import FrameReader, TrackingFrame
 from streamproc_tracking._stream.options import TrackingOptions, check_range
@@ -85,6 +91,8 @@ class Tracking(streamproc.Handler):
         except BadOptions as error:
             raise SetupError(str(error)) from None
         self._detector: Detector | None = None
+        #: A lighter one for live streams, where the machine is too slow for the other. Files can wait.
+        self._live_detector: Detector | None = None
         if type(self).find_objects is not Tracking.find_objects:
             self._detector = FunctionDetector(self.find_objects, self.longest_side)
         elif str(model).lower() != "none":
@@ -92,7 +100,11 @@ class Tracking(streamproc.Handler):
             # Other frames then go on during a call. A user's detector may not be thread-safe, so ours only.
             self.detect.background = True
             self.detect.max_size = self._detector.batch_size
-            self.expected_load = NEEDED_RATE * self._detector.seconds + _CAMERA_CORES / cores()
+            if (model, device, side, int8) == (DEFAULT_MODEL, "cpu", None, None):
+                fitted = fit_to_cpu(self._detector, model)
+                self._live_detector = None if fitted is self._detector else fitted
+            seconds = (self._live_detector or self._detector).seconds
+            self.expected_load = NEEDED_RATE * seconds + _CAMERA_CORES / cores()
         self._given_labels = list(labels or self.labels)
         self.labels = self._given_labels or (self._detector.labels if self._detector else ())
         self._min_score = min_score
@@ -178,28 +190,41 @@ class Tracking(streamproc.Handler):
         assert self._detector is not None  # Without one, `decode` refuses images.
         return self._detector.detect(images, self._lowest_min_score)
 
+    @streamproc.batched(max_size=1, background=True)
+    def detect_live(self, images: list[tuple[Any, bool]]) -> list[Rows]:
+        """It has a thread of its own, so that a camera does not wait for a file's slower call."""
+        detector = self._live_detector
+        assert detector is not None
+        # `decode` knows no stream, so it prepares images for the other detector.
+        return detector.detect(
+            [(detector.prepare(image), bgr) for image, bgr in images], self._lowest_min_score
+        )
+
     def snapshot(self, state: TrackingState) -> dict[str, Any]:
         return state.snapshot()
 
     def restore(self, snapshot: dict[str, Any]) -> TrackingState:
         return TrackingState.restore(snapshot)
 
+    def _detector_for(self, stream: streamproc.Stream) -> Detector | None:
+        return self._live_detector if stream.live and self._live_detector else self._detector
+
     async def _plan(self, stream: streamproc.Stream, frames: list[TrackingFrame]) -> list[FramePlan]:
         state: TrackingState = stream.state
         if frames and frames[0].packets is not None:  # These are never in a list.
-            state.decoder = state.decoder or self._new_decoder(frames[0].packets)
+            state.decoder = state.decoder or self._new_decoder(frames[0].packets, self._detector_for(stream))
             state.decoder.check(frames[0].packets)
             return [await stream.run_in_thread(self._plan_packets, stream, frames[0])]
         # A dropped frame is assumed to have held as many pictures as this one.
         skipped = stream.skipped * len(frames)
         return [state.plan(each, stream, 0 if index else skipped) for index, each in enumerate(frames)]
 
-    def _new_decoder(self, keyframe: dict[str, Any]) -> Decoder:
+    def _new_decoder(self, keyframe: dict[str, Any], detector: Detector | None) -> Decoder:
         Decoder(self._reader.max_pixels).check(keyframe)
         deblock, (width, height) = self._deblock, keyframe.get("size", (0, 0))
-        if deblock is None and self._detector and width and height:
+        if deblock is None and detector and width and height:
             # Deblocking is a fifth of decoding, and a picture that is scaled down this far does not need it.
-            deblock = height < 3 * self._detector.input_size(height, width)[0]
+            deblock = height < 3 * detector.input_size(height, width)[0]
         return Decoder(self._reader.max_pixels, deblock=deblock is not False)
 
     def _plan_packets(self, stream: streamproc.Stream, frame: TrackingFrame) -> FramePlan:
@@ -208,8 +233,8 @@ class Tracking(streamproc.Handler):
         frame.picture, frame.size = picture, picture.size
         stream.state.check([frame])  # Only now is the picture's size known.
         plan: FramePlan = stream.state.plan(frame, stream, stream.skipped)
-        if plan.needs_detector:
-            self._reader.prepare_picture(frame, picture)
+        if plan.needs_detector and (detector := self._detector_for(stream)):
+            self._reader.prepare_picture(frame, picture, detector)
         return plan
 
     async def _track(self, stream: streamproc.Stream, plans: list[FramePlan]) -> list[dict[str, Any]]:
@@ -222,9 +247,10 @@ class Tracking(streamproc.Handler):
         self._lowest_min_score = min(self._lowest_min_score, min_score)
         detected: deque[Rows] = deque()
         optional = stream.live and not any(plan.keeps_ids for plan in plans)
+        detect = self.detect_live if stream.live and self._live_detector else self.detect
         for start in range(0, len(due), _IMAGES_A_TURN):
             with stream.optional() if optional else contextlib.nullcontext():
-                detected += await self.detect.map(due[start : start + _IMAGES_A_TURN])
+                detected += await detect.map(due[start : start + _IMAGES_A_TURN])
 
         results: list[dict[str, Any]] = []
         entries, turn_began = 0, time.monotonic()

@@ -14,7 +14,7 @@ def step(handler, stream, data):
     try:
         while True:
             call = running.send(answer)
-            answer = handler.detect.fn(call.items) if hasattr(call, "items") else call.fn(*call.args)
+            answer = call.method.fn(call.items) if hasattr(call, "items") else call.fn(*call.args)
     except StopIteration as stop:
         return stop.value
 

@@ -110,15 +110,9 @@ def load_detector(
     checkpoint = find(model, side)
     if on_onnx:
         from streamproc_tracking._detectors.export import ExportFailed, exported
-        from streamproc_tracking._detectors.onnx_runtime import OnnxDetector, seconds_on_cpu
-
-        def seconds_at(side: int, int8: bool) -> float:
-            return seconds_on_cpu(find(model, side), exported(checkpoint, int8))
+        from streamproc_tracking._detectors.onnx_runtime import OnnxDetector
 
         try:
-            if model == DEFAULT_MODEL and device == "cpu" and side is None and int8 is None:
-                side, int8 = sizing.choose(checkpoint.edges[0], seconds_at)
-                checkpoint = find(model, side)
             return OnnxDetector(checkpoint, exported(checkpoint, bool(int8)), device)
         except ExportFailed as error:
             if runtime == "onnx" or int8:
@@ -128,3 +122,20 @@ def load_detector(
     from streamproc_tracking._detectors.torch_runtime import TorchDetector
 
     return TorchDetector(checkpoint, device)
+
+
+def fit_to_cpu(detector: Detector, model: str) -> Detector:
+    """The same model at a size and precision that keep up with a live camera. It may be `detector`."""
+    from streamproc_tracking._detectors.checkpoint import find
+    from streamproc_tracking._detectors.export import exported
+    from streamproc_tracking._detectors.onnx_runtime import OnnxDetector, seconds_on_cpu
+
+    if not isinstance(detector, OnnxDetector):
+        return detector
+    full = find(model)
+    side, int8 = sizing.choose(
+        full.edges[0], lambda at, int8: seconds_on_cpu(find(model, at), exported(full, int8))
+    )
+    if (side, int8) == (full.edges[0], False):
+        return detector
+    return OnnxDetector(find(model, side), exported(full, int8), "cpu", None if int8 else detector.session)

@@ -20,14 +20,15 @@ _log = logging.getLogger("streamproc.tracking")
 class OnnxDetector:
     prepare_planes = None
 
-    def __init__(self, checkpoint: DetectorCheckpoint, path: Path, device: str) -> None:
+    def __init__(self, checkpoint: DetectorCheckpoint, path: Path, device: str, session: Any = None) -> None:
+        """`session` is that of another detector with the same file, which takes any size."""
         self.labels: Sequence[str] = checkpoint.labels
         self.min_score, self.input_size = checkpoint.min_score, checkpoint.input_size
         self._checkpoint = checkpoint
-        self._session = _open_export(path, device)
+        self.session = session or _open_export(path, device)
         self.batch_size = 1
-        if runs_on_gpu(self._session, device):
-            self.seconds = _time_session(self._session, self.input_size(*CAMERA), None)
+        if runs_on_gpu(self.session, device):
+            self.seconds = _time_session(self.session, self.input_size(*CAMERA), None)
         else:
             self.seconds = seconds_on_cpu(checkpoint, path)
 
@@ -37,7 +38,7 @@ class OnnxDetector:
     def detect(self, images: list[tuple[Pixels, bool]], min_score: float = 0) -> list[Rows]:
         # Images run one by one: a CPU gains nothing from stacking them, and none can affect another.
         inputs = (np.ascontiguousarray(as_rgb(*image)[None]) for image in images)
-        return [self._session.run(None, {"pixels": pixels})[0][0] for pixels in inputs]
+        return [self.session.run(None, {"pixels": pixels})[0][0] for pixels in inputs]
 
 
 def seconds_on_cpu(checkpoint: DetectorCheckpoint, path: Path) -> float:

@@ -40,5 +40,5 @@ def choose(full_side: int, seconds_at: Callable[[int, bool], float]) -> tuple[in
     if seconds > _TOO_SLOW_SECONDS:
         advice += ". This is still too slow for a camera: use a lighter model, or give the worker more cores"
     choice = f"side={side} and int8={str(int8).lower()} ({seconds:.2f} s an image; threads: {cores()})"
-    _log.warning("to keep up with a live camera, detecting with %s. %s", choice, advice)
+    _log.warning("to keep up with a camera, live streams are detected with %s. %s", choice, advice)
     return side, int8

@@ -100,16 +100,16 @@ class FrameReader:
                 raise BadFrame(f"the list's images pass the limit of {8 * self.max_pixels:,} pixels in all")
         return frames
 
-    def prepare_picture(self, frame: TrackingFrame, picture: Picture) -> None:
+    @staticmethod
+    def prepare_picture(frame: TrackingFrame, picture: Picture, detector: Detector) -> None:
         """Ready decoded video for the detector. Scaling costs more than decoding, so a device may do it."""
-        assert self.detector is not None
-        height, width = self.detector.input_size(*picture.size[::-1])
-        if self.detector.prepare_planes and (planes := picture.planes()):
+        height, width = detector.input_size(*picture.size[::-1])
+        if detector.prepare_planes and (planes := picture.planes()):
             frame.sample = thumbnails.coloured(*planes, thumbnails.step_for(picture.size))
-            frame.prepared = self.detector.prepare_planes(planes, (height, width))
+            frame.prepared = detector.prepare_planes(planes, (height, width))
         else:
             frame.sample = picture.rgb((width, height))
-            frame.prepared = self.detector.prepare(frame.sample)
+            frame.prepared = detector.prepare(frame.sample)
 
     def _read_one(self, data: Any, room: int) -> TrackingFrame:
         """`room` is the most pixels that the frame may keep in memory."""

@@ -1,12 +1,14 @@
 import itertools
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from streamproc import SetupError
-from streamproc_tracking import Tracking
-from streamproc_tracking._detectors import detector, export, onnx_runtime, sizing, timing
+from streamproc_tracking import Tracking, _handler
+from streamproc_tracking._detectors import export, onnx_runtime, sizing, timing
 from streamproc_tracking._detectors.checkpoint import find
+from tests.tracking.driving import opened, step
 
 
 @pytest.mark.parametrize(
@@ -58,17 +60,24 @@ def test_the_first_timing_holds_for_its_threads_and_processor(tmp_path, monkeypa
     ("settings", "is_default", "side"),
     [({}, True, 224), ({}, False, 480), ({"int8": False}, True, 480), ({"side": 320}, True, 320)],
 )
-def test_only_the_default_model_with_no_settings_is_fitted(
+def test_only_the_default_model_with_no_settings_is_fitted_and_only_for_live_streams(
     tiny_detr, monkeypatch, settings, is_default, side
 ):
     model = tiny_detr["model"]
     path = export.exported(find(model), False)
-    monkeypatch.setattr(detector, "DEFAULT_MODEL", model if is_default else "another")
+    monkeypatch.setattr(_handler, "DEFAULT_MODEL", model if is_default else "another")
     monkeypatch.setattr(export, "exported", lambda *_: path)
     monkeypatch.setattr(onnx_runtime, "seconds_on_cpu", lambda checkpoint, _: checkpoint.edges[0] / 100)
     monkeypatch.setattr(
-        "streamproc_tracking._detectors.checkpoint.find", lambda name, side: find(name, side or 480)
+        "streamproc_tracking._detectors.checkpoint.find", lambda name, side=None: find(name, side or 480)
     )
     handler = Tracking(model=model, **settings)
-    assert handler._detector.input_size(1000, 1000) == (side, side)
-    assert (handler._detector.seconds, handler.detect.max_size) == (side / 100, 1)
+    assert handler.expected_load == pytest.approx(2 * side / 100 + 0.3 / timing.cores())
+    assert handler.detect.max_size == 1
+    session, seen = handler._detector.session, []
+    monkeypatch.setattr(
+        session, "run", lambda _, inputs: seen.append(inputs["pixels"].shape[1]) or [np.zeros((1, 0, 6))]
+    )
+    for live in True, False:
+        step(handler, opened(handler, live=live), np.zeros((600, 600, 3), np.uint8))
+    assert seen == [side, settings.get("side", 480)]
