@@ -99,12 +99,14 @@ class Run:
 
     def file(self, offered: Offered, handler: str, frames: list, options: dict) -> None:
         time.sleep(5)
-        while time.time() < self.end:
-            with self.client.session(handler, options=options) as session:
-                for _ in session.map(frames):
-                    offered.results.append((time.time(), 0.0, False))
-                    if time.time() > self.end:
-                        return session.abort()
+        # An exception aborts the session, where closing would finish its frames.
+        with contextlib.suppress(TimeoutError):
+            while True:
+                with self.client.session(handler, options=options) as session:
+                    for _ in session.map(frames):
+                        if time.time() > self.end:
+                            raise TimeoutError
+                        offered.results.append((time.time(), 0.0, False))
 
 
 def recovered_at(offered: list[Offered], killed: float) -> float:
