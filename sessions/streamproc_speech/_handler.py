@@ -133,7 +133,7 @@ class Speech(streamproc.Handler):
         return await self._take(stream, b"", flush=True)
 
     def is_real_time(self, stream: Stream) -> bool:
-        return bool(stream.state.is_talker)
+        return not (stream.state.options.standalone or stream.state.is_recording)
 
     def snapshot(self, state: SpeechState) -> dict[str, Any]:
         return to_plain_data(state)
@@ -200,6 +200,7 @@ class Speech(streamproc.Handler):
             finals += await self._finalise(stream, flush)
         for channel in state.channels:
             channel.trim_interim()
+        state.note_pace(stream.backlog * state.seconds / state.frames)
         if options.interim and not (flush or stream.backlog or finals):
             with stream.optional():
                 for channel in state.channels:

@@ -19,7 +19,7 @@ _RANGES = {"cpus_per_worker": (0.001, 4096), "gpus_per_worker": (0, 1), "silence
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--workers",
-        type=_workers,
+        type=number_or_auto,
         metavar="N",
         help="per handler, or auto: one per device, and more while that helps (default)",
     )
@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _workers(text: str) -> int | None:
+def number_or_auto(text: str) -> int | None:
     if text == "auto":
         return None
     try:

@@ -82,7 +82,7 @@ class _LayeredParser(configargparse.ArgumentParser):  # type: ignore[misc]
                     where = f"{path}: {key.replace('-', '_')}" if path else key
                     if action.choices:
                         return f"{where}: {unknown('value', text, action.choices)}"
-                    return f"{where}: expected {action.type.__name__}, got {text!r}"
+                    return f"{where}: expected {action.type.__name__.replace('_', ' ')}, got {text!r}"
         return error.message
 
 

@@ -101,7 +101,7 @@ class Autoscaler:
     def _consider_removing(self, pool: WorkerPool, trend: _Trend) -> None:
         added, others = self._fleet.added(pool), len(pool.slots) - 1
         fits = len(self._router.registry.awake[pool.name]) <= others * pool.max_streams
-        quiet = added and fits and sum(slot.load.busy() for slot in pool.slots) <= _QUIET * others
+        quiet = added and fits and sum(slot.load.shown for slot in pool.slots) <= _QUIET * others
         trend.quiet = trend.quiet + 1 if quiet else 0
         if trend.quiet >= _LOOKS_TO_REMOVE:
             trend.quiet = 0

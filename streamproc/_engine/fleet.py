@@ -60,8 +60,8 @@ class Fleet:
         self._handovers: dict[Slot, link.Handover] = {}
         #: By worker ID, why its latest drain was called off.
         self.drain_errors: dict[str, str] = {}
+        router.cores = placement.cores
         for name, workers in self._wanted.items():
-            self._want(name, workers)
             for _ in range(workers):
                 self._add_worker(name)
 
@@ -126,7 +126,7 @@ class Fleet:
                 f"so it needs {math.ceil(streams / pool.max_streams)} workers, not {workers}"
             )
         logger.info("handler %s is scaling to %d workers, by request", handler, workers)
-        self._want(handler, workers)
+        self._wanted[handler] = workers
         self._auto.discard(handler)
         self._added -= {slot.id for slot in pool.slots}
         for _ in range(workers - len(staying)):
@@ -137,10 +137,6 @@ class Fleet:
             self._retire(_most_dispensable(staying))
             staying = self._staying(handler)
         self._wake()
-
-    def _want(self, handler: str, workers: int) -> None:
-        self._wanted[handler], cores = workers, self._placement.cores
-        self._router.cores_per_worker = cores and cores / sum(self._wanted.values())
 
     # For the autoscaler
 
@@ -159,7 +155,7 @@ class Fleet:
         return [each.slot for each in self._staying(pool.name) if each.slot.id in self._added]
 
     def grow(self, handler: str, device: str) -> None:
-        self._want(handler, self._wanted[handler] + 1)
+        self._wanted[handler] += 1
         slot = self._add_worker(handler, device)
         slot.tentative = True
         self._added.add(slot.id)
@@ -171,7 +167,7 @@ class Fleet:
 
     def _forget_added(self, slot: Slot) -> None:
         self._added.remove(slot.id)
-        self._want(slot.pool.name, self._wanted[slot.pool.name] - 1)
+        self._wanted[slot.pool.name] -= 1
 
     async def stop(self) -> None:
         supervisors = list(self._supervisors.values())
@@ -275,6 +271,7 @@ class Fleet:
             return False
         if slot.id in self._added and not slot.draining:
             self._forget_added(slot)
+            self._call_off_successor(slot)
             self._remove(slot)
             self.on_growth_failed(slot, f"it cannot start: {one_line(failure.message)}")
             return False

@@ -299,6 +299,7 @@ class FrameFailed(_LinkMessage):
     #: The state may have been touched, so the worker has let the stream go.
     spoiled: bool = False
     backlog: int = 0
+    out_of_memory: bool = False
 
 
 class FrameTimed(_LinkMessage):
@@ -350,6 +351,7 @@ class StreamLost(_LinkMessage):
     code: str
     message: str
     trace: str
+    out_of_memory: bool = False
 
 
 class SaveFailed(_LinkMessage):
@@ -380,6 +382,7 @@ class BatchRan(_LinkMessage):
 
 
 class StreamUsage(msgspec.Struct, array_like=True, gc=False):
+    #: `SEVERAL` stands for all those that have ended.
     key: int
     real_time: bool
     #: For how long it was measured, and the seconds of work done for it, of which some were optional.

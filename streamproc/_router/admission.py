@@ -22,6 +22,7 @@ _MAX_OPTIONS_BYTES = 2**20
 #: Load changes more slowly than places come free, and each try of a refused stream costs a little.
 _RETRY_FOR_LOAD_SECONDS = 5.0
 _WARN_EVERY_SECONDS = 60.0
+_KEEP_PLACE_SECONDS = 2.0
 NO_SESSION = "the server has no session for this token: it ended, expired or was replaced"
 
 
@@ -91,6 +92,8 @@ class Admission:
         self.logs = LogQuota(limits)
         self._limits, self._pools, self._registry = limits, pools, registry
         self._store, self._idle, self._clock = store, idle, clock
+        #: Until when each stream that has just ended may open again whatever the load, oldest first.
+        self._places: dict[StreamName, float] = {}
         self._warned_at: dict[str, float] = {}
         self._is_stopping, self._new_uid = is_stopping, new_uid
 
@@ -110,7 +113,7 @@ class Admission:
         if request.mode == "live" and not (
             present in self._registry.awake[name.handler] and present.load.real_time
         ):
-            self.check_load(self._pools[name.handler])
+            self.check_load(name)
         return Identity(
             name=name,
             uid=self._new_uid(),
@@ -157,13 +160,22 @@ class Admission:
             return
         raise retry_after(1.0, errors.Overloaded(full))
 
-    def check_load(self, pool: WorkerPool) -> None:
+    def keep_place(self, name: StreamName) -> None:
+        """A real-time stream has ended. Its client may be about to reopen it, as with other options."""
+        places, now = self._places, self._clock()
+        places.pop(name, None)
+        places[name] = now + _KEEP_PLACE_SECONDS
+        while places[oldest := next(iter(places))] < now:
+            del places[oldest]
+
+    def check_load(self, name: StreamName) -> None:
         """Refuse one more real-time stream, if it would leave the others too little time."""
+        pool = self._pools[name.handler]
         expected, limit, loads = pool.expected_load, self._limits.max_load, [slot.load for slot in pool.slots]
-        if limit == math.inf:
+        if limit == math.inf or self._clock() < self._places.get(name, -math.inf):
             return
         # Those without a worker, as after a crash, will need theirs again.
-        waiting = [load for name in pool.waiting if (load := self._registry[name].load).real_time]
+        waiting = [load for each in pool.waiting if (load := self._registry[each].load).real_time]
         streams = sum(load.totals.real_time for load in loads) + len(waiting)
         total = sum(load.needed for load in loads) + sum(load.reserved(expected) for load in waiting)
         least = min((slot.load.needed for slot in pool.slots if slot.serving), default=0.0)

@@ -1,5 +1,6 @@
 """The server's bounds. Each field is a flag of `streamproc serve`."""
 
+import math
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -56,6 +57,8 @@ class Limits:
     max_thread_seconds: float | None = _limit(None, "how long a call of run_in_thread may run")
 
     def __post_init__(self) -> None:
+        if 1 < self.max_load < math.inf:
+            raise SetupError(f"--max-load is a share of 1 at most, or inf, not {self.max_load:g}")
         for limit in fields(self):
             value = getattr(self, limit.name)
             if value is not None and not value > 0 and (limit.name, value) != ("max_history_bytes", 0):

@@ -20,6 +20,8 @@ _MEASURED_SECONDS = 1.0
 _LAG_SECONDS, _BEHIND_SECONDS = 1.0, 3.0
 #: Files get what real-time streams leave of this share of a worker, and never less than the second.
 _FILES_UP_TO, _FILES_AT_LEAST = 0.9, 0.1
+#: Real-time streams that need less than this are served well enough by their fair share.
+_NEGLIGIBLE = 0.02
 
 
 class _Average:
@@ -93,20 +95,19 @@ class LoadTotals:
     measured_real_time: int = 0
     needed_usually: float = 0.0
 
-    def add(self, stream: StreamLoad, expected: float) -> "LoadTotals":
+    def add(self, stream: StreamLoad, expected: float, sign: int = 1) -> None:
         if stream.is_measured:
-            self.measured += 1
-            self.busy += stream.busy
+            self.measured += sign
+            self.busy += sign * stream.busy
         if stream.real_time:
-            self.real_time += 1
-            self.reserved += stream.reserved(expected)
-            self.variance += stream.variance
-            self.needed_lately += stream.needed_lately
-            self.behind += stream.behind > 0
+            self.real_time += sign
+            self.reserved += sign * stream.reserved(expected)
+            self.variance = max(0.0, self.variance + sign * stream.variance)
+            self.needed_lately += sign * stream.needed_lately
+            self.behind += sign * (stream.behind > 0)
             if stream.is_measured:
-                self.measured_real_time += 1
-                self.needed_usually += stream.needed_usually
-        return self
+                self.measured_real_time += sign
+                self.needed_usually += sign * stream.needed_usually
 
 
 class WorkerLoad:
@@ -118,6 +119,7 @@ class WorkerLoad:
         self._expected = 0.0
         #: The load that a second of work makes.
         self._scale = 1.0
+        self._used = 0.0
 
     @property
     def totals(self) -> LoadTotals:
@@ -146,12 +148,13 @@ class WorkerLoad:
 
     @property
     def shown(self) -> float:
-        return min(self.busy(), 1.0)
+        """From 0 to 1. It includes streams that were too short to be measured, such as single calls."""
+        return min(max(self.busy(), self._used), 1.0)
 
     @property
     def file_rate(self) -> float | None:
         """For `link.LimitFiles`."""
-        if not 0 < self.totals.real_time < len(self.streams):
+        if self.needed < _NEGLIGIBLE or self.totals.real_time == len(self.streams):
             return None
         return round(max(_FILES_UP_TO - self.needed, _FILES_AT_LEAST) / self._scale, 2) or 0.01
 
@@ -160,14 +163,18 @@ class WorkerLoad:
         self.streams[key] = stream
 
     def remove(self, key: int) -> None:
+        self.totals.add(self.streams[key], self._expected, -1)
         del self.streams[key]
-        self._totals = None
         if not self.streams:
-            self.usage = link.Usage()
+            self._totals = None
 
     def set_real_time(self, key: int, real_time: bool) -> None:
-        if self.streams[key].real_time != real_time:
-            self.streams[key].real_time, self._totals = real_time, None
+        self.totals.add(stream := self.streams[key], self._expected, -1)
+        stream.real_time = real_time
+        self.totals.add(stream, self._expected)
+
+    def forget_usage(self) -> None:
+        self.usage, self._used = link.Usage(), 0.0
 
     def expect(self, expected: float) -> None:
         """Count again, with this as the need of a stream that is still young."""
@@ -177,7 +184,9 @@ class WorkerLoad:
         self.usage, self._totals = measured.usage, None
         work = sum(each.work for each in measured.streams)
         seconds = max(each.seconds for each in measured.streams)
-        busy = _use(measured.usage, cores, 1.0) / (work or 1)
+        used = _use(measured.usage, cores, 1.0)
+        self._used += (min(used, 1.0) - self._used) / 3
+        busy = used / (work or 1)
         needed = _use(measured.usage, cores, measured.usage.in_full_batches) / (work or 1)
         if busy * seconds:
             self._scale += (min(busy * seconds, 2.0) - self._scale) / 4

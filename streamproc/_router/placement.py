@@ -203,6 +203,7 @@ class Slot:
         self.ready, self.frozen, self.hang, self.pid = False, False, "", None
         self._outbox, self._file_rate = [], None
         self._vacating.clear()
+        self.load.forget_usage()
 
     def count_restart(self) -> None:
         self.restarts += 1

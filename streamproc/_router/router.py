@@ -1,7 +1,6 @@
 """Moves sessions along, on what clients, workers and the store say, and with time."""
 
 import math
-import re
 import uuid
 from collections.abc import Callable, Iterator
 
@@ -33,14 +32,10 @@ _LOGS_ARE_FULL = wire.error(
     "too_large", "the logs are far past --max-log-bytes, and this stream's is too large"
 )
 
-#: As Python, torch, CUDA's libraries and ONNX Runtime say it.
-_OUT_OF_MEMORY = re.compile(
-    r"\w*MemoryError|(RuntimeE\w+|AcceleratorError|Fail): .*(out of memory|ALLOC_FAILED|to allocate memory)"
-)
-
 
 def _ran_out_of_memory(event: link.StreamEvent) -> bool:
-    return isinstance(event, link.FrameFailed | link.StreamLost) and bool(_OUT_OF_MEMORY.match(event.message))
+    failure = event.cause if type(event) is link.SaveFailed else event
+    return isinstance(failure, link.FrameFailed | link.StreamLost) and failure.out_of_memory
 
 
 class Router:
@@ -66,8 +61,8 @@ class Router:
         self.next_deadline = math.inf
         self.store_error = ""
         self.stopping = False
-        #: Each worker's share of the machine's cores, if that is known.
-        self.cores_per_worker: float | None = None
+        #: The cores that all the workers share, if they are on this machine.
+        self.cores: int | None = None
         #: Told of a worker that ran out of memory. Returns whether some will be freed, so that a retry helps.
         self.on_out_of_memory: Callable[[Slot], bool] = lambda slot: False
         #: The sessions whose answered frames a shutdown could not save.
@@ -105,6 +100,12 @@ class Router:
             self.history.leave(session.identity, session.stats, pool.keep_seconds, ended=False)
         elif session.state in (ENDED, FORGOTTEN) and is_open:
             self.history.leave(session.identity, session.stats, pool.keep_seconds, ended=True)
+            if (
+                session.load.real_time
+                and not session.is_opening
+                and session in self.registry.awake[pool.name]
+            ):
+                self.admission.keep_place(name)
         self.registry.update(session)
         if session.state is WAITING:
             pool.wait(name)
@@ -280,7 +281,8 @@ class Router:
                 for observer in self._batch_observers:
                     observer(slot, event)
             elif type(event) is link.UsageMeasured:
-                slot.note_usage(event, self.cores_per_worker)
+                sharing = sum(bool(each.streams) for pool in self.pools.values() for each in pool.slots)
+                slot.note_usage(event, self.cores and self.cores / max(sharing, 1))
             elif type(event) is link.WorkerReady:
                 self._worker_ready(slot, event)
             elif type(event) is link.ModulesImported:
@@ -296,7 +298,7 @@ class Router:
             # Only now is it known that a stream in lossless mode, such as a talker, is real-time.
             if event.real_time and session.is_opening and not session.load.real_time:
                 try:
-                    self.admission.check_load(slot.pool)
+                    self.admission.check_load(session.identity.name)
                 except errors.Overloaded as refusal:
                     session.end(wire.error(refusal.code, str(refusal), retry_after=refusal.retry_after))
                     return False

@@ -14,6 +14,7 @@ FOREIGN_AWAIT = (
     "a handler may await only its @batched methods and stream.run_in_thread(...): "
     "there is no asyncio loop in a worker"
 )
+_OUT_OF_MEMORY = re.compile("OutOfMemory|out of memory|ALLOC_FAILED|(to|can't) allocate memory")
 _MAX_MESSAGE = 4000
 _MAX_TRACE = 16_000
 #: Left out, so that a traceback reads the same whether or not its frame was timed.
@@ -44,6 +45,12 @@ def describe(error: BaseException) -> str:
             text = f"{text}; {FOREIGN_AWAIT}"
         text = f"{type(error).__name__}: {text}" if text else type(error).__name__
     return _sendable(text)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """As Python, torch, CUDA's libraries and ONNX Runtime say it."""
+    from_runtime = isinstance(error, RuntimeError) or type(error).__module__.startswith("onnxruntime")
+    return isinstance(error, MemoryError) or (from_runtime and bool(_OUT_OF_MEMORY.search(describe(error))))
 
 
 def locate(error: BaseException) -> str:

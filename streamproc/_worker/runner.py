@@ -109,7 +109,7 @@ class Runner:
 
     def _report_usage(self, worker: Worker) -> None:
         measured = worker.meter.report(time.monotonic(), time.process_time(), self._spec.device)
-        if measured.streams and self._trial_events is None:
+        if self._trial_events is None:
             self._report([measured])
 
     def _apply(self, message: Message) -> None:

@@ -13,7 +13,7 @@ from streamproc._worker import snapshots
 from streamproc._worker.activity_table import note_partial
 from streamproc._worker.batcher import Call
 from streamproc._worker.context import WorkerContext
-from streamproc._worker.faults import HANDLER_FAULTS, describe, trace
+from streamproc._worker.faults import HANDLER_FAULTS, describe, is_out_of_memory, trace
 from streamproc._worker.frame_queue import FrameQueue, QueuedFrame
 from streamproc._worker.stopwatch import Stopwatch
 from streamproc._worker.work_queue import Tenant, Work
@@ -113,6 +113,11 @@ class StreamTask:
         return self._released or (
             self.current is not None and bool(self.current.abort) and self._handler.recoverable
         )
+
+    @property
+    def is_ending(self) -> bool:
+        """Whether somebody waits for it to leave this worker, or to give up its frame."""
+        return self._released or self._leave_at is not None or self.interrupted
 
     def give_back(self) -> None:
         """End the assignment with no outcome for the current step. The router then has it run again."""
@@ -360,7 +365,14 @@ class StreamTask:
                 spoiled = started and (recoverable or not finished)
             details = trace(error) if code == "handler_error" else ""
             return link.FrameFailed(
-                self.key, frame.seq, code, describe(error), details, spoiled, stream.backlog
+                self.key,
+                frame.seq,
+                code,
+                describe(error),
+                details,
+                spoiled,
+                stream.backlog,
+                is_out_of_memory(error),
             )
         finally:
             self.in_handler = None
@@ -442,4 +454,6 @@ class StreamTask:
     def _lost(self, code: str, error: BaseException, wording: str) -> link.StreamLost:
         self._context.check_device()
         details = "" if isinstance(error, BadOptions | Overloaded) else trace(error)
-        return link.StreamLost(self.key, code, wording.format(describe(error)), details)
+        return link.StreamLost(
+            self.key, code, wording.format(describe(error)), details, is_out_of_memory(error)
+        )

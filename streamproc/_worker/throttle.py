@@ -1,5 +1,6 @@
 """Makes files give way to real-time streams, with a token bucket whose rate the router sets."""
 
+import heapq
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +10,10 @@ from streamproc._worker.task import IDLE, StreamTask
 
 #: Unused time is saved up for this long, which bounds the burst that follows.
 _BURST_SECONDS = 0.05
+#: A group ends once its code between awaits, which gains nothing from company, is expected to take this long.
+_GROUP_TURNS_SECONDS = 0.01
+#: A file is held only once it has done this much, so a nearly free one does not wait for others' debts.
+_LEAST_SECONDS = 0.0005
 #: A stream that rests between frames is no file, until one frame has taken this much work.
 _LONG_FRAME_SECONDS = 0.5
 #: A rest is a pause that is longer than this, plus so many times the work before it.
@@ -53,20 +58,24 @@ class FileThrottle:
             self.held.clear()
             self._accounts.clear()
 
-    def update(self, now: float) -> None:
+    def update(self, now: float, group: int) -> None:
+        """Files go on in groups of this size, so that they still share batches."""
         assert self.rate is not None
         self._credit = min(self._credit + (now - self._updated_at) * self.rate, _BURST_SECONDS * self.rate)
         self._updated_at = now
         while self.held and self._credit > 0:
-            account = self.held.pop(task := min(self.held, key=lambda each: self.held[each].finish))
-            self._virtual_time = account.finish
-            self._credit -= account.cost
-            account.may_run = True
-            self._resume(task)
+            turns = 0.0
+            for task in heapq.nsmallest(group, self.held, key=lambda each: self.held[each].finish):
+                account = self.held.pop(task)
+                self._virtual_time, account.may_run = account.finish, True
+                self._credit -= account.cost
+                self._resume(task)
+                if (turns := turns + task.cost) > _GROUP_TURNS_SECONDS:
+                    break
 
     def holds_back(self, task: StreamTask, now: float) -> bool:
         """Whether the task must wait for its turn. If so, it is resumed then."""
-        if task.real_time or task.interrupted or task.crashes or not (task.current or task.frames.backlog):
+        if task.real_time or task.is_ending or task.crashes or not (task.current or task.frames.backlog):
             self.held.pop(task, None)
             if task.real_time:
                 self._accounts.pop(task, None)
@@ -83,7 +92,10 @@ class FileThrottle:
             least = _REST_SECONDS + _REST_RATIO * (work - account.work_at_rest)
             account.has_rested = now - account.turn_at > least
             account.work_at_rest = work
-        spent, account.work, account.turn_at = work - account.work, work, now
+        account.turn_at = now
+        if (spent := work - account.work) < _LEAST_SECONDS and account.cost < _LEAST_SECONDS:
+            return False
+        account.work = work
         if (
             account.has_rested
             and task.frames.backlog <= 1

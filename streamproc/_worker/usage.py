@@ -12,6 +12,7 @@ from streamproc._worker.task import StreamTask
 REPORT_SECONDS = 0.5
 #: Model calls that use the processor for this share of their time are taken to run on it.
 _ON_CPU = 0.25
+_UNSEEN = 0.0, 0.0, 0.0, False
 
 
 @dataclass
@@ -23,13 +24,17 @@ class _MethodUsage:
     items: int = 0
     seconds: float = 0.0
 
+    def fixed_cost(self) -> float:
+        """What a call costs whatever its size, in items' worth. It is vast until a second size has run."""
+        if len(self.quickest) < 2:
+            return 1e9
+        slope, intercept = statistics.linear_regression(list(self.quickest), list(self.quickest.values()))
+        return max(intercept, 0.0) / max(slope, 1e-12)
+
     def seconds_in_full_batches(self, max_size: int) -> float:
         """A device that is always busy with small batches may have room for many more streams."""
-        fixed, each = 1.0, 0.0  # until a second size shows otherwise
-        if len(self.quickest) > 1:
-            slope, intercept = statistics.linear_regression(list(self.quickest), list(self.quickest.values()))
-            fixed, each = max(intercept, 0.0), max(slope, 1e-12)
-        return self.seconds * min(1.0, (fixed / max_size + each) / (fixed * self.batches / self.items + each))
+        fixed = self.fixed_cost()
+        return self.seconds * min(1.0, (fixed / max_size + 1) / (fixed * self.batches / self.items + 1))
 
 
 class UsageMeter:
@@ -42,7 +47,10 @@ class UsageMeter:
         self._methods: defaultdict[Method, _MethodUsage] = defaultdict(_MethodUsage)
         #: Each task's totals at the last report, and whether it was warm by then.
         self._before: dict[StreamTask, tuple[float, float, float, bool]] = {}
-        self._ended: list[StreamTask] = []
+        #: The work of the tasks that have ended since, and how much of it was on threads.
+        self._ended_work = self._ended_threads = 0.0
+        #: The batch size from which the model spends most of its time on the items.
+        self.efficient_size = 1
 
     def note_batch(self, batch: Batch[StreamTask]) -> None:
         usage = self._methods[batch.method]
@@ -54,15 +62,17 @@ class UsageMeter:
                 usage.quickest[ran.size] = ran.seconds
 
     def note_ended(self, task: StreamTask) -> None:
-        if task in self._before:
-            self._ended.append(task)
+        work, _, cpu, _ = self._before.pop(task, _UNSEEN)
+        self._ended_threads += (cpu := task.tenant.cpu_seconds - cpu)
+        self._ended_work += task.work - work + cpu
 
     def report(self, now: float, cpu_seconds: float, device: str) -> link.UsageMeasured:
         """Ends the present interval. `cpu_seconds` is the process's total."""
-        seconds, streams, threads, totals = now - self._began, [], 0.0, {}
-        for task in (*self._tasks.values(), *self._ended):
+        seconds, threads, totals = now - self._began, self._ended_threads, {}
+        streams = [link.StreamUsage(link.SEVERAL, False, 0.0, self._ended_work, 0.0)]
+        for task in self._tasks.values():
             totals[task] = task.work, task.optional_work, task.tenant.cpu_seconds, task.is_warm
-            work, optional, cpu, was_warm = self._before.get(task, (0.0, 0.0, 0.0, False))
+            work, optional, cpu, was_warm = self._before.get(task, _UNSEEN)
             threads += (cpu := totals[task][2] - cpu)
             work, optional = task.work - work + cpu, task.optional_work - optional
             streams.append(link.StreamUsage(task.key, task.real_time, seconds * was_warm, work, optional))
@@ -84,8 +94,10 @@ class UsageMeter:
             cpu=cpu / seconds,
         )
 
+        sizes = [min(method.max_size, 1 + int(3 * usage.fixed_cost())) for method, usage in used.items()]
+        self.efficient_size = max(sizes, default=self.efficient_size)
         for usage in used.values():
             usage.batches, usage.items, usage.seconds = 0, 0, 0.0
-        self._before, self._ended = {task: totals[task] for task in self._tasks.values()}, []
+        self._before, self._ended_work, self._ended_threads = totals, 0.0, 0.0
         self._began, self.due_at, self.waited, self._cpu_before = now, now + REPORT_SECONDS, 0.0, cpu_seconds
         return link.UsageMeasured(result, streams)

@@ -72,7 +72,7 @@ class Worker:
         if quarantine.isolated or quarantine.waiting:
             quarantine.update(self._now)
         if throttle.rate is not None:
-            throttle.update(self._now)
+            throttle.update(self._now, self.meter.efficient_size)
         if not scheduler.round:
             scheduler.begin_round(self._now)
         now = self._now = self._clock()

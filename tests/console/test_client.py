@@ -39,6 +39,12 @@ def load(page, proxy):
     return proxy
 
 
+def test_only_a_secure_url_is_dialled_with_tls(page, proxy):
+    load(page, proxy)
+    script = "url => connect(url).session('total', url).then((session) => session.submit(3))"
+    assert page.evaluate(script, proxy.url.replace("http", "ws", 1)) == page.evaluate(script, proxy.url)
+
+
 def submit_once_cut_off(page):
     """A frame that is sent before the page sees the cut is in flight, and a fresh start drops those."""
     eventually(lambda: page.evaluate("session.state") == "reconnecting")

@@ -6,6 +6,11 @@ import contextlib
 import pytest
 
 import streamproc
+from streamproc._protocol import link
+from streamproc._router.limits import Limits
+from streamproc._router.load import StreamLoad
+from streamproc._router.record import StreamName
+from streamproc._router.router import Router
 from tests.servers import Server, cli, eventually
 
 COUNTER = "counter=tests/load/handlers.py:Counter"
@@ -40,11 +45,11 @@ def test_a_stream_that_does_not_fit_is_told_why_and_gets_in_when_one_ends(client
         with pytest.raises(
             streamproc.Overloaded, match=r"its 2 need 60%.*30%.*75% \(--max-load\).*lighter"
         ) as refusal:
-            client.session("counter", "late", **KINDS[late])
+            client.session("counter", name := f"late {first} {late}", **KINDS[late])
         assert refusal.value.retry_after == 5
-        assert "late" not in [each["id"] for each in client.streams("counter")]
+        assert name not in [each["id"] for each in client.streams("counter")]
         sessions[0].close()
-        with client.session("counter", "late", **KINDS[late]) as session:
+        with client.session("counter", name, **KINDS[late]) as session:
             assert session.submit(None).result() == 1
 
 
@@ -131,6 +136,26 @@ def test_each_worker_takes_one_stream_and_as_many_more_as_fit(serve, flags, admi
         while len(sessions) < 8:
             sessions.append(client.session("counter", mode="live"))
     assert len(sessions) == admitted
+
+
+def test_a_stream_that_has_just_ended_keeps_its_place_for_a_moment():
+    now = [0.0]
+    router = Router(Limits(), lambda: now[0], lambda: None, store=None)
+    slot, mine = router.add_slot("h", "h-0", "cpu"), StreamName("", "h", "mine")
+    slot.started(link.WorkerReady(0, link.Traits(64, None, False, True, expected_load=0.5)))
+    slot.enter(StreamName("", "h", "other"), StreamLoad(real_time=True))
+    router.admission.keep_place(mine)
+    router.admission.check_load(mine)
+    now[0] += 3
+    with pytest.raises(streamproc.Overloaded):
+        router.admission.check_load(mine)
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"), [("--max-load=75", "1 at most, or inf"), ("--workers=many", "a number or auto")]
+)
+def test_bad_flags_are_explained(flag, message):
+    assert message in cli("serve", COUNTER, flag).stderr
 
 
 def test_a_chain_needs_what_its_stages_need(serve):

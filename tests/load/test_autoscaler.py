@@ -51,9 +51,17 @@ class Site:
             def open(self):
                 return 0
 
+            def restore(self, snapshot):
+                if site.fault == "restore" and self is not site.starts[0]:
+                    raise MemoryError
+                return snapshot
+
+            def snapshot(self, state):
+                return state
+
             async def process(self, stream, frame):
                 stream.state += 1
-                site.fault == "start" or site.fault(self)
+                isinstance(site.fault, str) or site.fault(self)
                 return stream.state
 
         placement = Placement(ThreadLink, list(devices), cores)
@@ -222,6 +230,26 @@ async def test_running_out_of_memory_takes_the_new_worker_away_and_fails_no_fram
         await site.until_streams_are(4)
         site.look(PYTHON, times=10)
         assert [slot.id for slot in site.pool.slots] == ["count-0"]
+
+
+@asynchronous
+async def test_a_new_worker_without_the_memory_to_restore_a_stream_loses_none(site):
+    async with site.running():
+        await site.step()
+        site.fault = "restore"
+        site.look(PYTHON)
+        await site.until_streams_are(4)
+        assert await site.step() == [2] * 4
+
+
+@asynchronous
+async def test_draining_a_new_worker_that_then_fails_to_start_leaves_one(site):
+    async with site.running():
+        site.fault = "start"
+        site.look(PYTHON)
+        site.engine.fleet.drain("count-1", False, [])
+        await site.until_streams_are(4)
+        assert await site.step() == [1] * 4
 
 
 @asynchronous

@@ -165,6 +165,41 @@ def test_files_get_what_a_camera_leaves_and_all_once_it_has_gone(file):
     assert sum(rig.run(5).values()) * 0.02 == near(1)
 
 
+@pytest.mark.parametrize("window", [1, 4])
+@pytest.mark.parametrize("camera", [{}, {"python": 0.02}])
+def test_files_that_give_way_still_share_batches(window, camera):
+    rig = Rig(fixed=0.02, max_size=32)
+    files = [rig.add(0, window=window, items=1) for _ in range(32)]
+    alone = sum(rig.run(2).values())
+    rig.add(5, **camera)
+    rig.run(8)
+    rates = rig.run(2)
+    assert sum(rates[key] for key in files) > 0.65 * alone
+
+
+def test_frames_that_cost_nothing_do_not_wait_for_a_files_debt():
+    rig = Rig(each=1.5, on_cpu=True)
+    rig.add(10, python=0.07)
+    rig.run(3)
+    file = rig.add(0, items=1)
+    while rig.worker.tasks[file] not in rig.worker._throttle.held or rig.worker._throttle._credit > -1:
+        rig.run(0.01)
+    light = rig.add(0, window=3, python=0.0001)
+    assert rig.run(0.2)[light] * 0.2 >= 3
+
+
+def test_single_calls_are_load_and_are_not_charged_to_a_camera():
+    rig = Rig()
+    rig.add(10, python=0.01)
+    for _ in range(100):
+        call = rig.add(1, live=False, python=0.07)
+        rig.run(0.1)
+        del rig.sources[call]
+        rig.slot.evict(call)
+        rig.worker.receive(rig.slot.take_commands())
+    assert (rig.load.shown, rig.load.needed) == (near(0.8), near(0.1))
+
+
 def test_files_go_on_beside_cameras_that_want_everything():
     rig = Rig(each=0.02, on_cpu=True)
     rig.add(100, items=1)

@@ -127,6 +127,8 @@ class SpeechState:
     #: The number of frames that were accepted.
     frames: int = 0
     crosstalk: CrosstalkGate = field(default_factory=CrosstalkGate)
+    #: Whether its audio comes faster than anybody speaks.
+    is_recording: bool = False
     #: When its first sample would have been spoken, by this worker's clock. It is not saved.
     began: float = field(default_factory=time.monotonic, compare=False)
 
@@ -134,10 +136,11 @@ class SpeechState:
     def seconds(self) -> float:
         return self.channels[0].seconds if self.channels else 0.0
 
-    @property
-    def is_talker(self) -> bool:
-        ahead = self.seconds > _FASTER * (time.monotonic() - self.began) + _AHEAD_S
-        return not (self.options.standalone or ahead)
+    def note_pace(self, waiting_s: float) -> None:
+        """`waiting_s` is about how much audio has arrived beyond what was heard."""
+        ahead = self.seconds + waiting_s > _FASTER * (time.monotonic() - self.began) + _AHEAD_S
+        # A recording that is held back falls behind the clock, but it still has audio waiting.
+        self.is_recording = ahead or (self.is_recording and waiting_s > 0)
 
     def listen(self, least_s: float) -> list[VadInput]:
         """Each channel's whole blocks that are unheard, if they last `least_s`, with crosstalk muted."""

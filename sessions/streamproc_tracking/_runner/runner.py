@@ -131,7 +131,8 @@ class SourceRunner(Job):
                 # A refusal's figures differ each time, which is no news.
                 if told != (told := error.code if isinstance(error, Overloaded) else text):
                     self._say(text if self.stopping.is_set() else f"{text}; trying again")
-            self.stopping.wait(backoff.next())
+                asked = error.retry_after if isinstance(error, Overloaded) else None
+            self.stopping.wait(max(backoff.next(), asked or 0))
 
     def _may_retry(self, error: Exception) -> bool:
         is_camera = self._source is not None and self._source.is_camera

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 import pytest
 from websockets.exceptions import ConnectionClosedError
 
+import streamproc
 from tests.gateway.clients import dial, reply
 from tests.speech.api.clients import KEY, checked, openai, seconds
 
@@ -177,3 +178,11 @@ def test_stray_events_get_errors_and_a_failure_ends_the_session(server):
         assert reply(live)["error"]["type"] == "server_error"
         with pytest.raises(ConnectionClosedError, match=r"1011.*the model broke"):
             live.recv()
+
+
+def test_an_update_reopens_the_same_id_and_so_keeps_its_place_on_a_full_server(server, client):
+    with streamproc.connect(server.url, api_key=KEY) as native, session(client) as live:
+        (before,) = [each for each in native.streams("speech") if each["id"] == update(live).session.id]
+        assert update(live, transcription={"language": "de"}).type == "session.updated"
+        (after,) = [each for each in native.streams("speech") if each["id"] == before["id"]]
+    assert after["uid"] != before["uid"]

@@ -55,7 +55,7 @@ class RealtimeConnection(Conversation):
         self._pending: deque[Literal["append", "commit", "clear", "update"]] = deque()
 
     def on_start(self) -> None:
-        self.open(HANDLER, self._settings.options())
+        self.open(HANDLER, self._settings.options(), self._id)
         self._describe(f"{self._greeting}.created", self._beta)
 
     # From the client
@@ -132,7 +132,7 @@ class RealtimeConnection(Conversation):
         assert self._update is not None
         self._tell(self._items.hear(result_types.read(final), self._settings))
         self._items.next_stream()
-        self.open(HANDLER, self._update.settings.options())
+        self.open(HANDLER, self._update.settings.options(), self._id)
         self._confirm_update()
 
     def on_error(self, error: Error) -> None:
@@ -140,7 +140,7 @@ class RealtimeConnection(Conversation):
             self._complain(BadParam("session", str(error)), self._update.event)
             self._update = None
             self._pending.clear()
-            self.open(HANDLER, self._settings.options())
+            self.open(HANDLER, self._settings.options(), self._id)
             return self.resume()
         # Even one frame's error ends the session, since going on would leave a hole in an item's text.
         self._tell([{"type": "error", "error": shapes.error(failures.refused(error)) | {"code": error.code}}])

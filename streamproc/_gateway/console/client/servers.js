@@ -18,7 +18,7 @@ export class Server {
     const base = new URL(url, globalThis.location?.href);
     if (!/^(http|ws)s?:$/.test(base.protocol)) throw failure("setup", "a URL must look like ws://HOST:PORT");
     if (apiKey && !/^[ -~]+$/.test(apiKey)) throw failure("setup", "an API key holds printable ASCII only");
-    const tls = base.protocol.endsWith("s:") ? "s" : "";
+    const tls = ["https:", "wss:"].includes(base.protocol) ? "s" : "";
     this.#root = `${tls}://${base.host}${base.pathname.replace(/\/+$/, "")}`;
     if (!apiKey) return;
     this.#headers = { Authorization: `Bearer ${apiKey}` };
