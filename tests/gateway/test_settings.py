@@ -82,7 +82,7 @@ def test_a_server_runs_from_the_file_and_settings_add_up(serve, tmp_path):
         ("", {}, "name a handler"),
         ("", {"PROT": "1"}, "did you mean STREAMPROC_PORT?"),
         ("", {"APIKEYS": "secret"}, "did you mean STREAMPROC_API_KEYS?"),
-        ("", {"WORKERS": "many"}, "STREAMPROC_WORKERS: expected int"),
+        ("", {"WORKERS": "many"}, "STREAMPROC_WORKERS: expected number or auto"),
         ("handlers = ['speech']", {"API_KEYS": " , "}, "holds no key"),
         ("handlers = ['speech']", {"API_KEYS": "a,secret one"}, "key 2 of STREAMPROC_API_KEYS"),
         ("handlers = ['speech']", {"KEY": "secret"}, "API keys come from"),

@@ -50,8 +50,10 @@ def run_site(args: argparse.Namespace) -> int:
         running.start(site)
         try:
             while not running.is_done():
-                if inbox.get() == "reload":
-                    running.reload(site)
+                # A signal that another thread receives does not end the wait, yet only this one handles it.
+                with contextlib.suppress(queue.Empty):
+                    if inbox.get(timeout=0.5) == "reload":
+                        running.reload(site)
         except (KeyboardInterrupt, SystemExit):
             running.finish(patient=False)
             raise
