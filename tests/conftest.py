@@ -7,6 +7,14 @@ from tests.servers import Server
 # Otherwise a command's output depends on whether an earlier test has downloaded its model.
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
+#: Their slow tests take minutes, so they start first, and no process is left to finish one alone.
+LONGEST = "tests/speech/api/test_whisper", "tests/scaling/test_ray", "tests/install", "tests/examples"
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("markexpr") == "slow":
+        items.sort(key=lambda item: not item.nodeid.startswith(LONGEST))
+
 
 @pytest.fixture(scope="session", autouse=True)
 def state_home(tmp_path_factory):

@@ -31,10 +31,16 @@ def cli(*args, **kwargs):
 
 
 class Server:
-    """On a free loopback port, ready when the constructor returns."""
+    """On a free loopback port, ready when the constructor returns.
 
-    def __init__(self, *args, env=None, **popen):
+    Unless it `follows_load`, it refuses no stream and adds no worker for how busy the test's machine is.
+    """
+
+    def __init__(self, *args, env=None, follows_load=False, **popen):
         self.args, self.env, self.popen = [str(arg) for arg in args], env or {}, popen
+        self._steady = [] if follows_load else ["--max-load=inf"]
+        if not (follows_load or re.search("workers|device|--ray|config", f"{self.args} {self.env}", re.I)):
+            self._steady.append("--workers=1")
         self.port = 0
         self.log = ""
         self.start()
@@ -42,7 +48,16 @@ class Server:
     def start(self):
         """After a stop or a kill, this starts it again on the same port."""
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "streamproc", "serve", "--port", str(self.port), *self.args],
+            [
+                sys.executable,
+                "-m",
+                "streamproc",
+                "serve",
+                "--port",
+                str(self.port),
+                *self._steady,
+                *self.args,
+            ],
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,

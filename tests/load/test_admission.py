@@ -20,7 +20,11 @@ KINDS = {"camera": {"mode": "live"}, "talker": {"options": {"talker": True}}}
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     server = Server(
-        COUNTER, "--set=counter.expected_load=0.3", "--state-dir", tmp_path_factory.mktemp("state")
+        COUNTER,
+        "--set=counter.expected_load=0.3",
+        "--state-dir",
+        tmp_path_factory.mktemp("state"),
+        follows_load=True,
     )
     yield server
     server.kill()
@@ -131,7 +135,10 @@ def test_load_and_refusals_show_in_status_metrics_and_the_log(server, client):
     [("--max-load=inf", 8), ("--max-load=0.1", 1), ("--workers=2", 4), ("--workers=2 --max-load=0.1", 2)],
 )
 def test_each_worker_takes_one_stream_and_as_many_more_as_fit(serve, flags, admitted):
-    server, sessions = serve(COUNTER, "--set=counter.expected_load=0.3", *flags.split()), []
+    server, sessions = (
+        serve(COUNTER, "--set=counter.expected_load=0.3", *flags.split(), follows_load=True),
+        [],
+    )
     with streamproc.connect(server.url) as client, contextlib.suppress(streamproc.Overloaded):
         while len(sessions) < 8:
             sessions.append(client.session("counter", mode="live"))

@@ -92,7 +92,8 @@ def test_a_batch_that_fails_after_writing_its_cache_is_retried_to_the_same_text(
 
 @pytest.mark.parametrize(("device", "background"), [("cpu", False), ("cuda:1", True)])
 def test_whisper_runs_in_the_background_only_beside_a_gpu(monkeypatch, device, background):
-    monkeypatch.setattr(_handler, "Whisper", lambda *_: types.SimpleNamespace(vocabulary=None, rows=1))
+    whisper = types.SimpleNamespace(vocabulary=None, rows=1, talker_load=0.1)
+    monkeypatch.setattr(_handler, "Whisper", lambda *_: whisper)
     speech = _handler.Speech(device)
     assert {each.background for each in (speech.encode, speech.step, speech.wait_for_row)} == {background}
 
