@@ -14,8 +14,8 @@ _TOLERANCES = (0.15, 0.2, 1)
 class Weights(NamedTuple):
     """In the order in which they are evened out. Evening one out never upsets an earlier one."""
 
-    needed: float
-    busy: float
+    real_time: float
+    work: float
     streams: int
 
 

@@ -387,11 +387,13 @@ class Router:
 
     def balance(self, pool: WorkerPool) -> None:
         """Move streams until the serving workers are even."""
-        expected, typical = pool.expected_load, pool.typical_load
+        # Not their busy time, by which a stream that has a batch to itself would look heavier than its like.
+        known = [each.load.needed_lately for each in self.registry.awake[pool.name] if each.load.is_measured]
+        expected, typical = pool.expected_load, sum(known) / (len(known) or 1)
 
         def placed(session: ServerSession) -> Placed:
             load = session.load
-            weights = Weights(load.reserved(expected), load.busy if load.is_measured else typical, 1)
+            weights = Weights(load.reserved(expected), load.needed_lately if load.is_measured else typical, 1)
             return Placed(session.identity.name, weights, session.recoverable)
 
         workers = {
