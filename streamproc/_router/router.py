@@ -401,6 +401,10 @@ class Router:
             for slot in pool.slots
             if slot.serving
         }
+        # Those that are on their way count where they are going, and can still be sent elsewhere.
+        for session in self.registry.awake[pool.name]:
+            if session.state is not PLACED and session.preferred in workers:
+                workers[session.preferred].append(placed(session))
         for name, slot in plan_moves(workers).items():
             self.registry[name].leave(to=slot)
 

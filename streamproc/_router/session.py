@@ -381,9 +381,10 @@ class ServerSession:
 
     def leave(self, to: Slot | None = None) -> None:
         """Move off its worker, if it is on one and can, with all its answered frames in a snapshot."""
+        if to is not None or self.state is PLACED:
+            self.preferred = to
         if self.state is PLACED and self._assignment is not None and self.recoverable:
             self._become(LEAVING)
-            self.preferred = to
             self._assignment.leave(min(self._outcomes.count, self._log.next_seq))
 
     def _stay(self, assignment: Assignment, cause: link.StreamLost) -> None:

@@ -268,6 +268,19 @@ async def test_a_frame_that_is_too_large_for_any_worker_fails_and_costs_one_at_m
 
 
 @asynchronous
+async def test_streams_that_are_on_their_way_count_in_the_next_balance(site):
+    async with site.running(streams=8, workers=1):
+        router = site.engine.router
+        router.balance, balance = lambda pool: None, router.balance
+        await site.client.scale("count", 4)
+        for serving in 2, 3, 4:  # as if each had become ready before the earlier moves were over
+            for at, slot in enumerate(site.pool.slots):
+                slot.frozen = at >= serving
+            balance(site.pool)
+        await site.until_streams_are(2, 2, 2, 2)
+
+
+@asynchronous
 async def test_streams_leave_a_saturated_worker_for_an_idle_one(site):
     async with site.running(workers=2):
         busy, idle = site.pool.slots
