@@ -73,12 +73,15 @@ def lowest_iou(example, results, wanted):
 
 
 def test_a_live_stream_follows_a_click_through_a_kill(serve, example):
-    server, frames = serve(f"segment={FILE}:Segment", "--device=cpu"), clip(3, (640, 360), {1: RABBIT})
+    server, frames = (
+        serve(f"segment={FILE}:Segment", "--device=cpu", "--set=segment.side=512"),
+        clip(3, (640, 360), {1: RABBIT}),
+    )
     with streamproc.connect(server.url) as client, client.session("segment", mode="live") as session:
         results = [session.submit(frame).result() for frame in frames[:2]]
         server.kill_worker()
         results.append(session.submit(frames[2]).result())
-    wanted = transformers_masks(example.Sam2VideoModel.from_pretrained(MODEL), frames)
+    wanted = transformers_masks(example.load(MODEL, 512), frames)
     assert lowest_iou(example, results, wanted) >= 0.95
 
 

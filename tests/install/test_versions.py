@@ -59,6 +59,7 @@ def home(request, tmp_path_factory):
 def start(home, program, *args):
     env = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
     env["PYTHONWARNINGS"] = "error::DeprecationWarning" if program != "pip" else ""
+    env["NUMBA_OPT"] = "0"  # The kernels compile sooner, and their speed does not matter here.
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([home / "venv/bin" / program, *args], cwd=home, env=env, **pipes)
 
