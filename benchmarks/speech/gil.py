@@ -100,6 +100,8 @@ def main() -> None:
     print("| Interims a second | Heard of what was said |\n|---" + "|--:" * 5 + "|")
     for name, python in corpus.pythons(args.baseline).items():
         command = [python, "-P", "-m", "streamproc", "serve", *handler, "--device=cpu", "--no-state"]
+        if "--max-load" in subprocess.check_output([*command[:5], "--help"], env=environment, text=True):
+            command.append("--max-load=inf")  # A baseline may be too old to refuse talkers.
         with live.server([*command, "--workers=1", "--port"], environment) as (url, _):
             held, cpu_s, heard_s, interims = asyncio.run(
                 sample(url, speakers, args.seconds, {"interim": args.interim})
