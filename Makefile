@@ -17,11 +17,11 @@ test: .venv/dev.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 # Installs on other Pythons, and whatever else is too slow for `make test`.
 test-slow: .venv/dev.installed
-	$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder -m slow
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m slow
 
 # The simulation's long profile.
 simulate: .venv/dev.installed

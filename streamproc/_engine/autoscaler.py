@@ -26,6 +26,8 @@ _QUIET = 0.4
 _PAUSE_SECONDS = 3600.0
 #: Running out of memory again so soon after a worker was removed is the frame's own fault.
 _SAME_SHORTAGE_SECONDS = 60.0
+#: For this long it is not, since a failure can be reported after the worker that caused it has gone.
+_LATE_SECONDS = 3.0
 
 
 @dataclass
@@ -44,7 +46,7 @@ class Autoscaler:
     def __init__(self, router: Router, fleet: Fleet, devices: list[str], machine: Machine) -> None:
         self._router, self._fleet, self._devices, self._machine = router, fleet, devices, machine
         self._trends = {name: _Trend() for name in router.pools}
-        #: By device: the worker that was last removed to free its memory, and when.
+        #: By device: the worker that was last removed to free its memory, and when it was last seen.
         self._freeing: dict[str, tuple[Slot, float]] = {}
         router.on_out_of_memory = self._free_memory
         fleet.on_growth_failed = self._pause
@@ -111,9 +113,12 @@ class Autoscaler:
     def _free_memory(self, slot: Slot) -> bool:
         now = self._router.clock()
         if slot.device in self._freeing:
-            leaving, since = self._freeing[slot.device]
-            if leaving in leaving.pool.slots or now < since + _SAME_SHORTAGE_SECONDS:
-                return leaving in leaving.pool.slots
+            leaving, seen_at = self._freeing[slot.device]
+            if leaving in leaving.pool.slots:
+                self._freeing[slot.device] = leaving, now
+                return True
+            if now < seen_at + _SAME_SHORTAGE_SECONDS:
+                return now < seen_at + _LATE_SECONDS
         pools = self._router.pools.values()
         if not (added := [s for pool in pools for s in self._fleet.added(pool) if s.device == slot.device]):
             return False

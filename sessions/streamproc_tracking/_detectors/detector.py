@@ -71,16 +71,20 @@ class FunctionDetector:
         found = list(self._find([as_rgb(*image).copy() for image in images]))
         if len(found) != len(images):
             raise ValueError(f"find_objects gave {len(found)} arrays for {len(images)} images")
-        return [_fractions(boxes, *image.shape[:2]) for boxes, (image, _) in zip(found, images, strict=True)]
+        return [
+            _fractions(boxes, image.shape[0], image.shape[1], min_score)
+            for boxes, (image, _) in zip(found, images, strict=True)
+        ]
 
 
-def _fractions(boxes: Any, height: int, width: int) -> Rows:
+def _fractions(boxes: Any, height: int, width: int, min_score: float) -> Rows:
     rows = np.asarray(boxes.tolist() if hasattr(boxes, "cpu") else boxes, np.float64)
     if rows.size and rows.shape[1:] != (6,):
         raise ValueError(
             f"find_objects must give N x 6 rows (x1, y1, x2, y2, score, class), not {rows.shape}"
         )
     rows = rows.reshape(-1, 6)
+    rows = rows[np.isfinite(rows).all(axis=1) & (rows[:, 4] >= min_score)]
     if min(height, width) > 2 and are_fractions(rows):
         raise ValueError("find_objects gave boxes from 0 to 1; they must be in the image's pixels")
     return rows / np.array([width, height, width, height, 1, 1], np.float64)

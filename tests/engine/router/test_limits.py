@@ -1,3 +1,4 @@
+import contextlib
 import socket
 
 import msgpack
@@ -97,7 +98,12 @@ def test_a_cancel_and_an_expiry_free_one_place_not_two(serve, stack):
     client = stack.enter_context(streamproc.connect(server.url))
     result = stack.enter_context(client.session("scripted")).submit(1).result()
     assert (result["total"], result["held"]) == (1, 1)
-    assert client.session("scripted").submit(1).result()["held"] == 1  # in the place of the idle one
+
+    def opened():  # in the place of the idle one, once that counts as stopped
+        with contextlib.suppress(streamproc.Overloaded):
+            return client.session("scripted")
+
+    assert eventually(opened).submit(1).result()["held"] == 1
 
 
 def test_a_detached_session_with_work_queued_does_not_expire(serve, gate):
